@@ -1,0 +1,89 @@
+"""The contract between an environment and the trainer.
+
+An episode is a function of its `Task` and the actions: replicas share no mutable state, and all chance comes from
+`Task.seed`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from types import MappingProxyType
+from typing import Any, Literal
+
+from rewards import Kind
+
+Split = Literal["train", "eval", "test"]
+
+
+@dataclass(frozen=True)
+class Task:
+    seed: int
+    """Never the same in two splits."""
+    _: KW_ONLY
+    stage: str = "default"
+    split: Split = "train"
+    index: int = 0
+    """Counts up within a stage and split, so finite data can be walked without replacement."""
+    params: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Observation:
+    text: str
+    _: KW_ONLY
+    choices: Sequence[str] | None = None
+    """The only replies allowed; None for free text. They are not added to the prompt."""
+    features: Sequence[float] | None = None
+    """The same information as numbers, for policies that do not read."""
+
+
+@dataclass(frozen=True)
+class Step:
+    observation: Observation | None = None
+    _: KW_ONLY
+    terms: Mapping[str, float] = field(default_factory=dict)
+    """Raw, unweighted values. A term left out is 0."""
+    done: bool = False
+    """The task ended."""
+    truncated: bool = False
+    """The task was cut off from outside."""
+    score: float | None = None
+    """From 0 to 1, by the environment's hidden truth. The last step carries it."""
+    costs: Mapping[str, float] = field(default_factory=dict)
+    """Summed per episode."""
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    """Averaged over the turns that report them, then over episodes."""
+    potential: float = 0.0
+    """How promising the new state is; the trainer turns changes in it into shaping."""
+
+
+class Env(ABC):
+    """A text environment. The recipe's `env.options` become keyword arguments of `__init__`.
+
+    An instance may be reset many times. `reset` and `step` may be `async`.
+    """
+
+    instructions: str = ""
+    """The system prompt. `reset` may set it."""
+    terms: Mapping[str, Kind] = MappingProxyType({})
+    weights: Mapping[str, float] = MappingProxyType({})
+    """Default weights; 1 for a term left out."""
+    costs: Sequence[str] = ()
+    stages: Sequence[str] = ("default",)
+    suites: Sequence[str] = ()
+    """Stages for evaluation only."""
+    actions: Sequence[str] = ()
+    """Every choice that the environment can offer."""
+
+    @abstractmethod
+    def reset(self, task: Task) -> Observation | Awaitable[Observation]: ...
+
+    @abstractmethod
+    def step(self, action: str) -> Step | Awaitable[Step]: ...
+
+    def expert(self) -> str:
+        """Optional: a good action now, from what the agent could have seen."""
+        raise NotImplementedError(f"{type(self).__name__} has no expert")
+
+    def close(self) -> None:  # noqa: B027
+        """Optional: release what the instance holds."""

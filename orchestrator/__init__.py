@@ -1,0 +1,1 @@
+"""Drillyard: reinforcement learning for language-model agents in multi-turn text environments."""

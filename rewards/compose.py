@@ -1,0 +1,39 @@
+"""Turn one step's raw terms into one reward."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+Normalize = Literal["none", "scale-to-abs-sum", "z-score"]
+
+POTENTIAL = "potential"
+"""The name of the term that the trainer derives from `Step.potential`."""
+
+EPSILON = 1e-6
+
+
+def compose(
+    terms: Mapping[str, float],
+    weights: Mapping[str, float],
+    normalize: Normalize = "none",
+    clip: tuple[float, float] | None = None,
+) -> float:
+    """Weigh, normalise, then clip. A term without a weight weighs 1."""
+    contributions = [raw * weights.get(name, 1.0) for name, raw in terms.items()]
+    total = math.fsum(contributions)
+    if normalize == "scale-to-abs-sum":
+        total /= max(math.fsum(map(abs, contributions)), EPSILON)
+    elif normalize == "z-score" and contributions:
+        mean = total / len(contributions)
+        spread = math.fsum(abs(value - mean) for value in contributions) / len(contributions)
+        total = (total - mean) / max(spread, EPSILON)
+    return total if clip is None else min(max(total, clip[0]), clip[1])
+
+
+def potential_terms(potentials: Sequence[float], gamma: float, done: bool) -> list[float]:
+    """Shaping for each step, from the potential after each step.
+
+    The potential is 0 at the start and at `done`, so a finished episode's discounted shaping is 0: no loop farms it.
+    """
+    after = [*potentials[:-1], 0.0] if done and potentials else list(potentials)
+    return [gamma * new - old for old, new in zip([0.0, *after], after, strict=False)]
