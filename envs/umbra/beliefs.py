@@ -26,7 +26,9 @@ class Beliefs:
     def describe(self, speaker: str) -> str:
         """What depends on the agent's actions comes last, so that replicas share the longest prefix."""
         confidence = "high" if self.confident else "low"
-        return f"{self.contradictions[speaker]} contradictions, agenda {self.agenda(speaker):.1f}, confidence {confidence}"
+        return (
+            f"{self.contradictions[speaker]} contradictions, agenda {self.agenda(speaker):.1f}, confidence {confidence}"
+        )
 
     def progress(self, culprits: Collection[str]) -> float:
         """How far suspicion of the real culprits has risen above the prior."""

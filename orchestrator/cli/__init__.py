@@ -1,0 +1,5 @@
+"""The `drillyard` command."""
+
+from orchestrator.cli.app import main
+
+__all__ = ["main"]

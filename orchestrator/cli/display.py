@@ -1,0 +1,87 @@
+"""The progress bar and the tables of results."""
+
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.table import Table
+
+from orchestrator.cli.terminal import as_text
+
+_RECENT_STEPS = 10
+
+
+@contextmanager
+def step_progress(steps: int) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """A bar on a terminal; a line for each step in a log."""
+    console = Console(stderr=True)
+    columns = BarColumn(bar_width=20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
+    progress = Progress(*columns, console=console, refresh_per_second=1, disable=not console.is_terminal)
+    bar = progress.add_task("", total=steps)
+    recent: deque[dict[str, Any]] = deque(maxlen=_RECENT_STEPS)
+
+    def on_step(record: dict[str, Any]) -> None:
+        recent.append(record)
+        left = timedelta(seconds=round(fmean(row["seconds"] for row in recent) * (steps - record["step"])))
+        scores = [row["score"] for row in recent if row["score"] is not None]
+        status = f"{as_text(record['stage'])}, recent score {_number(fmean(scores) if scores else None)}, {left} left"
+        if record["failures"] or record["ended/context_full"]:
+            status += f" ({record['failures']} failed, {record['ended/context_full']} over the context limit)"
+        if console.is_terminal:
+            progress.update(bar, completed=record["step"], description=status)
+            progress.start()
+        else:
+            print(f"step {record['step']}/{steps}: {status}", file=sys.stderr, flush=True)
+
+    try:
+        yield on_step
+    finally:
+        if progress.live.is_started:
+            progress.stop()
+
+
+def show_evaluation(result: dict[str, Any]) -> None:
+    table = Table("stage", "score (95% interval)", "return", "episodes", "failed", box=None)
+    for name, row in _rows(result):
+        table.add_row(name, _score(row), _number(row["return"]), str(row["episodes"]), str(row["failures"]))
+    _print(table)
+    if measures := [*result["metrics"], *result["costs"]]:
+        table = Table("", *map(as_text, result["stages"]), box=None)
+        for name in measures:
+            values = ((stage["metrics"] | stage["costs"]).get(name) for stage in result["stages"].values())
+            table.add_row(as_text(name), *map(_number, values))
+        _print("", table)
+
+
+def show_summary(summary: dict[str, Any], out: Path) -> None:
+    if summary["before"] and summary["after"]:
+        table = Table("held-out score", "before (95% interval)", "after (95% interval)", box=None)
+        for (name, before), (_, after) in zip(_rows(summary["before"]), _rows(summary["after"]), strict=True):
+            table.add_row(name, _score(before), _score(after))
+        _print(table)
+    print(as_text(f"The run is in {out}, and the trained model in {out / 'model'}."))
+
+
+def _rows(result: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+    stages = [(as_text(name), row) for name, row in result["stages"].items()]
+    return [*stages, ("all", result)] if len(stages) > 1 else stages
+
+
+def _score(row: dict[str, Any]) -> str:
+    low, high = row["score_ci"]
+    return f"{row['score']:.2f} ({low:.2f} to {high:.2f})"
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}"
+
+
+def _print(*parts: Table | str) -> None:
+    Console(markup=False, emoji=False, highlight=False).print(*parts)

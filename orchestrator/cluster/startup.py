@@ -1,0 +1,86 @@
+"""Join the Ray cluster that we were submitted to, or start one that stays on this machine.
+
+Left alone, Ray binds the LAN address, and its head asks cloud metadata addresses which provider it is on.
+"""
+
+import logging
+import os
+import site
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+QUIET_SETTINGS = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this keeps Ray on 127.0.0.1 on Linux too
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+
+# Ray adds about 70 characters, and a socket's path must fit in 107.
+_MAX_TEMP_PATH = 32
+
+
+def in_ray_job() -> bool:
+    """Whether the working directory is Ray's temporary copy of the submitted one."""
+    return "working_dir_files" in Path.cwd().parts
+
+
+@contextmanager
+def connect(cpus: int) -> Iterator[None]:
+    """`cpus` is the size of a cluster that we start. A connection that was there before is left as it is."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        yield
+        return
+    if os.environ.get("RAY_ADDRESS", "local") != "local":
+        import ray
+
+        with ray.init(logging_level=logging.WARNING):
+            yield
+        return
+    with _variables(QUIET_SETTINGS), quiet_home() as home:
+        import ray
+        from ray._private import ray_constants
+
+        ray_constants.ENABLE_RAY_CLUSTER = False  # read at import, which may have come before the variable
+        real_home = str(Path.home())
+        try:
+            with _variables({"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}):
+                ray.init(
+                    address="local",
+                    num_cpus=cpus,
+                    include_dashboard=False,
+                    logging_level=logging.WARNING,
+                    runtime_env={"env_vars": {"HOME": real_home}},  # actors need the user's caches
+                    _temp_dir=_ray_temp_dir(),
+                )
+            yield
+        finally:
+            ray.shutdown()
+
+
+@contextmanager
+def quiet_home() -> Iterator[Path]:
+    """A HOME for Ray's own processes. This file in it is the only thing that stops the metadata probe."""
+    with tempfile.TemporaryDirectory(prefix="drillyard-") as folder:
+        (Path(folder) / "ray_bootstrap_config.yaml").write_text("{}")
+        yield Path(folder)
+
+
+def _ray_temp_dir() -> str:
+    root = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    return os.path.join(root if len(os.fsencode(root)) <= _MAX_TEMP_PATH else "/tmp", "ray")
+
+
+@contextmanager
+def _variables(settings: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in settings}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

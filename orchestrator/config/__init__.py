@@ -1,0 +1,1 @@
+"""Recipes: their keys, how they are read, and the checks made before anything starts."""

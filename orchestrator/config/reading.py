@@ -1,0 +1,151 @@
+"""Read a recipe from YAML and `key=value` overrides."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from orchestrator.config.schema import Recipe
+from orchestrator.errors import UsageError, suggest
+
+BUNDLED = Path(__file__).parents[2] / "experiments" / "recipes"
+MAX_RECIPE_BYTES = 1_000_000
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+class _Dumper(yaml.SafeDumper):
+    pass
+
+
+# YAML 1.1 reads 1e-4 as text.
+_EXPONENT = re.compile(r"^[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)[eE][-+]?[0-9]+$")
+yaml.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+.0123456789"), _Loader, _Dumper)
+
+
+def to_yaml(settings: Mapping[str, Any]) -> str:
+    return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def find_recipe(name: str | Path) -> Path:
+    for path in (Path(name).expanduser(), BUNDLED / f"{name}.yaml"):
+        if path.is_file():
+            return path
+    bundled = sorted(path.stem for path in BUNDLED.glob("*.yaml"))
+    raise UsageError(f"{name}: no such recipe file, and no such bundled recipe; {suggest(str(name), bundled)}")
+
+
+def read_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
+    """Validate the keys and make paths absolute. Nothing is imported or looked up."""
+    path = find_recipe(name)
+    if path.stat().st_size > MAX_RECIPE_BYTES:
+        raise UsageError(f"{path}: a recipe is at most {MAX_RECIPE_BYTES:,} bytes")
+    settings = _parse(path.read_bytes(), str(path))
+    if not isinstance(settings, dict):
+        raise UsageError(f"{path}: a recipe is a mapping of keys, at least `env: {{name: ...}}`")
+    settings = _anchor_paths(settings, path.parent)
+    for override in overrides:
+        settings = _merge(settings, _anchor_paths(_parse_override(override), Path.cwd()))
+    try:
+        return Recipe.model_validate(settings)
+    except ValidationError as error:
+        raise UsageError(f"{name}: {_explain(error.errors()[0])}") from None
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat
+
+
+def _parse(text: str | bytes, where: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        # The error's own text quotes the line, which may hold a key.
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UsageError(f"{where}: line {line} is not valid YAML: {error.problem}") from None
+    except yaml.YAMLError as error:
+        raise UsageError(f"{where}: not YAML text in UTF-8: {str(error).splitlines()[0]}") from None
+
+
+def _parse_override(override: str) -> dict[str, Any]:
+    key, equals, text = override.partition("=")
+    if not equals or not all(key.split(".")):
+        raise UsageError(f"{key}: write an override as key=value, such as algorithm.lr=1e-4")
+    value = _parse(text, key)
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    return dict(value)
+
+
+def _merge(base: Any, change: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(change, dict) and change):
+        return change
+    return base | {key: _merge(base.get(key), value) for key, value in change.items()}
+
+
+def _anchor_paths(settings: dict[str, Any], base: Path) -> dict[str, Any]:
+    """Actors and jobs have other working directories, so input paths are made absolute here."""
+
+    def absolute(path: str) -> Path:
+        return (base / Path(path).expanduser()).resolve()
+
+    def anchored(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: anchored(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [anchored(item) for item in value]
+        looks_like_path = isinstance(value, str) and re.fullmatch(r"(?=.*\w)(?=.*[./]).{1,255}", value)
+        return str(absolute(value)) if looks_like_path and absolute(value).exists() else value
+
+    env, policy = settings.get("env"), settings.get("policy")
+    if isinstance(env, dict):
+        file, colon, class_name = str(env.get("name")).partition(".py:")
+        if colon:
+            env["name"] = f"{absolute(file + '.py')}:{class_name}"
+        if "options" in env:
+            env["options"] = anchored(env["options"])
+    if isinstance(policy, dict) and isinstance(model := policy.get("model"), str) and absolute(model).is_dir():
+        policy["model"] = str(absolute(model))
+    return settings
+
+
+def _explain(error: ErrorDetails) -> str:
+    parts = [str(part) for part in error["loc"]]
+    key = ".".join(parts)
+    if error["type"] == "extra_forbidden":
+        elsewhere = [known for known in _keys(Recipe) if known.rpartition(".")[2] == parts[-1]]
+        section = "".join(f"{part}." for part in parts[:-1])
+        siblings = [known for known in _keys(Recipe) if known == section + known.rpartition(".")[2]]
+        nearest = f"did you mean {' or '.join(map(repr, elsewhere))}?" if elsewhere else suggest(key, siblings)
+        return f"{key}: unknown key; {nearest}"
+    if error["type"] == "missing" and parts[0] == "env":
+        return "env.name: missing; name an environment, such as my_env.py:MyEnv"
+    if error["type"] == "model_type":
+        example = next(known for known in _keys(Recipe) if known.startswith(f"{key}."))
+        return f"{key}: should be a section of keys, such as {example}"
+    return f"{key}: {error['msg'].removeprefix('Value error, ').replace('Input should', 'should')}"
+
+
+def _keys(section: type[BaseModel], prefix: str = "") -> list[str]:
+    keys = []
+    for name, field in section.model_fields.items():
+        keys.append(prefix + name)
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                keys += _keys(kind, f"{prefix}{name}.")
+    return keys

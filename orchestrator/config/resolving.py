@@ -1,0 +1,64 @@
+"""Check a recipe against its environment and model, and fill in what they decide. No model is loaded."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from orchestrator.config.reading import read_recipe
+from orchestrator.config.schema import Lora, PolicyConfig, Recipe
+from orchestrator.errors import UsageError, located, suggest
+from orchestrator.model_source import adapter_settings, check_model_exists
+from orchestrator.rollout.env_factory import make_env
+from rewards import POTENTIAL
+
+
+def load_recipe(name: str | Path, overrides: Sequence[str] = (), *, needs_model: bool = True) -> Recipe:
+    recipe = read_recipe(name, overrides)
+    with located(name):
+        recipe = _resolve_against_env(recipe)
+        return recipe.model_copy(update={"policy": resolve_policy(recipe.policy)}) if needs_model else recipe
+
+
+def resolve_policy(policy: PolicyConfig) -> PolicyConfig:
+    """An adapter goes on training in its own shape."""
+    check_model_exists(policy.model)
+    adapter = adapter_settings(policy.model)
+    if adapter is None or policy.lora is None:
+        return policy
+    targets, layers = adapter["target_modules"], adapter.get("layers_to_transform")
+    own = Lora(
+        rank=adapter["r"],
+        alpha=adapter["lora_alpha"],
+        targets=tuple(sorted(targets)) if isinstance(targets, list) else None,
+        top_layers=len(layers) if isinstance(layers, list) else None,
+    )
+    for key in policy.lora.model_fields_set:
+        asked, has = getattr(policy.lora, key), getattr(own, key)
+        if asked is not None and (tuple(sorted(asked)) if key == "targets" else asked) != has:
+            raise UsageError(f"policy.lora.{key}: the adapter in {policy.model} has {has}; set that, or leave it out")
+    return policy.model_copy(update={"lora": own})
+
+
+def _resolve_against_env(recipe: Recipe) -> Recipe:
+    env = make_env(recipe.env)
+    env.close()
+    terms = [*env.terms, POTENTIAL]
+    _check_names("env.name: weights", env.weights, terms, "term")
+    _check_names("reward.weights", recipe.reward.weights, terms, "term")
+    _check_names("curriculum.stages", recipe.curriculum.stages or (), env.stages, "stage")
+    _check_names("eval.stages", recipe.eval.stages or (), [*env.stages, *env.suites], "stage")
+    weights = dict.fromkeys(terms, 1.0) | dict(env.weights) | recipe.reward.weights
+    return recipe.model_copy(
+        update={
+            "reward": recipe.reward.model_copy(update={"weights": weights}),
+            "curriculum": recipe.curriculum.model_copy(
+                update={"stages": tuple(recipe.curriculum.stages or env.stages)}
+            ),
+            "eval": recipe.eval.model_copy(update={"stages": tuple(dict.fromkeys(recipe.eval.stages or env.stages))}),
+        }
+    )
+
+
+def _check_names(key: str, names: Iterable[str], known: Sequence[str], noun: str) -> None:
+    for name in names:
+        if name not in known:
+            raise UsageError(f"{key}: the environment has no {noun} {name!r}; {suggest(name, known)}")

@@ -1,0 +1,181 @@
+"""Every key of a recipe."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator
+
+from envs import Split
+from rewards import Normalize
+
+Count = Annotated[int, Field(ge=0, strict=True)]
+Positive = Annotated[int, Field(ge=1, strict=True)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Coefficient = Annotated[float, Field(ge=0)]
+Names = Annotated[tuple[str, ...], Field(min_length=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @field_validator("stages", "targets", mode="before", check_fields=False)
+    @classmethod
+    def _names_may_be_plain_text(cls, value: Any) -> Any:
+        return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+
+
+class EnvConfig(Section):
+    name: str
+    """A bundled name, `my_env.py:Class` or `package.module:Class`."""
+    options: dict[str, JsonValue] = {}
+    """Keyword arguments of the class. `${NAME}` reads an environment variable."""
+    max_turns: Positive = 100
+    """An episode is cut off after this many turns."""
+    max_failure_share: Share = 0.5
+    """The run stops when more than this share of recent episodes failed."""
+
+
+class Lora(Section):
+    rank: Positive = 8
+    alpha: float = Field(default=16, gt=0)
+    targets: Names | None = None
+    """Layer names. The default suits the architecture."""
+    top_layers: Positive | None = None
+    """Adapt only this many of the last blocks, which shortens the backward pass."""
+
+
+class PolicyConfig(Section):
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A hub id, a model folder, or a trained adapter."""
+    history: Literal["full", "last"] = "full"
+    """`last` shows only the instructions and the current observation."""
+    temperature: float = Field(default=1.0, gt=0)
+    max_new_tokens: Positive = 64
+    """For free text."""
+    max_context: Positive = 8192
+    """A longer prompt ends its episode. The model's own limit applies too."""
+    lora: Lora | None = Lora()
+    """null trains all weights."""
+    prefix_tree: bool = True
+    """false forces the padded path."""
+    token_budget: Positive = 2048
+    """Distinct tokens in one pass. Memory grows with it."""
+    reuse_activations: bool = True
+    """The learner reads the frozen layers' outputs from the sampler instead of computing them again."""
+    gradient_checkpointing: bool = False
+
+
+class AlgorithmConfig(Section):
+    name: Literal["grpo"] = "grpo"
+    groups: Positive = Field(default=8, le=10_000)
+    """Tasks in a step."""
+    group_size: Positive = Field(default=8, ge=2, le=4096)
+    """Replicas of each task."""
+    lr: float = Field(default=1e-4, gt=0)
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate falls over `steps`."""
+    warmup: Count = 0
+    """Steps over which the learning rate rises."""
+    credit: Literal["episode", "turn"] = "episode"
+    scale: Literal["batch", "group", "none"] = "batch"
+    gamma: Share = 1.0
+    """Discount per turn."""
+    clip: float = Field(default=0.2, gt=0)
+    average: Literal["token", "sequence"] = "token"
+    """Whether each token or each episode weighs the same in the loss."""
+    kl: Coefficient = 0.0
+    """Weight of the KL divergence from the policy that the run started from."""
+    entropy: Coefficient = 0.0
+    """Weight of the entropy bonus."""
+    explore: Coefficient = 0.0
+    """Weight of a pull towards the uniform distribution over `choices`. Unlike entropy, it revives a lost choice."""
+    epochs: Positive = 1
+    """Updates on each batch."""
+    max_grad_norm: float = Field(default=1.0, gt=0)
+
+
+class RewardConfig(Section):
+    weights: dict[str, float] = {}
+    """By term, over the environment's defaults."""
+    normalize: Normalize = "none"
+    clip: tuple[float, float] | None = None
+    """Bounds on a turn's reward. One number stands for plus or minus that."""
+
+    @field_validator("clip", mode="before")
+    @classmethod
+    def _one_number_is_symmetric(cls, value: Any) -> Any:
+        return (-value, value) if isinstance(value, int | float) else value
+
+    @field_validator("clip")
+    @classmethod
+    def _bounds_are_ordered(cls, value: tuple[float, float] | None) -> tuple[float, float] | None:
+        if value is not None and value[0] >= value[1]:
+            raise ValueError("give a positive number, or [low, high] with low below high")
+        return value
+
+
+class CurriculumConfig(Section):
+    stages: Names | None = None
+    """In order. null: all of the environment's."""
+    promote_at: Share = 0.7
+    window: Positive = 20
+    """In groups of the current stage."""
+    replay: float = Field(default=0.25, ge=0, lt=1)
+    """Share of groups that rehearse earlier stages."""
+    min_episodes: Count = 0
+    """Episodes on a stage before it can be left."""
+    floor: Share = 0.0
+    """No group in the window may score under this."""
+
+
+class ClusterConfig(Section):
+    env_workers: Count = Field(default=2, le=10_000)
+    """0 runs everything in one process, without Ray."""
+    samplers: Literal[0] = 0
+    """The learner samples on its own copy of the model."""
+    learners: Literal[1] = 1
+    max_staleness: Literal[0] = 0
+    step_timeout_s: float = Field(default=60, gt=0, le=1e6)
+    """For each `reset` and `step` of an environment."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    threads: Positive | None = None
+    """For the learner on a CPU. null: the cores of its node, or 1 when deterministic."""
+    deterministic: bool = False
+    """Make results independent of batching and of the number of workers, at a cost in speed."""
+
+
+class EvalConfig(Section):
+    every: Count = 20
+    """Steps between evaluations. 0: only before and after."""
+    episodes: Count = Field(default=64, le=1_000_000)
+    """For each stage. 0 for no evaluation."""
+    stages: Names | None = None
+    """null: all of the environment's."""
+    split: Split = "eval"
+    seed: Count = 0
+    temperature: Coefficient = 0.0
+
+
+class CheckpointConfig(Section):
+    every: Count = 20
+    """0: only at the end."""
+    keep: Positive = 2
+
+
+class WandbConfig(Section):
+    mode: Literal["auto", "online", "offline", "disabled"] = "auto"
+    """`auto` is online with a key, else offline."""
+    project: str = "drillyard"
+
+
+class Recipe(Section):
+    seed: Count = Field(default=0, lt=2**63)
+    steps: Positive = 100
+    env: EnvConfig
+    policy: PolicyConfig = PolicyConfig()
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    reward: RewardConfig = RewardConfig()
+    curriculum: CurriculumConfig = CurriculumConfig()
+    cluster: ClusterConfig = ClusterConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    wandb: WandbConfig = WandbConfig()

@@ -1,0 +1,30 @@
+"""Errors that the command line reports as one message, without a traceback."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+
+
+class UsageError(Exception):
+    """Bad usage, config or input: exit status 2."""
+
+
+class RunError(Exception):
+    """The run failed: exit status 1."""
+
+
+@contextmanager
+def located(where: object) -> Iterator[None]:
+    """Put a file's name before any usage error."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{where}: {error}") from error
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The nearest right name, or all of them when none is near."""
+    names = list(known)
+    if nearest := get_close_matches(name.lower(), names, n=1):
+        return f"did you mean {nearest[0]!r}?"
+    return f"choose from: {', '.join(names)}" if names else "there are none"

@@ -1,0 +1,1 @@
+"""From episodes to updates: rewards, advantages, losses and the learner."""

@@ -1,0 +1,126 @@
+"""Update the policy from tokens and advantages."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from safetensors.torch import load, save
+from torch import Tensor
+
+from orchestrator.config.schema import AlgorithmConfig
+from orchestrator.errors import RunError
+from orchestrator.learn import losses
+from orchestrator.learn.advantages import Example
+from orchestrator.learn.chunks import Chunk, Slice, lay_out
+from orchestrator.policy.model import PolicyModel
+
+# Replayed activations agree with the sampler by construction, so now and then one turn is computed from scratch.
+_RECOMPUTE_EVERY = 10
+
+
+class Learner:
+    def __init__(self, model: PolicyModel, config: AlgorithmConfig) -> None:
+        self._model, self._config = model, config
+        self._optimizer = torch.optim.AdamW(model.trainable.values(), betas=(0.9, 0.99), weight_decay=0.0)
+        self._reference = {name: weight.detach().clone() for name, weight in model.trainable.items() if config.kl}
+        self._batches = 0
+
+    def update(self, examples: Sequence[Example], lr: float) -> dict[str, float]:
+        """One optimizer step for each epoch. A batch without a decision changes nothing."""
+        chunks = lay_out(examples, self._model, self._config.average)
+        if not chunks:
+            return {"logprob_gap": 0.0, "updates": 0}
+        self._batches += 1
+        recomputed_gap = self._recomputed_gap(examples) if self._batches % _RECOMPUTE_EVERY == 2 else 0.0
+        self._optimizer.param_groups[0]["lr"] = lr
+        epochs = []
+        for _ in range(self._config.epochs):
+            stats = self.accumulate_gradient(chunks)
+            norm = torch.nn.utils.clip_grad_norm_(self._model.trainable.values(), self._config.max_grad_norm)
+            if not norm.isfinite():
+                raise RunError("the gradient is not finite; lower algorithm.lr, or the largest reward weights")
+            self._optimizer.step()
+            self._model.path.forget()
+            epochs.append(stats | {"grad_norm": float(norm)})
+        means = {name: sum(stats[name] for stats in epochs) / len(epochs) for name in epochs[0]}
+        return means | {"logprob_gap": max(epochs[0]["logprob_gap"], recomputed_gap), "updates": len(epochs)}
+
+    def accumulate_gradient(self, chunks: Sequence[Chunk]) -> dict[str, float]:
+        """Leave the batch's gradient on the trainable weights."""
+        self._optimizer.zero_grad()
+        totals: dict[str, float] = defaultdict(float)
+        for chunk in chunks:
+            if self._reference and chunk.slices[0].reference_logprobs is None:
+                self._score_under_reference(chunk)
+            hidden = self._model.path.read(chunk.sequences, chunk.spots)
+            # The loss goes back to these a slice at a time, so only one slice's logits exist at once.
+            leaves = hidden.detach().requires_grad_()
+            for part in chunk.slices:
+                self._loss(leaves, part, totals).backward()
+            hidden.backward(leaves.grad)
+        return dict(totals)
+
+    def state(self) -> dict[str, bytes]:
+        """The files of a checkpoint."""
+        moments = {
+            f"{name}/{key}": value
+            for name, weight in self._model.trainable.items()
+            for key, value in self._optimizer.state.get(weight, {}).items()
+        }
+        files = {"weights": self._model.trainable, "optimizer": moments, "reference": self._reference}
+        return {f"{name}.safetensors": save(dict(tensors)) for name, tensors in files.items()}
+
+    @torch.no_grad()
+    def restore(self, files: dict[str, bytes]) -> None:
+        weights = load(files["weights.safetensors"])
+        for name, weight in self._model.trainable.items():
+            weight.copy_(weights[name])
+        for name, weight in load(files["reference.safetensors"]).items():
+            self._reference[name].copy_(weight)
+        index = {name: number for number, name in enumerate(self._model.trainable)}
+        moments: dict[int, dict[str, Tensor]] = defaultdict(dict)
+        for key, value in load(files["optimizer.safetensors"]).items():
+            name, _, moment = key.rpartition("/")
+            moments[index[name]][moment] = value
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": dict(moments)})
+        self._model.path.forget()
+
+    def _loss(self, hidden: Tensor, part: Slice, totals: dict[str, float]) -> Tensor:
+        config = self._config
+        distributions = self._distributions(hidden, part)
+        logprobs = distributions[part.rows, part.columns]
+        entropy = losses.entropy(distributions if config.entropy else distributions.detach())[part.rows]
+        loss = losses.clipped_loss(logprobs, part.sampled_logprobs, part.advantages, config.clip)
+        loss = loss - config.entropy * entropy
+        if part.allowed is not None:
+            loss = loss - config.explore * distributions.mean(dim=-1)[part.rows]
+        drift = logprobs.detach() - part.sampled_logprobs
+        measured = {"entropy": entropy, "clipped_share": (drift.exp() - 1).abs() > config.clip}
+        if part.reference_logprobs is not None:
+            measured["kl"] = losses.kl_estimate(logprobs, part.sampled_logprobs, part.reference_logprobs)
+            loss = loss + config.kl * measured["kl"]
+        for name, values in (measured | {"loss": loss}).items():
+            totals[name] += float((values.detach() * part.shares).sum())
+        totals["logprob_gap"] = max(totals["logprob_gap"], float(drift.abs().max()))
+        return (loss * part.shares).sum()
+
+    def _distributions(self, hidden: Tensor, part: Slice) -> Tensor:
+        return self._model.head.logprobs(hidden[part.spots], part.allowed, self._model.config.temperature)
+
+    @torch.no_grad()
+    def _score_under_reference(self, chunk: Chunk) -> None:
+        with self._model.swapped(self._reference):
+            hidden = self._model.path.read(chunk.sequences, chunk.spots, reuse=False)
+            for part in chunk.slices:
+                part.reference_logprobs = self._distributions(hidden, part)[part.rows, part.columns]
+
+    @torch.no_grad()
+    def _recomputed_gap(self, examples: Sequence[Example]) -> float:
+        decided = [example for example in examples if example.sampled.decisions]
+        shortest = min(decided, key=lambda example: len(example.sampled.prompt) + len(example.sampled.action))
+        (chunk,) = lay_out([shortest], self._model, "token")
+        hidden = self._model.padded.read(chunk.sequences, chunk.spots)
+        return max(
+            float((self._distributions(hidden, part)[part.rows, part.columns] - part.sampled_logprobs).abs().max())
+            for part in chunk.slices
+        )

@@ -1,0 +1,32 @@
+"""The loss of each sampled token, and the share that each token has in the batch's loss."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+
+def clipped_loss(logprobs: Tensor, sampled_logprobs: Tensor, advantages: Tensor, clip: float) -> Tensor:
+    ratio = (logprobs - sampled_logprobs).exp()
+    return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
+
+
+def kl_estimate(logprobs: Tensor, sampled_logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
+    """The k3 estimator. The importance ratio makes its gradient that of the true KL divergence."""
+    difference = reference_logprobs - logprobs
+    return (difference.exp() - difference - 1) * (logprobs - sampled_logprobs).exp()
+
+
+def entropy(distributions: Tensor) -> Tensor:
+    """In nats, from rows of log-probabilities."""
+    return -(distributions.exp() * distributions).sum(dim=-1)
+
+
+def token_shares(episodes: Sequence[int], average: Literal["token", "sequence"]) -> list[float]:
+    """From the episode of each token. Fixed for the whole batch, so splitting it cannot change the gradient."""
+    if average == "token":
+        return [1 / len(episodes)] * len(episodes)
+    lengths = Counter(episodes)
+    return [1 / (lengths[episode] * len(lengths)) for episode in episodes]

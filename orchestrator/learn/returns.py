@@ -1,0 +1,32 @@
+"""Apply a recipe's reward settings to raw episodes."""
+
+import math
+
+from orchestrator.config.schema import RewardConfig
+from orchestrator.rollout.episode import Ending, Episode
+from rewards import POTENTIAL, compose, potential_terms
+
+
+def plain_return(episode: Episode, reward: RewardConfig) -> float:
+    """The return that is logged: weighted, undiscounted, without potential, normalisation or clipping."""
+    return math.fsum(compose(turn.terms, reward.weights) for turn in episode.turns)
+
+
+def training_rewards(episode: Episode, reward: RewardConfig, gamma: float) -> list[float]:
+    """Shaping joins after normalising and clipping, either of which would stop it from cancelling out."""
+    shaping = potential_terms([turn.potential for turn in episode.turns], gamma, episode.ending is Ending.DONE)
+    declared = {name: 0.0 for name in reward.weights if name != POTENTIAL}
+    return [
+        compose(declared | turn.terms, reward.weights, reward.normalize, reward.clip)
+        + reward.weights.get(POTENTIAL, 1.0) * potential
+        for turn, potential in zip(episode.turns, shaping, strict=True)
+    ]
+
+
+def returns_to_go(rewards: list[float], gamma: float) -> list[float]:
+    """Discounted per turn, so the length of observations plays no part."""
+    returns, later = [], 0.0
+    for reward in reversed(rewards):
+        later = reward + gamma * later
+        returns.append(later)
+    return returns[::-1]

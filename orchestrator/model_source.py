@@ -1,0 +1,44 @@
+"""Look a model up, in a folder or on the hub, without loading it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from orchestrator.errors import UsageError
+
+_ADAPTER = "adapter_config.json"
+
+
+def check_model_exists(model: str) -> None:
+    if (adapter := adapter_settings(model)) is not None:
+        check_model_exists(adapter["base_model_name_or_path"])
+    elif (Path(model) / "model").is_dir() and not (Path(model) / "config.json").is_file():
+        raise UsageError(f"policy.model: {model} is a run folder; its model is {Path(model) / 'model'}")
+    elif _find(model, "config.json") is None:
+        raise UsageError(
+            f"policy.model: {model} is neither a folder with a config.json nor a model that the hub could supply; "
+            "check the spelling, the network and, for a private model, HF_TOKEN"
+        )
+
+
+def adapter_settings(model: str) -> dict[str, Any] | None:
+    """peft's settings, where the model is a LoRA adapter."""
+    path = None if _find(model, "config.json") else _find(model, _ADAPTER)
+    if path is None:
+        return None
+    settings: dict[str, Any] = json.loads(path.read_bytes())
+    if settings.get("peft_type") != "LORA":
+        raise UsageError(f"policy.model: {model} is a {settings.get('peft_type')} adapter; only LoRA is supported")
+    return settings
+
+
+def _find(model: str, file: str) -> Path | None:
+    if Path(model).is_dir():
+        return path if (path := Path(model) / file).is_file() else None
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    try:
+        cached = try_to_load_from_cache(model, file)
+        return Path(cached if isinstance(cached, str) else hf_hub_download(model, file))
+    except (OSError, ValueError):
+        return None

@@ -1,0 +1,68 @@
+"""The rows of metrics.jsonl and monitor.jsonl."""
+
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+from orchestrator.config.schema import RewardConfig
+from orchestrator.learn.returns import plain_return
+from orchestrator.rollout.episode import Ending, Episode, Group, mean_by_name
+from rewards import POTENTIAL
+
+
+def rollout_record(groups: Sequence[Group], reward: RewardConfig) -> dict[str, Any]:
+    """Failed episodes are counted, and left out of every mean."""
+    episodes = [episode for group in groups for episode in group]
+    sound = [episode for episode in episodes if not episode.failed]
+    turns = [turn for episode in sound for turn in episode.turns]
+    sampled = [turn.sampled for turn in turns if turn.sampled]
+    endings = Counter(episode.ending for episode in episodes)
+    terms = [name for name in reward.weights if name != POTENTIAL]
+    return {
+        "return": fmean(plain_return(episode, reward) for episode in sound) if sound else None,
+        "score": fmean(episode.score for episode in sound) if sound else None,
+        "episodes": len(episodes),
+        "failures": len(episodes) - len(sound),
+        "turns": len(turns),
+        "cut_off_replies": sum(turn.cut_off for turn in turns),
+        **_prefixed("terms", mean_totals([episode.terms for episode in sound], terms)),
+        **_prefixed("costs", mean_totals([episode.costs for episode in sound])),
+        **_prefixed("metrics", mean_by_name(episode.metrics for episode in sound)),
+        **{f"ended/{ending}": endings[ending] for ending in Ending},
+        "tokens/total": sum(len(turn.prompt) + len(turn.action) for turn in sampled),
+    }
+
+
+def episode_record(step: int, group: int, episode: Episode, reward: RewardConfig) -> dict[str, Any]:
+    return {
+        "step": step,
+        "group": group,
+        "replica": episode.replica,
+        "stage": episode.task.stage,
+        "task_seed": episode.task.seed,
+        "score": episode.score,
+        "return": plain_return(episode, reward),
+        "turns": len(episode.turns),
+        "terms": episode.terms,
+        "costs": episode.costs,
+        "metrics": episode.metrics,
+        "ending": episode.ending.value,
+        "error": episode.error,
+    }
+
+
+def evaluation_record(result: dict[str, Any]) -> dict[str, Any]:
+    return {"eval/score": result["score"], "eval/return": result["return"]} | {
+        f"eval/{name}/score": stage["score"] for name, stage in result["stages"].items()
+    }
+
+
+def mean_totals(rows: Sequence[dict[str, float]], declared: Sequence[str] = ()) -> dict[str, float]:
+    """Means over all episodes: a name that an episode leaves out is 0 there."""
+    zeros = dict.fromkeys([*declared, *(name for row in rows for name in row)], 0.0)
+    return mean_by_name(zeros | row for row in rows)
+
+
+def _prefixed(prefix: str, values: dict[str, float]) -> dict[str, float]:
+    return {f"{prefix}/{name}": value for name, value in values.items()}

@@ -1,0 +1,37 @@
+"""A script that reads JSON lines: the run's settings, then its records. It runs in the run folder."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+
+def main() -> None:
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    import wandb
+    from requests.utils import get_netrc_auth
+
+    start = json.loads(sys.stdin.readline())
+    mode = start["mode"]
+    if mode == "auto":
+        has_key = os.environ.get("WANDB_API_KEY") or get_netrc_auth(wandb.Settings().base_url)
+        mode = os.environ.get("WANDB_MODE") or ("online" if has_key else "offline")
+    with wandb.init(
+        id=start["id"],
+        name=Path.cwd().name,
+        project=start["project"],
+        config=start["config"],
+        mode=mode,
+        dir=Path.cwd(),
+        resume="allow" if mode == "online" else None,
+        # Its metadata and system figures would describe this script, not the run.
+        settings=wandb.Settings(x_disable_meta=True, x_disable_stats=True, x_save_requirements=False, console="off"),
+    ) as run:
+        # wandb drops a repeated step of its own counter, and a resume repeats steps.
+        run.define_metric("*", step_metric="step")
+        for line in sys.stdin:
+            run.log(json.loads(line))
+
+
+if __name__ == "__main__":
+    main()

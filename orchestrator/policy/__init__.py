@@ -1,0 +1,1 @@
+"""The language model: loading, prompts, the prefix tree and sampling."""

@@ -1,0 +1,122 @@
+"""Make the frozen linear layers, nearly all of a LoRA model's arithmetic, cheap.
+
+Two facts are used. A weight that never changes can be laid out once for the CPU's kernels. And until the first
+update the learner's forward pass would repeat the sampler's, so it can read the sampler's outputs instead.
+"""
+
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from orchestrator.policy.node_store import NodeStore
+
+# Packing keeps two more copies of each weight.
+_MAX_PACKED_WEIGHTS = 400_000_000
+_TYPICAL_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Recording:
+    """Write outputs into the store, from node `start` on."""
+
+    store: NodeStore
+    start: int
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Read the outputs of these nodes from the store."""
+
+    store: NodeStore
+    nodes: Tensor
+
+
+class FrozenLayers:
+    """Takes over `forward` on each frozen linear layer. The modules, and so what is saved, stay as they are."""
+
+    def __init__(self, network: nn.Module) -> None:
+        self.tape: Recording | Replay | None = None
+        frozen = [
+            module
+            for module in network.modules()
+            if type(module) is nn.Linear and not any(weight.requires_grad for weight in module.parameters())
+        ]
+        pack = (
+            all(module.weight.is_cpu and module.weight.dtype == torch.float32 for module in frozen)
+            and sum(module.weight.numel() for module in frozen) <= _MAX_PACKED_WEIGHTS
+            and platform.machine() in ("x86_64", "AMD64")
+            and torch.backends.mkldnn.is_available()
+        )
+        self.count = len(frozen)
+        for module in frozen:
+            module.forward = _Layer(module, self, pack)  # type: ignore[assignment]
+
+    @contextmanager
+    def using(self, tape: Recording | Replay | None) -> Iterator[None]:
+        self.tape = tape
+        try:
+            yield
+        finally:
+            self.tape = None
+
+
+class _Layer:
+    def __init__(self, module: nn.Linear, owner: FrozenLayers, pack: bool) -> None:
+        self._weight, self._bias, self._owner, self._pack = module.weight, module.bias, owner, pack
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        if not (torch.is_grad_enabled() and inputs.requires_grad):
+            return self.outputs(inputs)
+        outputs: Tensor = _WithInputGradient.apply(inputs, self)
+        return outputs
+
+    def outputs(self, inputs: Tensor) -> Tensor:
+        # Only a (1, nodes, features) input has a row per node; an expert's share of the tokens has not.
+        tape = self._owner.tape if inputs.dim() == 3 and len(inputs) == 1 else None
+        if isinstance(tape, Replay) and (recorded := tape.store.get(self)) is not None:
+            return recorded[None].index_select(1, tape.nodes)
+        if self._pack:
+            outputs = _packed_product(inputs, self._forward_weight, self._bias)
+        else:
+            outputs = nn.functional.linear(inputs, self._weight, self._bias)
+        if isinstance(tape, Recording):
+            tape.store.write(self, tape.start, outputs[0])
+        return outputs
+
+    def input_gradient(self, gradient: Tensor) -> Tensor:
+        return _packed_product(gradient, self._backward_weight, None) if self._pack else gradient @ self._weight
+
+    @cached_property
+    def _forward_weight(self) -> Tensor:
+        return _packed(self._weight)
+
+    @cached_property
+    def _backward_weight(self) -> Tensor:
+        return _packed(self._weight.T)
+
+
+class _WithInputGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, layer: _Layer) -> Tensor:
+        ctx.layer = layer
+        return layer.outputs(inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return ctx.layer.input_gradient(gradients[0]), None
+
+
+def _packed(weight: Tensor) -> Tensor:
+    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)
+    return packed
+
+
+def _packed_product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), weight, bias, "none", [], "")
+    return product

@@ -1,0 +1,32 @@
+"""Turn hidden states into log-probabilities. Sampler and learner both call this, so they renormalise alike."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from orchestrator.rollout.messages import Tokens
+
+
+class Head:
+    def __init__(self, layer: nn.Module, config: Any = None) -> None:
+        self._layer = layer
+        self._scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        self._softcap = getattr(config, "final_logit_softcapping", None)
+
+    def logprobs(self, hidden: Tensor, allowed: Tokens | None, temperature: float) -> Tensor:
+        """A column for each allowed token, in their order; for the whole vocabulary when `allowed` is None."""
+        return (self.logits(hidden, allowed) / temperature).log_softmax(dim=-1)
+
+    def logits(self, hidden: Tensor, allowed: Tokens | None = None) -> Tensor:
+        layer = self._layer
+        logits: Tensor
+        if allowed is None:
+            logits = layer(hidden)
+        elif isinstance(layer, nn.Linear):
+            rows = list(allowed)
+            logits = nn.functional.linear(hidden, layer.weight[rows], None if layer.bias is None else layer.bias[rows])
+        else:
+            logits = layer(hidden)[:, list(allowed)]
+        logits = logits.float() * self._scale
+        return self._softcap * torch.tanh(logits / self._softcap) if self._softcap else logits

@@ -1,0 +1,58 @@
+"""Load a causal language model, with or without LoRA, ready to train."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import logging
+
+from orchestrator.config.schema import Lora, PolicyConfig
+from orchestrator.errors import RunError, suggest
+from orchestrator.model_source import adapter_settings
+
+
+def load_network(config: PolicyConfig, seed: int, device: str) -> tuple[Any, Any]:
+    """The network, with only its trainable weights requiring gradients, and its tokenizer."""
+    logging.disable_progress_bar()
+    adapter = adapter_settings(config.model)
+    base = adapter["base_model_name_or_path"] if adapter else config.model
+    has_own_tokenizer = (Path(config.model) / "tokenizer_config.json").is_file()
+    torch.manual_seed(seed)
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(config.model if has_own_tokenizer else base)
+        network = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+        if adapter:
+            network = PeftModel.from_pretrained(network, config.model, is_trainable=True)
+            if config.lora is None:
+                network = network.merge_and_unload().requires_grad_(True)
+        elif config.lora is not None:
+            network = _add_lora(network, config.lora)
+    except (OSError, ValueError) as error:
+        cause = str(error).splitlines()[0]
+        raise RunError(f"policy.model: cannot load {config.model} as a causal language model: {cause}") from error
+    # Dropout stays off for good: with it, sampler and learner would disagree.
+    return network.to(device).eval(), tokenizer
+
+
+def _add_lora(network: Any, lora: Lora) -> Any:
+    targets = lora.targets or TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(network.config.model_type)
+    names = [name for name, module in network.named_modules() if getattr(module, "weight", torch.empty(0)).dim() == 2]
+    for target in lora.targets or ():
+        if not any(f".{name}".endswith(f".{target}") for name in names):
+            known = sorted({name.rpartition(".")[2] for name in names})
+            raise RunError(f"policy.lora.targets: the model has no layer {target!r}; {suggest(target, known)}")
+    depth = network.config.get_text_config().num_hidden_layers
+    settings = LoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        target_modules=list(targets) if targets else "all-linear",
+        layers_to_transform=list(range(depth))[-lora.top_layers :] if lora.top_layers else None,
+        task_type="CAUSAL_LM",
+    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects this by itself for GPT-2
+        return get_peft_model(network, settings)

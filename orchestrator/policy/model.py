@@ -1,0 +1,140 @@
+"""A loaded policy, and the choice of how to compute with it.
+
+The prefix tree and the separate output layer are used only where a probe shows that they match the model's own
+forward pass.
+"""
+
+import json
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import GenerationConfig
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from orchestrator.config.schema import PolicyConfig
+from orchestrator.errors import RunError
+from orchestrator.policy.frozen import FrozenLayers
+from orchestrator.policy.head import Head
+from orchestrator.policy.loading import load_network
+from orchestrator.policy.paths import ComputePath, PaddedPath, TreePath
+from orchestrator.policy.prompts import PromptFormat
+from orchestrator.policy.tree_attention import IMPLEMENTATION
+
+_PROBE = [(5, 6, 7, 8, 9), (5, 6, 10, 11, 12)]
+
+
+class PolicyModel:
+    def __init__(self, config: PolicyConfig, seed: int = 0, device: str = "cpu") -> None:
+        self.config = config
+        self.network, self.tokenizer = load_network(config, seed, device)
+        self.trainable: dict[str, nn.Parameter] = {
+            name: weight for name, weight in self.network.named_parameters() if weight.requires_grad
+        }
+        self._model = self.network.get_base_model() if isinstance(self.network, PeftModel) else self.network
+        self._architecture = self._model.config.get_text_config()
+        self._frozen = FrozenLayers(self._model.base_model)
+        self.format = PromptFormat(self.tokenizer, self._model.generation_config.eos_token_id)
+        positions = getattr(self._architecture, "max_position_embeddings", None) or config.max_context
+        self.max_context = min(config.max_context, positions)
+        self.head, self.padded = self._split_off_head()
+        self.path: ComputePath = (config.prefix_tree and self._tree_if_exact()) or self.padded
+        if config.gradient_checkpointing:
+            self._checkpoint_layers()
+
+    @contextmanager
+    def swapped(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
+        """Compute with other values of the trainable weights for a while. The sampler's cache is not theirs."""
+        own = {name: weight.data for name, weight in self.trainable.items()}
+        self._point_at(weights)
+        try:
+            yield
+        finally:
+            self._point_at(own)
+
+    def export(self) -> dict[str, bytes]:
+        """The files of a folder that plain peft or transformers can load."""
+        config = self.config
+        # The model's bundled defaults (top-k, repetition penalty) took no part in training.
+        self._model.generation_config = GenerationConfig(
+            do_sample=True,
+            temperature=config.temperature,
+            top_k=0,
+            max_new_tokens=config.max_new_tokens,
+            eos_token_id=list(self.format.stop_ids),
+            pad_token_id=self.format.stop_ids[0],
+        )
+        with tempfile.TemporaryDirectory() as folder:
+            for part in (self.network, self.tokenizer, self._model.generation_config):
+                part.save_pretrained(folder)
+            files = {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+        files.pop("README.md", None)  # peft's empty model card
+        prompting = {"history": config.history, **self.format.describe()}
+        return files | {"prompt_format.json": json.dumps(prompting, indent=2).encode()}
+
+    def _point_at(self, weights: Mapping[str, Tensor]) -> None:
+        for name, weight in self.trainable.items():
+            weight.data = weights[name]
+
+    @torch.no_grad()
+    def _split_off_head(self) -> tuple[Head, PaddedPath]:
+        """Prefer to run the output layer apart, on few rows. Failing that, the whole model's logits stand in."""
+        ids = torch.tensor(_PROBE[:1], device=self._model.device)
+        expected = self._model(input_ids=ids, use_cache=False).logits[0]
+        layer, body = self._model.get_output_embeddings(), self._model.base_model
+        hidden = body(input_ids=ids, use_cache=False)[0][0]
+        head = Head(layer, self._architecture)
+        if hidden.shape[-1] == layer.weight.shape[-1] and _close(head.logits(hidden), expected):
+            FrozenLayers(layer)
+            self._body = body
+            return head, PaddedPath(body)
+        self._body = self._model
+        return Head(nn.Identity()), PaddedPath(self._model)
+
+    @torch.no_grad()
+    def _tree_if_exact(self) -> TreePath | None:
+        architecture = self._architecture
+        # A short probe cannot reach a window's edge, so windows are read from the config.
+        windowed = any(getattr(architecture, key, None) for key in ("sliding_window", "attention_chunk_size"))
+        mixed = set(getattr(architecture, "layer_types", None) or ()) - {"full_attention"}
+        pluggable = self._model._supports_attention_backend and architecture._attn_implementation == "sdpa"
+        if windowed or mixed or not pluggable:
+            return None
+        ends = [(row, len(sequence) - 1) for row, sequence in enumerate(_PROBE)]
+        expected = self.padded.read(_PROBE, ends)
+        self._model.set_attn_implementation(IMPLEMENTATION)
+        reuse = self.config.reuse_activations and not self.config.gradient_checkpointing
+        tree = TreePath(self._body, self._frozen, self.config.token_budget, reuse=reuse)
+        tree.advance([sequence[:-1] for sequence in _PROBE], for_learner=True)
+        exact = _close(tree.advance(_PROBE, for_learner=True), expected) and _close(tree.read(_PROBE, ends), expected)
+        tree.forget()
+        if not exact:
+            self._model.set_attn_implementation("sdpa")
+        return tree if exact else None
+
+    def _checkpoint_layers(self) -> None:
+        """transformers checkpoints only in training mode, which would also switch dropout on; so do it here."""
+        layers = [module for module in self._model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        if not layers:
+            raise RunError(f"policy.gradient_checkpointing: {self.config.model} has no layers that support it")
+        for layer in layers:
+            layer.forward = _recomputed(layer.forward)
+
+
+def _recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+
+    return run
+
+
+def _close(found: Tensor, expected: Tensor) -> bool:
+    return bool((found - expected).abs().max() <= 1e-4 * expected.abs().max())

@@ -1,0 +1,96 @@
+"""Merge token sequences into a trie, so that each distinct prefix is computed once.
+
+Nodes are numbered in the order of insertion, so an ancestor always has a lower number than its descendants.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from orchestrator.rollout.messages import Tokens
+
+_ROOT = -1
+
+
+class PrefixTree:
+    def __init__(self) -> None:
+        self.tokens: list[int] = []
+        self.positions: list[int] = []
+        self._parents: list[int] = []
+        self._nodes: dict[tuple[int, int], int] = {}
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def find(self, sequence: Tokens) -> list[int]:
+        """The nodes of the longest prefix of the sequence that the tree holds."""
+        path, node = [], _ROOT
+        for token in sequence:
+            if (child := self._nodes.get((node, token))) is None:
+                break
+            path.append(node := child)
+        return path
+
+    def insert(self, sequence: Tokens) -> list[int]:
+        """Add a sequence, and return the node of each of its tokens."""
+        path = self.find(sequence)
+        for position in range(len(path), len(sequence)):
+            parent = path[-1] if path else _ROOT
+            path.append(len(self.tokens))
+            self._nodes[parent, sequence[position]] = path[-1]
+            self.tokens.append(sequence[position])
+            self.positions.append(position)
+            self._parents.append(parent)
+        return path
+
+    def visibility(self, start: int, stop: int) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+        """The nodes that nodes `start` to `stop` attend to, and a mask with a row per node and a column for each."""
+        mask = np.zeros((stop - start, stop), dtype=np.bool_)
+        for row, node in enumerate(range(start, stop)):
+            mask[row, node] = True
+            parent = self._parents[node]
+            if parent >= start:
+                mask[row] |= mask[parent - start]
+            else:
+                mask[row, self._lineage(parent)] = True
+        columns = np.flatnonzero(mask.any(axis=0))
+        return columns, mask[:, columns]
+
+    def _lineage(self, node: int) -> list[int]:
+        nodes = []
+        while node != _ROOT:
+            nodes.append(node)
+            node = self._parents[node]
+        return nodes
+
+
+def split_by_budget(
+    sequences: Sequence[Tokens], budget: int, *, shared: bool, growth: Sequence[int] | None = None
+) -> list[list[int]]:
+    """Indices of the sequences, in chunks of at most `budget` tokens. A longer sequence gets a chunk of its own.
+
+    With `shared`, a common prefix counts once; without, every row counts as the longest. `growth` is the number of
+    tokens that each sequence may still gain.
+    """
+    chunks: list[list[int]] = []
+    previous: Tokens = ()
+    used = longest = 0
+    for index in sorted(range(len(sequences)), key=sequences.__getitem__):
+        sequence = sequences[index]
+        length = len(sequence) + (growth[index] if growth else 0)
+        longest = max(longest, length)
+        if chunks:
+            used = used + length - _common_prefix(previous, sequence) if shared else longest * (len(chunks[-1]) + 1)
+        adds_nothing = shared and length == len(sequence) and sequence == previous
+        if not chunks or (used > budget and not adds_nothing):
+            chunks.append([])
+            used = longest = length
+        chunks[-1].append(index)
+        previous = sequence
+    return chunks
+
+
+def _common_prefix(first: Tokens, second: Tokens) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))

@@ -1,0 +1,1 @@
+"""Playing episodes. Loads no torch: workers send text and get token ids back."""

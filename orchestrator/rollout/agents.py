@@ -1,0 +1,78 @@
+"""Who plays: the model, or a script."""
+
+import random
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from orchestrator.rollout.messages import Reply, Request, Sample
+from orchestrator.rollout.replica import Replica
+from orchestrator.seeding import derive_seed
+
+
+class Agent(Protocol):
+    async def act(self, replicas: list[Replica], sample: Sample) -> list[Reply | None]:
+        """One turn of a group's unfinished replicas."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelAgent:
+    seed: int
+    temperature: float
+    history: Literal["full", "last"]
+    for_learner: bool = False
+
+    async def act(self, replicas: list[Replica], sample: Sample) -> list[Reply | None]:
+        return await sample([self._request(replica) for replica in replicas])
+
+    def _request(self, replica: Replica) -> Request:
+        previous = replica.turns[-1].sampled if replica.turns and self.history == "full" else None
+        choices = replica.observation.choices
+        return Request(
+            text=replica.observation.text,
+            instructions=replica.instructions,
+            choices=tuple(choices) if choices else None,
+            history=previous.prompt + previous.action if previous else (),
+            seed=_turn_seed(self.seed, replica),
+            temperature=self.temperature,
+            for_learner=self.for_learner,
+        )
+
+
+class ScriptedAgent:
+    async def act(self, replicas: list[Replica], sample: Sample) -> list[Reply | None]:
+        replies: list[Reply | None] = [None] * len(replicas)
+        for index, replica in enumerate(replicas):
+            with replica.recording_failure():
+                replies[index] = Reply(self.action(replica))
+        return replies
+
+    def action(self, replica: Replica) -> str:
+        raise NotImplementedError
+
+
+class ExpertAgent(ScriptedAgent):
+    def action(self, replica: Replica) -> str:
+        return replica.env.expert()
+
+
+@dataclass(frozen=True)
+class ConstantAgent(ScriptedAgent):
+    text: str
+
+    def action(self, replica: Replica) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class RandomAgent(ScriptedAgent):
+    """Any choice; for free text, any word of the instructions or the observation."""
+
+    seed: int
+
+    def action(self, replica: Replica) -> str:
+        options = replica.observation.choices or f"{replica.instructions} {replica.observation.text}".split() or [""]
+        return random.Random(_turn_seed(self.seed, replica)).choice(options)
+
+
+def _turn_seed(seed: int, replica: Replica) -> int:
+    return derive_seed(seed, replica.task.stage, replica.task.seed, replica.number, len(replica.turns))

@@ -1,0 +1,80 @@
+"""What was played, raw: no weights and no advantages."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from statistics import fmean
+
+from envs import Task
+from orchestrator.rollout.messages import Sampled
+
+
+class Ending(StrEnum):
+    DONE = "done"
+    TRUNCATED = "truncated"
+    MAX_TURNS = "max_turns"
+    CONTEXT_FULL = "context_full"
+    TIMEOUT = "timeout"
+    ERROR = "error"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Turn:
+    observation: str
+    action: str
+    sampled: Sampled | None
+    cut_off: bool
+    terms: dict[str, float]
+    costs: dict[str, float]
+    metrics: dict[str, float]
+    potential: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Episode:
+    task: Task
+    replica: int
+    instructions: str
+    turns: tuple[Turn, ...]
+    ending: Ending
+    score: float
+    error: str | None = None
+    """The traceback of a failed episode, which is counted but never trained on."""
+
+    @property
+    def failed(self) -> bool:
+        return self.error is not None
+
+    @property
+    def terms(self) -> dict[str, float]:
+        return _sum_by_name(turn.terms for turn in self.turns)
+
+    @property
+    def costs(self) -> dict[str, float]:
+        return _sum_by_name(turn.costs for turn in self.turns)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return mean_by_name(turn.metrics for turn in self.turns)
+
+
+Group = list[Episode]
+"""Replicas of one task."""
+
+
+def mean_by_name(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """Each name's mean over the rows that report it."""
+    return {name: fmean(values) for name, values in _by_name(rows).items()}
+
+
+def _sum_by_name(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    return {name: sum(values) for name, values in _by_name(rows).items()}
+
+
+def _by_name(rows: Iterable[Mapping[str, float]]) -> dict[str, list[float]]:
+    values = defaultdict(list)
+    for row in rows:
+        for name, value in row.items():
+            values[name].append(value)
+    return values

@@ -1,0 +1,78 @@
+"""One episode in progress on one environment instance."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from envs import Env, Observation, Task
+from orchestrator.config.schema import Recipe
+from orchestrator.rollout.contract import checked_observation, checked_step
+from orchestrator.rollout.deadline import StepTimeout, call_within
+from orchestrator.rollout.episode import Ending, Episode, Turn
+from orchestrator.rollout.messages import Reply
+
+
+class Replica:
+    def __init__(self, env: Env, task: Task, number: int, recipe: Recipe) -> None:
+        self.env, self.task, self.number = env, task, number
+        self._max_turns, self._timeout = recipe.env.max_turns, recipe.cluster.step_timeout_s
+        self.instructions = ""
+        self.observation = Observation("")
+        self.turns: list[Turn] = []
+        self.ending: Ending | None = None
+        self._score = 0.0
+        self._error: str | None = None
+
+    async def reset(self) -> None:
+        with self.recording_failure():
+            self.observation = checked_observation(await call_within(self._timeout, self.env.reset, self.task))
+            self.instructions = self.env.instructions
+
+    async def step(self, reply: Reply | None) -> None:
+        if self.ending is not None:
+            return
+        if reply is None:
+            self.ending = Ending.CONTEXT_FULL
+            return
+        with self.recording_failure():
+            step = checked_step(await call_within(self._timeout, self.env.step, reply.text), self.env)
+            self.turns.append(
+                Turn(
+                    observation=self.observation.text,
+                    action=reply.text,
+                    sampled=reply.sampled,
+                    cut_off=reply.cut_off,
+                    terms=dict(step.terms),
+                    costs=dict(step.costs),
+                    metrics=dict(step.metrics),
+                    potential=step.potential,
+                )
+            )
+            self._score = float(step.score or 0)
+            if step.observation is None:
+                self.ending = Ending.DONE if step.done else Ending.TRUNCATED
+            elif len(self.turns) >= self._max_turns:
+                self.ending = Ending.MAX_TURNS
+            else:
+                self.observation = step.observation
+
+    def episode(self) -> Episode:
+        assert self.ending is not None
+        return Episode(
+            task=self.task,
+            replica=self.number,
+            instructions=self.instructions,
+            turns=tuple(self.turns),
+            ending=self.ending,
+            score=0.0 if self._error else self._score,
+            error=self._error,
+        )
+
+    @contextmanager
+    def recording_failure(self) -> Iterator[None]:
+        """An environment's fault ends its episode, not the worker."""
+        try:
+            yield
+        except (Exception, StepTimeout) as error:
+            self.ending = Ending.TIMEOUT if isinstance(error, StepTimeout) else Ending.ERROR
+            self._error = traceback.format_exc()

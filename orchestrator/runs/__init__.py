@@ -1,0 +1,1 @@
+"""The run folder. Only the driver writes it."""

@@ -1,0 +1,41 @@
+"""Decide whether a recipe may continue a stored run. A changed setting is applied or refused, never ignored."""
+
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config.reading import flatten
+from orchestrator.config.schema import Recipe
+from orchestrator.config.secrets import public_settings
+from orchestrator.errors import UsageError
+
+_MAY_CHANGE = (
+    "steps",
+    "checkpoint.",
+    "cluster.",
+    "wandb.",
+    "eval.every",
+    "env.max_failure_share",
+    "policy.token_budget",
+    "policy.prefix_tree",
+    "policy.reuse_activations",
+    "policy.gradient_checkpointing",
+)
+
+
+def check_same_run(stored: Recipe, asked: Recipe, folder: Path) -> None:
+    old, new = flatten(public_settings(stored)), flatten(public_settings(asked))
+    for key in old | new:
+        if not key.startswith(_MAY_CHANGE) and _portable(old.get(key)) != _portable(new.get(key)):
+            raise UsageError(
+                f"{folder} holds another run: {key} is {old.get(key)!r} there, and {new.get(key)!r} here. "
+                f"Resume it with {folder / 'config.yaml'} as the recipe, or choose another --out"
+            )
+
+
+def _portable(value: Any) -> Any:
+    """Each Ray job unpacks the working directory in a new place."""
+    if isinstance(value, list):
+        return [_portable(item) for item in value]
+    if isinstance(value, str) and "/working_dir_files/" in value:
+        return value.partition("/working_dir_files/")[2].partition("/")[2]
+    return value

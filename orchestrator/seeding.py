@@ -1,0 +1,7 @@
+"""Seeds that depend on what a draw is for, and not on the order in which things run."""
+
+import hashlib
+
+
+def derive_seed(*parts: int | str) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())

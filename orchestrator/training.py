@@ -1,0 +1,107 @@
+"""A whole run: steps, evaluations, checkpoints and the run folder."""
+
+import logging
+import platform
+from collections.abc import Callable
+from contextlib import closing
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from orchestrator.cluster import open_crew
+from orchestrator.config.schema import Recipe
+from orchestrator.errors import UsageError
+from orchestrator.monitor.records import episode_record, evaluation_record
+from orchestrator.monitor.wandb_sink import WandbSink
+from orchestrator.runs import files
+from orchestrator.runs.folder import FORMAT, RunFolder, claim_folder
+from orchestrator.trainer import Trainer
+
+_LIBRARIES = ("drillyard", "peft", "ray", "torch", "transformers")
+
+logger = logging.getLogger(__name__)
+
+OnStep = Callable[[dict[str, Any]], None]
+
+
+def train(recipe: Recipe, out: Path, *, resume: bool = False, on_step: OnStep = lambda _: None) -> dict[str, Any]:
+    """Train a resolved recipe into `out`, and return the summary."""
+    with claim_folder(out, recipe, resume=resume) as folder:
+        summary, checkpoint = folder.read_summary(), folder.checkpoints.latest()
+        if summary and summary["steps"] == recipe.steps:
+            logger.info("%s has finished its %d steps; raise `steps` to extend it.", folder.path, recipe.steps)
+            return summary
+        done = summary["steps"] if summary else checkpoint.step if checkpoint else 0
+        if done > recipe.steps:
+            raise UsageError(f"steps: {folder.path} is already at step {done}; set steps to at least that")
+        if summary and not checkpoint:
+            raise UsageError(
+                f"{folder.path} has no checkpoint to extend; train a new run with policy.model={folder.model}"
+            )
+        if recipe.reward.normalize != "none":
+            logger.warning(
+                "reward.normalize=%s erases magnitude, and can flip a return's sign.", recipe.reward.normalize
+            )
+        logger.info("Loading %s.", recipe.policy.model)
+        with open_crew(recipe) as crew:
+            trainer = Trainer(recipe, crew)
+            learner = crew.model.describe()
+            logger.info("Training %(trainable_weights)d weights on %(device)s, by the %(path)s path.", learner)
+            if checkpoint:
+                trainer.load(checkpoint)
+                logger.info("Resuming after step %d.", checkpoint.step)
+            del checkpoint
+            folder.begin(recipe, trainer.steps_done)
+            with closing(WandbSink(recipe, folder.path)) as wandb:
+                evaluations = _Run(recipe, trainer, folder, wandb).to_the_end(on_step)
+                files.write_folder(folder.model, crew.model.export())
+                summary = {
+                    "format": FORMAT,
+                    "steps": recipe.steps,
+                    "versions": {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES},
+                    "learner": learner,
+                    **evaluations,
+                }
+                folder.write_summary(summary)
+        return summary
+
+
+class _Run:
+    def __init__(self, recipe: Recipe, trainer: Trainer, folder: RunFolder, wandb: WandbSink) -> None:
+        self._recipe, self._trainer, self._folder, self._wandb = recipe, trainer, folder, wandb
+        self._evaluations = {row.pop("step"): row for row in files.read_rows(folder.evals)}
+
+    def to_the_end(self, on_step: OnStep) -> dict[str, Any]:
+        recipe, trainer, folder = self._recipe, self._trainer, self._folder
+        if trainer.steps_done == 0 and (before := self._evaluate()):
+            self._wandb.log({"step": 0} | before)
+        while trainer.steps_done < recipe.steps:
+            result = trainer.step()
+            step, record = trainer.steps_done, result.record
+            folder.write_episodes(step, result.groups)
+            rows = (episode_record(step, i, ep, recipe.reward) for i, group in enumerate(result.groups) for ep in group)
+            files.append_rows(folder.monitor, rows)
+            on_step(record)
+            if self._due(recipe.eval.every):
+                record |= self._evaluate()
+            files.append_rows(folder.metrics, [record])
+            self._wandb.log(record)
+            # Last, so that every record of a checkpointed step is on disk.
+            if self._due(recipe.checkpoint.every):
+                folder.checkpoints.save(trainer.save(), recipe.checkpoint.keep)
+        self._evaluate()
+        return {"before": self._evaluations.get(0), "after": self._evaluations.get(recipe.steps)}
+
+    def _due(self, every: int) -> bool:
+        step = self._trainer.steps_done
+        return step == self._recipe.steps or (every > 0 and step % every == 0)
+
+    def _evaluate(self) -> dict[str, Any]:
+        step = self._trainer.steps_done
+        if not self._recipe.eval.episodes or step in self._evaluations:
+            return {}
+        logger.info("Evaluating on held-out tasks.")
+        result = self._evaluations[step] = self._trainer.evaluate()
+        files.append_rows(self._folder.evals, [{"step": step} | result])
+        logger.info("Held-out score at step %d: %.2f (95%%: %.2f to %.2f).", step, result["score"], *result["score_ci"])
+        return evaluation_record(result)
