@@ -40,6 +40,8 @@ def load_network(config: PolicyConfig, seed: int, device: str) -> tuple[Any, Any
 
 def _add_lora(network: Any, lora: Lora) -> Any:
     targets = lora.targets or TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(network.config.model_type)
+    if not lora.targets and "mamba" in network.config.model_type:
+        targets = ["in_proj"]  # peft refuses to adapt some of its other linear layers
     names = [name for name, module in network.named_modules() if getattr(module, "weight", torch.empty(0)).dim() == 2]
     for target in lora.targets or ():
         if not any(f".{name}".endswith(f".{target}") for name in names):

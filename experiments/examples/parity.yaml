@@ -1,0 +1,1 @@
+env: {name: "parity.py:Parity"}

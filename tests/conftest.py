@@ -1,0 +1,98 @@
+import functools
+import os
+import sys
+
+import pytest
+from hypothesis import settings
+
+from tests.support import CHATML
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HF_HUB_DISABLE_TELEMETRY": "1"}
+os.environ.pop("RAY_ADDRESS", None)
+
+_COMMON = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range": 0.2}
+_LLAMA_LIKE = _COMMON | {"intermediate_size": 48, "num_key_value_heads": 2, "max_position_embeddings": 512}
+ARCHITECTURES = {
+    "llama": _LLAMA_LIKE | {"attention_dropout": 0.3},
+    "gpt_neox": _COMMON | {"intermediate_size": 48, "hidden_dropout": 0.3},
+    "gpt2": _COMMON,
+    "granite": _LLAMA_LIKE | {"logits_scaling": 3.0},
+    "mistral": _LLAMA_LIKE | {"sliding_window": 8},
+    "gemma2": _LLAMA_LIKE | {"head_dim": 8, "sliding_window": 8, "final_logit_softcapping": 2.0},
+    "bloom": _COMMON,
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+}
+
+
+def build_tokenizer(template=CHATML):
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        special_tokens=["<|end|>", "<|im_start|>", "<|im_end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    words = "system\nuser\nassistant\nred\nblue\napply\nRepeat the colour red blue word a\ncolour"
+    tokenizer.train_from_iterator([words], trainer)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<|end|>", pad_token="<|end|>", chat_template=template
+    )
+
+
+@pytest.fixture(scope="session")
+def tokenizer_with():
+    return build_tokenizer
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a small, randomly initialised model. Its pad is its EOS, and its generation defaults mislead."""
+
+    @functools.cache
+    def build(architecture="llama"):
+        import torch
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        torch.set_num_threads(1)
+        torch.manual_seed(0)
+        tokenizer = build_tokenizer()
+        ids = {"eos_token_id": 0, "pad_token_id": 0, "bos_token_id": 0, "vocab_size": len(tokenizer)}
+        model = AutoModelForCausalLM.from_config(
+            AutoConfig.for_model(architecture, **ARCHITECTURES[architecture], **ids)
+        )
+        model.generation_config.update(do_sample=True, top_k=3, temperature=0.3, repetition_penalty=1.5)
+        folder = tmp_path_factory.mktemp(architecture)
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        return folder
+
+    return build
+
+
+@pytest.fixture
+def cli(monkeypatch, capfd):
+    """Run the command in this process. Gives the exit status, standard output and standard error."""
+    import logging
+    import signal
+
+    from orchestrator.cli import main
+
+    def run(*args):
+        monkeypatch.setattr(sys, "argv", ["drillyard", *map(str, args)])
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as exit_:
+            main()
+        return (exit_.value.code, *capfd.readouterr())
+
+    handler = signal.getsignal(signal.SIGTERM)
+    yield run
+    signal.signal(signal.SIGTERM, handler)
+    logger = logging.getLogger("orchestrator")
+    logger.handlers, logger.propagate = [], True

@@ -1,0 +1,186 @@
+import math
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from orchestrator.config.schema import AlgorithmConfig
+from orchestrator.learn.advantages import Example
+from orchestrator.learn.chunks import lay_out
+from orchestrator.learn.learner import Learner
+from orchestrator.learn.schedule import learning_rate
+from orchestrator.policy.sampler import Sampler
+from orchestrator.rollout.messages import Request, Sampled
+from tests.support import load_model
+
+CHOICES = ("apply 1", "apply 10", "red")
+
+
+def play(model, seed=0):
+    """Six two-turn episodes: free text, then a choice."""
+    rng, sampler = random.Random(seed), Sampler(model)
+    shared = {"instructions": "Repeat.", "temperature": model.config.temperature, "for_learner": True}
+    first = sampler.sample([Request(text="colour " * (1 + n % 3), seed=seed + n, **shared) for n in range(6)])
+    histories = [reply.sampled.prompt + reply.sampled.action for reply in first]
+    second = sampler.sample(
+        [Request(text="x", history=h, choices=CHOICES, seed=h[-1], **shared) for h in histories[1:]]
+    )
+    numbered = [*enumerate(first), *enumerate(second, 1)]
+    return [Example(reply.sampled, rng.gauss(0, 1), episode) for episode, reply in numbered]
+
+
+def gradient(model, examples, learner=None, **settings):
+    config = AlgorithmConfig(**settings)
+    stats = (learner or Learner(model, config)).accumulate_gradient(lay_out(examples, model, config.average))
+    return torch.cat([weight.grad.flatten() for weight in model.trainable.values()]), stats
+
+
+def assert_same(found, expected):
+    assert expected.norm() > 1e-3
+    assert (found - expected).norm() < 2e-4 * expected.norm()
+
+
+def gradient_with_every_term(folder, average="token", **policy):
+    model = load_model(folder, **policy)
+    settings = {"kl": 0.3, "entropy": 0.1, "explore": 0.1, "average": average}
+    learner = Learner(model, AlgorithmConfig(**settings))
+    for weight in model.trainable.values():
+        weight.data *= 1.1  # away from the reference
+    found, stats = gradient(model, play(model), learner, **settings)
+    assert stats["kl"] > 0
+    return found
+
+
+@pytest.mark.parametrize("lora", [{}, None])
+@pytest.mark.parametrize("architecture", ["llama", "gpt_neox", "gpt2"])
+def test_the_tree_gives_the_padded_gradient(tiny, architecture, lora):
+    padded = gradient_with_every_term(tiny(architecture), lora=lora, prefix_tree=False)
+    assert_same(gradient_with_every_term(tiny(architecture), lora=lora), padded)
+
+
+@pytest.mark.parametrize("average", ["token", "sequence"])
+@pytest.mark.parametrize(
+    "policy",
+    [
+        {"token_budget": 1},
+        {"token_budget": 60},
+        {"token_budget": 100, "prefix_tree": False},
+        {"reuse_activations": False},
+        {"gradient_checkpointing": True},
+    ],
+    ids=str,
+)
+def test_the_gradient_is_the_same_however_it_is_computed(tiny, policy, average):
+    assert_same(gradient_with_every_term(tiny(), average, **policy), gradient_with_every_term(tiny(), average))
+
+
+def test_gradient_checkpointing_keeps_fewer_activations(tiny):
+    def kept(**policy):
+        model, sizes = load_model(tiny(), **policy), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
+            model.path.read([tuple(range(100))], [(0, 99)])
+        return sum(sizes)
+
+    assert kept(gradient_checkpointing=True) < kept() / 3
+
+
+@pytest.mark.parametrize("reuse", [True, False])
+def test_the_learner_repeats_no_token_of_the_samplers_unless_told_to(tiny, reuse):
+    model = load_model(tiny(), reuse_activations=reuse)
+    start = model.path.tokens_computed
+    examples = play(model)
+    sampling = model.path.tokens_computed - start
+    gradient(model, examples)
+    assert model.path.tokens_computed - start == (sampling if reuse else 2 * sampling)
+
+
+@pytest.mark.parametrize("reuse", [True, False])
+@pytest.mark.parametrize("architecture", ["llama", "gpt_neox", "gpt2", "mistral", "mamba"])
+def test_sampler_and_learner_agree_after_real_updates(tiny, architecture, reuse):
+    model = load_model(tiny(architecture), temperature=0.6, reuse_activations=reuse)
+    learner = Learner(model, AlgorithmConfig(epochs=2))
+    stale = play(model)
+    for seed in range(3):
+        stats = learner.update(play(model, seed), lr=0.02)
+        assert stats["logprob_gap"] < 1e-3
+        assert stats["updates"] == 2
+        assert stats["clipped_share"] > 0  # the second epoch sees the first one's update
+    assert learner.update(stale, lr=0.02)["logprob_gap"] > 0.1
+
+
+def test_the_gap_exposes_a_stale_cache_that_replay_alone_would_hide(tiny):
+    model = load_model(tiny(), lora={"targets": ["q_proj"]})
+    learner = Learner(model, AlgorithmConfig())
+    model.path.forget = lambda: None
+    examples = play(model)
+    learner.update(examples, lr=0.1)
+    assert learner.update(examples, lr=0.1)["logprob_gap"] > 0.01
+
+
+def test_observations_carry_no_loss_but_shape_what_follows(tiny):
+    model = load_model(tiny())
+    example = play(model)[0]
+    (chunk,) = lay_out([example], model, "token")
+    prompt, action = example.sampled.prompt, example.sampled.action
+    assert [position + 1 for _, position in chunk.spots] == list(range(len(prompt), len(prompt) + len(action)))
+    edited = replace(example, sampled=replace(example.sampled, prompt=(*prompt[:3], 77, *prompt[4:])))
+    assert gradient(model, [example])[1]["logprob_gap"] < 1e-4
+    assert gradient(model, [edited])[1]["logprob_gap"] > 1e-2
+
+
+def test_forced_tokens_count_for_nothing_and_entropy_is_over_the_choices(tiny):
+    model = load_model(tiny())
+    sampled = Sampler(model).sample([Request(text="x", choices=("red now", "blue now"))])[0].sampled
+    assert sampled.decisions == [0]
+    _, stats = gradient(model, [Example(sampled, 2.0, 0)])
+    chance = math.exp(sampled.logprobs[0])
+    assert stats["loss"] == pytest.approx(-2.0, abs=1e-4)
+    assert stats["entropy"] == pytest.approx(-sum(p * math.log(p) for p in (chance, 1 - chance)), abs=1e-4)
+
+
+@pytest.mark.parametrize("bonus", ["entropy", "explore"])
+def test_a_bonus_alone_evens_the_choices_out(tiny, bonus):
+    model = load_model(tiny())
+    learner, sampler = Learner(model, AlgorithmConfig(**{bonus: 1.0})), Sampler(model)
+    request = Request(text="x", choices=("red", "blue", "apply"), for_learner=True)
+    entropies = [
+        learner.update([Example(sampler.sample([request])[0].sampled, 0.0, 0)], 1e-3)["entropy"] for _ in range(15)
+    ]
+    assert entropies[-1] > entropies[0] + 0.02
+
+
+@pytest.mark.parametrize("examples", [[], [Example(Sampled((5, 6), (7, 2), (0.0, 0.0), ((7,), (2,))), 1.0, 0)]])
+def test_a_batch_without_decisions_is_skipped(tiny, examples):
+    learner = Learner(load_model(tiny()), AlgorithmConfig())
+    before = learner.state()
+    assert learner.update(examples, lr=0.1) == {"logprob_gap": 0.0, "updates": 0}
+    assert learner.state() == before
+
+
+def test_logits_exist_for_only_a_slice_of_the_batch_at_once(tiny):
+    model = load_model(tiny(), max_new_tokens=50)
+    replies = Sampler(model).sample([Request(text="x", seed=seed) for seed in range(12)])
+    vocabulary, rows = len(model.tokenizer), []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            if isinstance(result, torch.Tensor) and result.shape[-1:] == (vocabulary,):
+                rows.append(result.numel() // vocabulary)
+            return result
+
+    with Watch():
+        gradient(model, [Example(reply.sampled, 1.0, 0) for reply in replies], entropy=0.1)
+    assert sum(len(reply.sampled.action) for reply in replies) > 400
+    assert max(rows) == 128
+
+
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    [("constant", [1, 1, 1, 1]), ("linear", [1, 0.75, 0.5, 0.25]), ("cosine", [1, 0.8536, 0.5, 0.1464])],
+)
+def test_schedules(schedule, expected):
+    config = AlgorithmConfig(lr=1, schedule=schedule, warmup=1)
+    assert [learning_rate(config, step, 5) for step in range(1, 6)] == pytest.approx([0.5, *expected], abs=1e-4)

@@ -1,0 +1,105 @@
+from contextlib import closing
+
+import pytest
+
+from orchestrator.config.schema import Recipe
+from orchestrator.errors import RunError
+from orchestrator.rollout.agents import ConstantAgent, ExpertAgent, ModelAgent
+from orchestrator.rollout.env_factory import make_env
+from orchestrator.rollout.failures import FailureWatch
+from orchestrator.rollout.messages import Reply, Sampled
+from orchestrator.rollout.worker import EnvWorker
+from orchestrator.tasks.source import make_task
+from tests.support import TOYS
+
+RED = ConstantAgent("red")
+
+
+def recipe_for(env, **options):
+    return Recipe(env={"name": f"{TOYS}:{env}", "options": options, "max_turns": 5}, cluster={"step_timeout_s": 0.5})
+
+
+def play(recipe, agent=RED, groups=2, size=2, sample=None):
+    with closing(EnvWorker(recipe, sample)) as worker:
+        return worker.play([make_task(0, "easy", "train", index) for index in range(groups)], size, agent)
+
+
+@pytest.mark.parametrize(
+    ("fault", "ending", "message"),
+    [
+        ("raise", "error", "the grader is down"),
+        ("reset", "error", "the grader is down"),
+        ("nan", "error", "term 'right' is nan"),
+        ("inf", "error", "term 'right' is inf"),
+        ("misspelt", "error", "did you mean 'right'?"),
+        ("no_score", "error", "must carry a score"),
+        ("big_score", "error", "from 0 to 1"),
+        ("tuple", "error", "must return a Step"),
+        ("no_observation", "error", "expected an Observation"),
+        ("sleep", "timeout", "step_timeout_s"),
+        ("async_sleep", "timeout", "step_timeout_s"),
+    ],
+)
+def test_a_fault_fails_its_episode_and_no_other(fault, ending, message):
+    [bad], [good] = play(recipe_for("Faulty", fault=fault, every=2), size=1)
+    assert (bad.ending, bad.score, bad.turns) == (ending, 0, ())
+    assert message in bad.error
+    assert (good.ending, good.score, good.error) == ("done", 1, None)
+
+
+@pytest.mark.parametrize(("fault", "ending", "turns"), [("endless", "max_turns", 5), ("truncated", "truncated", 1)])
+def test_a_cut_off_episode_without_a_score_scores_zero(fault, ending, turns):
+    [[episode]] = play(recipe_for("Faulty", fault=fault), groups=1, size=1)
+    assert (episode.ending, len(episode.turns), episode.score, episode.failed) == (ending, turns, 0, False)
+
+
+def test_every_instance_is_closed_whether_it_failed_or_not():
+    recipe = recipe_for("Faulty", fault="raise", every=2)
+    kind = type(make_env(recipe.env))
+    before = kind.closed
+    play(recipe, size=3)
+    assert kind.closed - before == 6
+
+
+def test_async_replicas_of_many_groups_wait_together():
+    groups = play(recipe_for("Meeting", size=12), groups=3, size=4)
+    assert [episode.score for group in groups for episode in group] == [1] * 12
+
+
+def test_costs_are_summed_and_metrics_averaged_over_the_turns_that_report_them():
+    [[wrong]] = play(recipe_for("Echo", turns=3), ConstantAgent("green"), groups=1, size=1)
+    [[right]] = play(recipe_for("Echo", turns=3), ExpertAgent(), groups=1, size=1)
+    assert (wrong.costs, right.costs) == ({"slips": 3}, {})
+    assert (right.terms, right.metrics) == ({"right": 3}, {"first": 1})
+
+
+@pytest.mark.parametrize(("history", "expected"), [("full", (7, 8, 9)), ("last", ())])
+def test_all_groups_ask_in_one_batch_and_history_is_the_sampled_ids(history, expected):
+    batches = []
+
+    async def sample(requests):
+        batches.append(requests)
+        return [Reply("red", Sampled((7, 8), (9,), (-1.0,))) for _ in requests]
+
+    play(recipe_for("Echo"), ModelAgent(seed=0, temperature=1, history=history), groups=3, size=4, sample=sample)
+    assert [len(batch) for batch in batches] == [12, 12]
+    assert {request.history for request in batches[1]} == {expected}
+    assert len({request.seed for batch in batches for request in batch}) == 24
+
+
+def test_a_samplers_failure_is_not_blamed_on_the_environment():
+    async def sample(requests):
+        raise RunError("no model")
+
+    with pytest.raises(RunError, match="no model"):
+        play(recipe_for("Echo"), ModelAgent(seed=0, temperature=1, history="last"), sample=sample)
+
+
+def test_one_bad_batch_after_good_ones_stops_nothing_but_a_run_of_them_does():
+    bad, good = play(recipe_for("Faulty", fault="raise", every=2))
+    watch = FailureWatch(0.5)
+    watch.check([good] * 100)
+    for _ in range(10):
+        watch.check([bad])
+    with pytest.raises(RunError, match=r"(?s)22 of the last 40 .*Traceback.*the grader is down"):
+        watch.check([bad])

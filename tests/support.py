@@ -1,0 +1,69 @@
+import json
+from pathlib import Path
+
+import yaml
+
+from orchestrator.config.resolving import load_recipe
+from orchestrator.config.schema import PolicyConfig
+
+ROOT = Path(__file__).parents[1]
+TOYS = ROOT / "tests" / "toy_envs.py"
+CHATML = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
+
+def write_recipe(folder, model, env="Echo"):
+    settings = {
+        "steps": 3,
+        "env": {"name": f"{TOYS}:{env}"},
+        "policy": {"model": str(model), "max_new_tokens": 4},
+        "algorithm": {"groups": 4, "group_size": 4, "lr": 0.01},
+        "cluster": {"env_workers": 0, "threads": 1},
+        "eval": {"episodes": 4},
+        "wandb": {"mode": "disabled"},
+    }
+    path = folder / "recipe.yaml"
+    path.write_text(yaml.safe_dump(settings))
+    return path
+
+
+def toy_recipe(folder, model, *overrides, env="Echo"):
+    return load_recipe(write_recipe(folder, model, env), overrides)
+
+
+def load_model(folder, *, shake=True, **settings):
+    """With `shake`, the adapter is not the identity, as after real updates."""
+    import torch
+
+    from orchestrator.policy.model import PolicyModel
+
+    model = PolicyModel(PolicyConfig(model=str(folder), **{"max_new_tokens": 6} | settings))
+    generator = torch.Generator().manual_seed(1)
+    for name, weight in model.trainable.items():
+        if shake and "lora_B" in name:
+            weight.data.normal_(std=0.05, generator=generator)
+    return model
+
+
+def plain_logprobs(network, sampled, temperature=1.0):
+    """An action's log-probabilities from one ordinary forward pass, with none of our code."""
+    import torch
+
+    with torch.no_grad():
+        logits = network(input_ids=torch.tensor([sampled.prompt + sampled.action])).logits[0] / temperature
+    found = []
+    for index, token in enumerate(sampled.action):
+        row = logits[len(sampled.prompt) + index - 1]
+        allowed = list(sampled.allowed[index]) if sampled.allowed else list(range(len(row)))
+        found.append(float(row[token] - row[allowed].logsumexp(0)))
+    return found
+
+
+def rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -1,0 +1,116 @@
+"""Small environments for tests, loaded by file name as a user's would be."""
+
+import asyncio
+import os
+import random
+import time
+
+from envs import Env, Observation, Step
+from rewards import Kind
+
+
+class Echo(Env):
+    """Repeat the colour, for a few turns."""
+
+    instructions = "Repeat the colour."
+    terms = {"right": Kind.BASE}
+    costs = ("slips",)
+    stages = ("easy", "hard")
+
+    def __init__(self, turns=2, free_text=False, api_key=None, data=None):
+        self.turns, self.free_text = turns, free_text
+
+    def reset(self, task):
+        self.rng, self.right, self.played = random.Random(task.seed), 0, 0
+        return self.observe()
+
+    def observe(self):
+        self.colour = self.rng.choice(["red", "blue"])
+        return Observation(f"colour {self.colour}", choices=None if self.free_text else ("red", "blue"))
+
+    def step(self, action):
+        right = float(self.colour[0] in action if self.free_text else action == self.colour)
+        self.right, self.played = self.right + right, self.played + 1
+        return Step(
+            self.observe(),
+            terms={"right": right},
+            costs={} if right else {"slips": 1},
+            metrics={"first": right} if self.played == 1 else {},
+            done=self.played == self.turns,
+            score=self.right / self.turns,
+        )
+
+    def expert(self):
+        return self.colour
+
+
+class Faulty(Env):
+    """Commits the fault on every task whose index is a multiple of `every`."""
+
+    terms = {"right": Kind.BASE}
+    closed = 0
+
+    def __init__(self, fault, every=1):
+        self.fault, self.every = fault, every
+
+    def reset(self, task):
+        self.now = self.fault if task.index % self.every == 0 else None
+        if self.now == "reset":
+            raise RuntimeError("the grader is down")
+        return Observation("pick", choices=("red", "blue"))
+
+    def step(self, action):
+        good = Step(terms={"right": float(action == "red")}, done=True, score=1.0)
+        match self.now:
+            case "raise":
+                raise RuntimeError("the grader is down")
+            case "nan" | "inf":
+                return Step(terms={"right": float(self.now)}, done=True, score=1.0)
+            case "misspelt":
+                return Step(terms={"rigth": 1.0}, done=True, score=1.0)
+            case "no_score":
+                return Step(done=True)
+            case "big_score":
+                return Step(done=True, score=5)
+            case "tuple":
+                return ("text", 1.0, True)
+            case "no_observation":
+                return Step()
+            case "sleep":
+                time.sleep(30)
+            case "async_sleep":
+                return asyncio.sleep(30)
+            case "endless":
+                return Step(Observation("pick", choices=("red", "blue")))
+            case "truncated":
+                return Step(Observation("bye"), truncated=True)
+            case "huge":
+                return Step(Observation("word " * 2000), terms={"right": float(action == "red")})
+            case "enormous":
+                return Step(Observation("word " * 20_000_000))
+            case "die":
+                os._exit(1)
+        return good
+
+    def close(self):
+        type(self).closed += 1
+
+
+class Meeting(Env):
+    """Async. No reset returns until `size` replicas have arrived, so they must run concurrently."""
+
+    terms = {"right": Kind.BASE}
+    barrier = None
+
+    def __init__(self, size):
+        self.size = size
+
+    async def reset(self, task):
+        cls = type(self)
+        cls.barrier = cls.barrier or asyncio.Barrier(self.size)
+        await cls.barrier.wait()
+        return Observation("hello")
+
+    async def step(self, action):
+        print("chatter on standard output")
+        return Step(terms={"right": 1.0}, done=True, score=1.0)
