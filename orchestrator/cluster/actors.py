@@ -27,13 +27,21 @@ _LINGER_S = 0.01
 _CLOSE_TIMEOUT_S = 5
 
 
-class EnvWorkerActor(EnvWorker):
+class EnvWorkerActor:
+    """Holds the worker rather than extending it: any async method would make Ray run it off the main thread."""
+
     def __init__(self, recipe: Recipe, learner: Any) -> None:
         async def sample(requests: list[Request]) -> list[Reply | None]:
             replies: list[Reply | None] = await learner.sample.remote(requests)
             return replies
 
-        super().__init__(recipe, sample)
+        self._worker = EnvWorker(recipe, sample)
+
+    def play(self, tasks: Sequence[Task], replicas: int, agent: Agent) -> list[Group]:
+        return self._worker.play(tasks, replicas, agent)
+
+    def close(self) -> None:
+        self._worker.close()
 
 
 class LearnerActor:

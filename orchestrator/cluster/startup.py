@@ -5,6 +5,7 @@ Left alone, Ray binds the LAN address, and its head asks cloud metadata addresse
 
 import logging
 import os
+import secrets
 import site
 import sys
 import tempfile
@@ -38,11 +39,13 @@ def connect(cpus: int) -> Iterator[None]:
         with ray.init(logging_level=logging.WARNING):
             yield
         return
-    with _variables(QUIET_SETTINGS), quiet_home() as home:
+    with quiet_home() as home, _variables(QUIET_SETTINGS | _new_token(home)):
         import ray
         from ray._private import ray_constants
+        from ray._raylet import AuthenticationTokenLoader
 
         ray_constants.ENABLE_RAY_CLUSTER = False  # read at import, which may have come before the variable
+        AuthenticationTokenLoader.instance().reset_cache()  # it may hold an earlier cluster's token
         real_home = str(Path.home())
         try:
             with _variables({"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}):
@@ -65,6 +68,12 @@ def quiet_home() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="drillyard-") as folder:
         (Path(folder) / "ray_bootstrap_config.yaml").write_text("{}")
         yield Path(folder)
+
+
+def _new_token(home: Path) -> dict[str, str]:
+    """Named by path, because Ray's processes and the actors have different homes. The folder is private."""
+    (home / "auth_token").write_text(secrets.token_hex())
+    return {"RAY_AUTH_TOKEN_PATH": str(home / "auth_token")}
 
 
 def _ray_temp_dir() -> str:

@@ -14,6 +14,8 @@ from rewards import POTENTIAL
 def load_recipe(name: str | Path, overrides: Sequence[str] = (), *, needs_model: bool = True) -> Recipe:
     recipe = read_recipe(name, overrides)
     with located(name):
+        if recipe.algorithm.optimizer == "muon" and recipe.policy.lora is None:
+            raise UsageError("algorithm.optimizer: muon is for LoRA; with policy.lora=null, set it to adam")
         recipe = _resolve_against_env(recipe)
         return recipe.model_copy(update={"policy": resolve_policy(recipe.policy)}) if needs_model else recipe
 

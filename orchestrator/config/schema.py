@@ -70,6 +70,8 @@ class AlgorithmConfig(Section):
     """Tasks in a step."""
     group_size: Positive = Field(default=8, ge=2, le=4096)
     """Replicas of each task."""
+    optimizer: Literal["adam", "muon"] = "adam"
+    """`muon` needs LoRA, and learns sooner from very small batches."""
     lr: float = Field(default=1e-4, gt=0)
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate falls over `steps`."""

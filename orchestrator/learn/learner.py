@@ -12,6 +12,7 @@ from orchestrator.errors import RunError
 from orchestrator.learn import losses
 from orchestrator.learn.advantages import Example
 from orchestrator.learn.chunks import Chunk, Slice, lay_out
+from orchestrator.learn.muon import Muon
 from orchestrator.policy.model import PolicyModel
 
 # Replayed activations agree with the sampler by construction, so now and then one turn is computed from scratch.
@@ -21,7 +22,8 @@ _RECOMPUTE_EVERY = 10
 class Learner:
     def __init__(self, model: PolicyModel, config: AlgorithmConfig) -> None:
         self._model, self._config = model, config
-        self._optimizer = torch.optim.AdamW(model.trainable.values(), betas=(0.9, 0.99), weight_decay=0.0)
+        weights = model.trainable.values()
+        self._optimizer = Muon(weights) if config.optimizer == "muon" else torch.optim.Adam(weights, betas=(0.9, 0.99))
         self._reference = {name: weight.detach().clone() for name, weight in model.trainable.items() if config.kl}
         self._batches = 0
 

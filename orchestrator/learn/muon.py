@@ -1,0 +1,44 @@
+"""Muon for LoRA's matrices: momentum, with the update's singular values evened out.
+
+In a small batch one direction, which shifts every answer alike, dwarfs those that tell prompts apart. Adam follows
+it; Muon gives each direction the same step. torch's own Muon works in bfloat16, which most CPUs only emulate.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_MOMENTUM = 0.85
+_NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
+_ITERATIONS = 5
+_ADAM_UPDATE_SIZE = 0.2  # the RMS of a typical Adam update, so that one learning rate suits both
+
+
+class Muon(torch.optim.Optimizer):
+    def __init__(self, weights: Iterable[Tensor]) -> None:
+        super().__init__(weights, {"lr": 0.0})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        (group,) = self.param_groups
+        for weight in group["params"]:
+            if weight.grad is not None:
+                momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
+                momentum.mul_(_MOMENTUM).add_(weight.grad)
+                direction = orthogonalised(weight.grad.add(momentum, alpha=_MOMENTUM).reshape(len(weight), -1))
+                size = group["lr"] * _ADAM_UPDATE_SIZE * max(direction.shape) ** 0.5
+                weight.sub_(direction.reshape(weight.shape), alpha=size)
+
+
+def orthogonalised(matrix: Tensor) -> Tensor:
+    """The same singular vectors, with singular values near 1. Zero stays zero."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalised(matrix.T).T
+    linear, cubic, quintic = _NEWTON_SCHULZ
+    result: Tensor = matrix / (matrix.norm() + 1e-12)
+    for _ in range(_ITERATIONS):
+        gram = result @ result.T
+        result = torch.addmm(result, torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic), result, beta=linear)
+    return result
