@@ -1,5 +1,5 @@
 # SmolLM2-135M-Instruct learns umbra's first two stages on two CPU cores.
-steps: 68
+steps: 80
 env: {name: umbra}
 policy:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -7,17 +7,17 @@ policy:
   lora: {rank: 16, alpha: 32, targets: [q_proj, v_proj, o_proj, down_proj], top_layers: 20}
 algorithm:
   groups: 1
-  group_size: 32
+  group_size: 48
   credit: turn
   gamma: 0
-  scale: group
+  scale: success
   optimizer: muon
   lr: 2e-3
   schedule: linear
   warmup: 2
-  explore: 0.2
+  explore: 0.15
 reward:
   # With gamma 0 a turn is judged alone, so what pays for earlier turns would only be noise.
   weights: {liar_caught: 0, manipulation_flagged: 0, coalition_found: 0, honest_uncertainty: 0, potential: 0}
-curriculum: {stages: [basic, deception], promote_at: 0.2, window: 6, replay: 0.15}
-eval: {every: 0, episodes: 8, stages: [basic, deception]}
+curriculum: {stages: [basic, deception], promote_at: 0.12, window: 4, replay: 0.1}
+eval: {every: 0, episodes: 6, stages: [basic, deception]}

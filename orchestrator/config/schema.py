@@ -78,7 +78,7 @@ class AlgorithmConfig(Section):
     warmup: Count = 0
     """Steps over which the learning rate rises."""
     credit: Literal["episode", "turn"] = "episode"
-    scale: Literal["batch", "group", "none"] = "batch"
+    scale: Literal["batch", "group", "success", "none"] = "batch"
     gamma: Share = 1.0
     """Discount per turn."""
     clip: float = Field(default=0.2, gt=0)

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 
 from orchestrator.config.schema import AlgorithmConfig, RewardConfig
@@ -36,6 +36,8 @@ class _Credit:
     centred: float
     spread: float
     """The standard deviation of the returns that were compared."""
+    success: float
+    """Their range, times the share of them that are best: for right-or-wrong rewards, the success rate."""
 
 
 def build_batch(groups: Sequence[Group], algorithm: AlgorithmConfig, reward: RewardConfig) -> Batch:
@@ -66,7 +68,8 @@ def build_batch(groups: Sequence[Group], algorithm: AlgorithmConfig, reward: Rew
     def advantage(credit: _Credit) -> float:
         if algorithm.scale == "none":
             return credit.centred
-        return credit.centred / ((batch_spread if algorithm.scale == "batch" else credit.spread) + _EPSILON)
+        divisors = {"batch": batch_spread, "group": credit.spread, "success": credit.success}
+        return credit.centred / (divisors[algorithm.scale] + _EPSILON)
 
     examples = [Example(sampled, advantage(credit), episode) for episode, sampled, credit in credited]
     return Batch(examples, fmean(tied) if tied else 0.0)
@@ -75,9 +78,10 @@ def build_batch(groups: Sequence[Group], algorithm: AlgorithmConfig, reward: Rew
 def _centre(returns: list[float]) -> list[_Credit]:
     # Rounding must not turn a tie into a signal, which scaling would then blow up.
     if math.isclose(min(returns), max(returns), rel_tol=1e-12, abs_tol=1e-12):
-        return [_Credit(0.0, 0.0)] * len(returns)
-    mean, spread = fmean(returns), stdev(returns)
-    return [_Credit(value - mean, spread) for value in returns]
+        return [_Credit(0.0, 0.0, 0.0)] * len(returns)
+    mean, spread, best = fmean(returns), stdev(returns), max(returns)
+    success = (best - min(returns)) * fmean(math.isclose(value, best) for value in returns)
+    return [_Credit(value - mean, spread, success) for value in returns]
 
 
 def _turn_credit(returns: list[list[float]], prompts: list[list[Tokens]]) -> list[list[_Credit]]:
@@ -94,7 +98,7 @@ def _turn_credit(returns: list[list[float]], prompts: list[list[Tokens]]) -> lis
             else:
                 # The distance from the others' mean is n / (n - 1) times that from everyone's.
                 alone = everyone[episodes[0]]
-                own = [_Credit(alone.centred * len(present) / max(len(present) - 1, 1), alone.spread)]
+                own = [replace(alone, centred=alone.centred * len(present) / max(len(present) - 1, 1))]
             for episode, credit in zip(episodes, own, strict=True):
                 credits[episode].append(credit)
     return credits

@@ -71,7 +71,9 @@ class PolicyModel:
             pad_token_id=self.format.stop_ids[0],
         )
         with tempfile.TemporaryDirectory() as folder:
-            for part in (self.network, self.tokenizer, self._model.generation_config):
+            # Left to decide, peft asks the hub whether the vocabulary changed. We never change it.
+            self.network.save_pretrained(folder, **({"save_embedding_layers": False} if config.lora else {}))
+            for part in (self.tokenizer, self._model.generation_config):
                 part.save_pretrained(folder)
             files = {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
         files.pop("README.md", None)  # peft's empty model card

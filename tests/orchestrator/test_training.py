@@ -8,6 +8,7 @@ from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
+from experiments.examples.use_model import choose
 from orchestrator.cluster import open_crew
 from orchestrator.config.resolving import load_recipe
 from orchestrator.errors import RunError, UsageError
@@ -219,3 +220,9 @@ def test_a_misspelt_lora_target_is_named_and_leaves_the_folder_free(recipe, out)
         train(recipe("policy.lora.targets=[q_proj, v_prj]"), out)
     train(recipe("steps=1", "policy.lora={targets: [v_proj], top_layers: 1}"), out)
     assert [name.split("layers.")[1][:18] for name in weights(out)] == ["1.self_attn.v_proj"] * 2
+
+
+def test_the_example_program_chooses_as_the_trained_policy_does(recipe, out):
+    train(recipe("steps=20", "env.options.turns=1", "algorithm.optimizer=muon", "algorithm.explore=0.1"), out)
+    for colour in ("red", "blue"):
+        assert choose(str(out / "model"), "Repeat the colour.", f"colour {colour}", ["red", "blue"]) == colour

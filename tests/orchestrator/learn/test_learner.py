@@ -10,6 +10,7 @@ from orchestrator.config.schema import AlgorithmConfig
 from orchestrator.learn.advantages import Example
 from orchestrator.learn.chunks import lay_out
 from orchestrator.learn.learner import Learner
+from orchestrator.learn.muon import orthogonalised
 from orchestrator.learn.schedule import learning_rate
 from orchestrator.policy.sampler import Sampler
 from orchestrator.rollout.messages import Request, Sampled
@@ -184,3 +185,22 @@ def test_logits_exist_for_only_a_slice_of_the_batch_at_once(tiny):
 def test_schedules(schedule, expected):
     config = AlgorithmConfig(lr=1, schedule=schedule, warmup=1)
     assert [learning_rate(config, step, 5) for step in range(1, 6)] == pytest.approx([0.5, *expected], abs=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(4, 30), (30, 4)])
+def test_muon_evens_out_a_lopsided_gradient_and_keeps_its_directions(shape):
+    left, _, right = torch.linalg.svd(torch.randn(shape, generator=torch.Generator().manual_seed(0)), False)
+    found = left.T @ orthogonalised(left @ torch.tensor([50.0, 5, 2, 1]).diag() @ right) @ right.T
+    torch.testing.assert_close(found, torch.eye(4), atol=0.35, rtol=0)
+    assert not orthogonalised(torch.zeros(shape)).any()
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "muon"])
+def test_a_restored_learner_makes_the_same_next_update(tiny, optimizer):
+    models = [load_model(tiny()) for _ in range(2)]
+    first, second = (Learner(model, AlgorithmConfig(optimizer=optimizer)) for model in models)
+    first.update(play(models[0]), lr=0.01)
+    second.restore(first.state())
+    for learner, model in zip((first, second), models, strict=True):
+        learner.update(play(model, seed=1), lr=0.01)
+    assert first.state() == second.state()

@@ -1,0 +1,70 @@
+"""The jobs that both trainers are timed on, with exactly the same prompts, model and token counts."""
+
+import random
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from envs import Env, Observation, Step, Task
+from rewards import Kind
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LORA_RANK, LORA_ALPHA, LORA_TARGETS = 8, 16, ("q_proj", "v_proj", "o_proj", "down_proj")
+
+# Each is one token after a space.
+_WORDS = "the gate is red and a van was blue but we saw green roof on old stone bridge near town".split()  # noqa: SIM905
+
+
+@dataclass(frozen=True)
+class Job:
+    shared_tokens: int
+    own_tokens: int
+    prompts: int
+    samples: int
+    new_tokens: int
+
+    def prompt(self, seed: int) -> str:
+        words = random.Random(-1).choices(_WORDS, k=self.shared_tokens)
+        words += random.Random(f"own {seed}").choices(_WORDS, k=self.own_tokens)
+        return "".join(f" {word}" for word in words)
+
+    @property
+    def tokens(self) -> int:
+        return self.prompts * self.samples * (self.shared_tokens + self.own_tokens + self.new_tokens)
+
+
+JOBS = {
+    "agent": Job(shared_tokens=150, own_tokens=100, prompts=4, samples=8, new_tokens=8),
+    "long": Job(shared_tokens=0, own_tokens=64, prompts=2, samples=4, new_tokens=128),
+}
+
+
+def grade(reply: str) -> float:
+    """Arbitrary, but it differs between replies, so that every step has a gradient."""
+    return zlib.crc32(reply.encode()) / 2**32
+
+
+class JobEnv(Env):
+    terms = {"grade": Kind.BASE}
+
+    def __init__(self, job: str) -> None:
+        self._job = JOBS[job]
+
+    def reset(self, task: Task) -> Observation:
+        return Observation(self._job.prompt(task.seed))
+
+    def step(self, action: str) -> Step:
+        return Step(terms={"grade": grade(action)}, done=True, score=grade(action))
+
+
+def prepare_model(folder: Path) -> None:
+    """The model, with a template that adds nothing and a stop token that it never writes, so lengths are fixed."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(MODEL, eos_token="<empty_output>", pad_token="<empty_output>")
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    model = AutoModelForCausalLM.from_pretrained(MODEL)
+    for config in (model.config, model.generation_config):
+        config.eos_token_id = config.pad_token_id = tokenizer.eos_token_id
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
