@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.cluster import open_crew
+from orchestrator.cluster.startup import in_job_copy
 from orchestrator.config.schema import Recipe
+from orchestrator.config.secrets import public_settings
 from orchestrator.errors import UsageError
 from orchestrator.monitor.records import episode_record, evaluation_record
 from orchestrator.monitor.wandb_sink import WandbSink
@@ -38,10 +40,7 @@ def train(recipe: Recipe, out: Path, *, resume: bool = False, on_step: OnStep = 
             raise UsageError(
                 f"{folder.path} has no checkpoint to extend; train a new run with policy.model={folder.model}"
             )
-        if recipe.reward.normalize != "none":
-            logger.warning(
-                "reward.normalize=%s erases magnitude, and can flip a return's sign.", recipe.reward.normalize
-            )
+        _warn_of_surprises(recipe)
         logger.info("Loading %s.", recipe.policy.model)
         with open_crew(recipe) as crew:
             trainer = Trainer(recipe, crew)
@@ -64,6 +63,18 @@ def train(recipe: Recipe, out: Path, *, resume: bool = False, on_step: OnStep = 
                 }
                 folder.write_summary(summary)
         return summary
+
+
+def _warn_of_surprises(recipe: Recipe) -> None:
+    if recipe.reward.normalize != "none":
+        logger.warning("reward.normalize=%s erases magnitude, and can flip a return's sign.", recipe.reward.normalize)
+    if public_settings(recipe)["env"]["options"] != recipe.env.options:
+        logger.warning("env.options holds a secret: config.yaml names an environment variable in its place.")
+    if recipe.policy.lora and in_job_copy(recipe.policy.model):
+        logger.warning(
+            "policy.model is in Ray's temporary copy of the working directory. To load the adapter once that is gone, "
+            "set base_model_name_or_path in model/adapter_config.json to your own copy."
+        )
 
 
 class _Run:

@@ -23,6 +23,7 @@ ARCHITECTURES = {
     "mistral": _LLAMA_LIKE | {"sliding_window": 8},
     "gemma2": _LLAMA_LIKE | {"head_dim": 8, "sliding_window": 8, "final_logit_softcapping": 2.0},
     "bloom": _COMMON,
+    "rwkv": {"hidden_size": 32, "num_hidden_layers": 2, "rescale_every": 0},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
 }
 

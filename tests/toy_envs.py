@@ -114,3 +114,22 @@ class Meeting(Env):
     async def step(self, action):
         print("chatter on standard output")
         return Step(terms={"right": 1.0}, done=True, score=1.0)
+
+
+class Remote(Env):
+    """Async. Later tasks take longer to reset, and its server refuses the key, if given one."""
+
+    terms = {"right": Kind.BASE}
+
+    def __init__(self, api_key=None):
+        self.api_key = api_key
+
+    async def reset(self, task):
+        for _ in range(2 * task.index):
+            await asyncio.sleep(0.01)
+        return Observation("hello")
+
+    async def step(self, action):
+        if self.api_key:
+            raise PermissionError(f"401 for {self.api_key}")
+        return Step(done=True, score=1.0)

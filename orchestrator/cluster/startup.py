@@ -13,6 +13,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from orchestrator.errors import UsageError
+
 QUIET_SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this keeps Ray on 127.0.0.1 on Linux too
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -22,9 +24,9 @@ QUIET_SETTINGS = {
 _MAX_TEMP_PATH = 32
 
 
-def in_ray_job() -> bool:
-    """Whether the working directory is Ray's temporary copy of the submitted one."""
-    return "working_dir_files" in Path.cwd().parts
+def in_job_copy(path: str | Path) -> bool:
+    """Whether an absolute path is in Ray's temporary copy of a job's working directory."""
+    return "working_dir_files" in Path(path).parts
 
 
 @contextmanager
@@ -33,10 +35,13 @@ def connect(cpus: int) -> Iterator[None]:
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         yield
         return
-    if os.environ.get("RAY_ADDRESS", "local") != "local":
+    address = os.environ.get("RAY_ADDRESS") or "local"
+    if address.startswith(("http://", "https://")):
+        raise UsageError("RAY_ADDRESS is a job server; unset it to run here, or send this with `ray job submit`")
+    if address != "local":
         import ray
 
-        with ray.init(logging_level=logging.WARNING):
+        with ray.init(address, logging_level=logging.WARNING):
             yield
         return
     with quiet_home() as home, _variables(QUIET_SETTINGS | _new_token(home)):

@@ -1,5 +1,6 @@
 """Read a recipe from YAML and `key=value` overrides."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -55,7 +56,7 @@ def read_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     settings = _parse(path.read_bytes(), str(path))
     if not isinstance(settings, dict):
         raise UsageError(f"{path}: a recipe is a mapping of keys, at least `env: {{name: ...}}`")
-    settings = _anchor_paths(settings, path.parent)
+    settings = _anchor_paths(settings, path.resolve().parent)
     for override in overrides:
         settings = _merge(settings, _anchor_paths(_parse_override(override), Path.cwd()))
     try:
@@ -78,6 +79,8 @@ def _parse(text: str | bytes, where: str) -> Any:
         # The error's own text quotes the line, which may hold a key.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UsageError(f"{where}: line {line} is not valid YAML: {error.problem}") from None
+    except ValueError as error:
+        raise UsageError(f"{where}: a value looks like a date but is none ({error}); put it in quotes") from None
     except yaml.YAMLError as error:
         raise UsageError(f"{where}: not YAML text in UTF-8: {str(error).splitlines()[0]}") from None
 
@@ -101,16 +104,18 @@ def _merge(base: Any, change: Any) -> Any:
 def _anchor_paths(settings: dict[str, Any], base: Path) -> dict[str, Any]:
     """Actors and jobs have other working directories, so input paths are made absolute here."""
 
-    def absolute(path: str) -> Path:
-        return (base / Path(path).expanduser()).resolve()
+    def absolute(path: str) -> str:
+        return os.path.abspath(base / os.path.expanduser(path))
 
-    def anchored(value: Any) -> Any:
+    def anchored(value: Any, name: str = "") -> Any:
         if isinstance(value, dict):
-            return {key: anchored(item) for key, item in value.items()}
+            return {key: anchored(item, str(key)) for key, item in value.items()}
         if isinstance(value, list):
-            return [anchored(item) for item in value]
-        looks_like_path = isinstance(value, str) and re.fullmatch(r"(?=.*\w)(?=.*[./]).{1,255}", value)
-        return str(absolute(value)) if looks_like_path and absolute(value).exists() else value
+            return [anchored(item, name) for item in value]
+        if not isinstance(value, str) or not re.search(r"\w", value):
+            return value
+        looks_like_path = re.search("[./]", value) or re.search("(path|file|dir|directory|folder)s?$", name)
+        return absolute(value) if looks_like_path and os.path.exists(absolute(value)) else value
 
     env, policy = settings.get("env"), settings.get("policy")
     if isinstance(env, dict):
@@ -119,8 +124,8 @@ def _anchor_paths(settings: dict[str, Any], base: Path) -> dict[str, Any]:
             env["name"] = f"{absolute(file + '.py')}:{class_name}"
         if "options" in env:
             env["options"] = anchored(env["options"])
-    if isinstance(policy, dict) and isinstance(model := policy.get("model"), str) and absolute(model).is_dir():
-        policy["model"] = str(absolute(model))
+    if isinstance(policy, dict) and isinstance(model := policy.get("model"), str) and os.path.isdir(absolute(model)):
+        policy["model"] = absolute(model)
     return settings
 
 

@@ -59,7 +59,8 @@ class Learner:
             leaves = hidden.detach().requires_grad_()
             for part in chunk.slices:
                 self._loss(leaves, part, totals).backward()
-            hidden.backward(leaves.grad)
+            if hidden.requires_grad:  # not when only the output layer is trained
+                hidden.backward(leaves.grad)
         return dict(totals)
 
     def state(self) -> dict[str, bytes]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, Conv1D
 from transformers.utils import logging
 
 from orchestrator.config.schema import Lora, PolicyConfig
@@ -39,9 +39,6 @@ def load_network(config: PolicyConfig, seed: int, device: str) -> tuple[Any, Any
 
 
 def _add_lora(network: Any, lora: Lora) -> Any:
-    targets = lora.targets or TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(network.config.model_type)
-    if not lora.targets and "mamba" in network.config.model_type:
-        targets = ["in_proj"]  # peft refuses to adapt some of its other linear layers
     names = [name for name, module in network.named_modules() if getattr(module, "weight", torch.empty(0)).dim() == 2]
     for target in lora.targets or ():
         if not any(f".{name}".endswith(f".{target}") for name in names):
@@ -51,10 +48,21 @@ def _add_lora(network: Any, lora: Lora) -> Any:
     settings = LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha,
-        target_modules=list(targets) if targets else "all-linear",
+        target_modules=list(lora.targets or _default_targets(network)),
         layers_to_transform=list(range(depth))[-lora.top_layers :] if lora.top_layers else None,
         task_type="CAUSAL_LM",
     )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects this by itself for GPT-2
         return get_peft_model(network, settings)
+
+
+def _default_targets(network: Any) -> list[str]:
+    """peft's choice for the architecture, or else every linear layer."""
+    kind = network.config.model_type
+    if kind in TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING:
+        return list(TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING[kind])
+    if "mamba" in kind:
+        return ["in_proj"]  # peft refuses to adapt some of its other linear layers
+    layers = network.base_model.named_modules()
+    return sorted({name.rpartition(".")[2] for name, layer in layers if isinstance(layer, torch.nn.Linear | Conv1D)})

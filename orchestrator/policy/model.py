@@ -44,7 +44,7 @@ class PolicyModel:
         positions = getattr(self._architecture, "max_position_embeddings", None) or config.max_context
         self.max_context = min(config.max_context, positions)
         self.head, self.padded = self._split_off_head()
-        self.path: ComputePath = (config.prefix_tree and self._tree_if_exact()) or self.padded
+        self.path: ComputePath = (config.prefix_tree and self._tree_if_exact()) or self._probed_padded()
         if config.gradient_checkpointing:
             self._checkpoint_layers()
 
@@ -119,6 +119,13 @@ class PolicyModel:
         if not exact:
             self._model.set_attn_implementation("sdpa")
         return tree if exact else None
+
+    @torch.no_grad()
+    def _probed_padded(self) -> PaddedPath:
+        uneven = [_PROBE[0], _PROBE[1][:1]]
+        self.padded.masks_padding = _close(self.padded.advance(uneven), self.padded.read(uneven, [(0, 4), (1, 0)]))
+        self.padded.forget()
+        return self.padded
 
     def _checkpoint_layers(self) -> None:
         """transformers checkpoints only in training mode, which would also switch dropout on; so do it here."""

@@ -43,24 +43,29 @@ class TreePath:
     def __init__(self, body: nn.Module, frozen: FrozenLayers, budget: int, *, reuse: bool) -> None:
         self._body, self._frozen, self._budget = body, frozen, budget
         self._reuse = reuse and frozen.count > 0
-        self._recording = False
-        self._tree = PrefixTree()
+        self._for_learner = False
         self._attention, self._outputs = NodeStore(budget), NodeStore(budget)
         self.tokens_computed = 0
+        self.forget()
 
     def forget(self) -> None:
         self._tree = PrefixTree()
+        self._limit = self._budget
+        self._recording = self._for_learner
 
     @torch.no_grad()
     def advance(self, sequences: Sequence[Tokens], *, for_learner: bool = False) -> Tensor:
-        if self._recording != (self._reuse and for_learner):
-            self._recording = not self._recording
+        if self._for_learner != (self._reuse and for_learner):
+            self._for_learner = not self._for_learner
             self.forget()
         computed = len(self._tree)
         tips = [self._tree.insert(sequence)[-1] for sequence in sequences]
-        if len(self._tree) > self._budget:
+        if len(self._tree) > self._limit:
             computed = self._evict_all_but(sequences, computed)
             tips = [self._tree.insert(sequence)[-1] for sequence in sequences]
+            # With room to grow, or a full tree would be copied for every token.
+            self._limit = max(self._budget, len(self._tree) + self._budget // 2)
+        self._recording &= len(self._tree) <= self._budget  # the outputs are most of the memory
         for start in range(computed, len(self._tree), self._budget):
             stop = min(start + self._budget, len(self._tree))
             with self._frozen.using(Recording(self._outputs, start) if self._recording else None):
@@ -115,6 +120,8 @@ class PaddedPath:
         self._body = body
         self._takes_positions = "position_ids" in inspect.signature(body.forward).parameters
         self.tokens_computed = 0
+        self.masks_padding = True
+        """False for a model that reads left padding as text. It is run afresh for each token, padded on the right."""
         self.forget()
 
     def forget(self) -> None:
@@ -124,6 +131,8 @@ class PaddedPath:
 
     @torch.no_grad()
     def advance(self, sequences: Sequence[Tokens], *, for_learner: bool = False) -> Tensor:
+        if not self.masks_padding:
+            return self.read(sequences, [(row, len(sequence) - 1) for row, sequence in enumerate(sequences)])
         if self._cache is not None and all(sequence[:-1] in self._rows for sequence in sequences):
             rows = self._tensor([self._rows[sequence[:-1]] for sequence in sequences])
             self._cache.reorder_cache(rows)

@@ -68,10 +68,11 @@ class PrefixTree:
 def split_by_budget(
     sequences: Sequence[Tokens], budget: int, *, shared: bool, growth: Sequence[int] | None = None
 ) -> list[list[int]]:
-    """Indices of the sequences, in chunks of at most `budget` tokens. A longer sequence gets a chunk of its own.
+    """Indices of the sequences, in chunks of at most `budget` tokens.
 
-    With `shared`, a common prefix counts once; without, every row counts as the longest. `growth` is the number of
-    tokens that each sequence may still gain.
+    With `shared`, a common prefix counts once, and a chunk may always hold its longest sequence plus half the budget:
+    otherwise very long sequences would share nothing. Without, every row counts as the longest. `growth` is the number
+    of tokens that each sequence may still gain.
     """
     chunks: list[list[int]] = []
     previous: Tokens = ()
@@ -82,8 +83,7 @@ def split_by_budget(
         longest = max(longest, length)
         if chunks:
             used = used + length - _common_prefix(previous, sequence) if shared else longest * (len(chunks[-1]) + 1)
-        adds_nothing = shared and length == len(sequence) and sequence == previous
-        if not chunks or (used > budget and not adds_nothing):
+        if not chunks or used > (max(budget, longest + budget // 2) if shared else budget):
             chunks.append([])
             used = longest = length
         chunks[-1].append(index)

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+_TICKS = 50
+
 
 class StepTimeout(BaseException):
     """Not an `Exception`, so that an environment's own retry loop cannot swallow it."""
@@ -19,13 +21,16 @@ async def call_within(seconds: float, method: Callable[..., Any], *args: Any) ->
         result = method(*args)
     if not inspect.isawaitable(result):
         return result
+    # Counted in ticks, so that time in which others blocked the event loop costs this call one tick at most.
+    task = asyncio.ensure_future(result)
     try:
-        async with asyncio.timeout(seconds) as limit:
-            return await result
-    except TimeoutError:
-        if limit.expired():
-            raise StepTimeout(message) from None
-        raise
+        for _ in range(_TICKS):
+            await asyncio.wait([task], timeout=seconds / _TICKS)
+            if task.done():
+                return task.result()
+    finally:
+        task.cancel()
+    raise StepTimeout(message)
 
 
 @contextmanager

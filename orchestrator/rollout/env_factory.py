@@ -12,7 +12,7 @@ from types import ModuleType
 from envs import Env
 from envs.catalog import BUNDLED
 from orchestrator.config.schema import EnvConfig
-from orchestrator.config.secrets import expand_references
+from orchestrator.config.secrets import expand_references, redact
 from orchestrator.errors import UsageError, suggest
 from rewards import POTENTIAL
 
@@ -31,7 +31,8 @@ def make_env(config: EnvConfig) -> Env:
     try:
         env = env_class(**options)
     except Exception as error:
-        raise UsageError(f"env.options: cannot create {env_class.__name__}: {_describe(error)}") from error
+        cause = redact(_describe(error), config.options)
+        raise UsageError(f"env.options: cannot create {env_class.__name__}: {cause}") from None
     if isinstance(env.stages, str) or not env.stages:
         raise UsageError(f'env.name: {env_class.__name__}.stages must be a tuple of names, such as ("easy",)')
     if not env.terms or POTENTIAL in env.terms:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from envs import Env, Observation, Task
 from orchestrator.config.schema import Recipe
+from orchestrator.config.secrets import redact
 from orchestrator.rollout.contract import checked_observation, checked_step
 from orchestrator.rollout.deadline import StepTimeout, call_within
 from orchestrator.rollout.episode import Ending, Episode, Turn
@@ -16,6 +17,7 @@ class Replica:
     def __init__(self, env: Env, task: Task, number: int, recipe: Recipe) -> None:
         self.env, self.task, self.number = env, task, number
         self._max_turns, self._timeout = recipe.env.max_turns, recipe.cluster.step_timeout_s
+        self._options = recipe.env.options
         self.instructions = ""
         self.observation = Observation("")
         self.turns: list[Turn] = []
@@ -75,4 +77,4 @@ class Replica:
             yield
         except (Exception, StepTimeout) as error:
             self.ending = Ending.TIMEOUT if isinstance(error, StepTimeout) else Ending.ERROR
-            self._error = traceback.format_exc()
+            self._error = redact(traceback.format_exc(), self._options)

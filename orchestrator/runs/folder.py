@@ -9,7 +9,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from orchestrator.cluster.startup import in_ray_job
+from orchestrator.cluster.startup import in_job_copy
 from orchestrator.config.reading import read_recipe, to_yaml
 from orchestrator.config.schema import Recipe
 from orchestrator.config.secrets import public_settings
@@ -70,7 +70,7 @@ class RunFolder:
 def claim_folder(out: Path, recipe: Recipe, *, resume: bool) -> Iterator[RunFolder]:
     """Hold the folder for this run alone. Nothing in it has changed when this refuses."""
     out = out.expanduser()
-    if in_ray_job() and out.resolve().is_relative_to(Path.cwd().resolve()):
+    if in_job_copy(out.resolve()):
         raise UsageError(
             f"--out {out}: in a Ray job this would land in Ray's temporary copy of the working directory, and vanish "
             "with it; give an absolute path"

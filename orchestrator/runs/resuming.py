@@ -28,7 +28,7 @@ def check_same_run(stored: Recipe, asked: Recipe, folder: Path) -> None:
         if not key.startswith(_MAY_CHANGE) and _portable(old.get(key)) != _portable(new.get(key)):
             raise UsageError(
                 f"{folder} holds another run: {key} is {old.get(key)!r} there, and {new.get(key)!r} here. "
-                f"Resume it with {folder / 'config.yaml'} as the recipe, or choose another --out"
+                f"Use the settings in {folder / 'config.yaml'}, or choose another --out"
             )
 
 

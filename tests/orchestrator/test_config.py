@@ -3,7 +3,7 @@ import pytest
 from orchestrator.config.reading import BUNDLED, flatten, read_recipe, to_yaml
 from orchestrator.config.resolving import load_recipe
 from orchestrator.config.schema import Recipe
-from orchestrator.config.secrets import expand_references, public_settings
+from orchestrator.config.secrets import expand_references, public_settings, redact
 from orchestrator.errors import UsageError
 from tests.support import ROOT
 
@@ -71,6 +71,8 @@ def test_a_bad_file_is_named_with_the_cause(write, text, message):
         ("policy.history=all", "should be 'full' or 'last'"),
         ("reward.clip=[2, 1]", "low below high"),
         ("steps", "key=value"),
+        ("env.options.day=2024-13-01", "put it in quotes"),
+        ("policy.lora=null", "muon is for LoRA"),
     ],
 )
 def test_a_bad_setting_gets_the_key_and_the_fix(override, message):
@@ -79,13 +81,18 @@ def test_a_bad_setting_gets_the_key_and_the_fix(override, message):
 
 
 def test_paths_are_relative_to_the_recipe_or_for_an_override_to_the_working_directory(write, tmp_path, monkeypatch):
-    path = write("env: {name: 'e.py:E', options: {a: d.csv, word: m, dot: '.'}}\npolicy: {model: m}", "sub/r.yaml")
+    path = write("env: {name: 'e.py:E', options: {a: d.csv, word: m, data_dir: m}}\npolicy: {model: m}", "sub/r.yaml")
     for name in ("sub/d.csv", "sub/m/config.json", "d.csv"):
         write("", name)
     monkeypatch.chdir(tmp_path)
     recipe = read_recipe("sub/r.yaml", ["env.options.b=d.csv"])
     assert (recipe.env.name, recipe.policy.model) == (f"{path.parent}/e.py:E", f"{path.parent}/m")
-    assert recipe.env.options == {"a": f"{path.parent}/d.csv", "b": f"{tmp_path}/d.csv", "word": "m", "dot": "."}
+    assert recipe.env.options == {
+        "a": f"{path.parent}/d.csv",
+        "b": f"{tmp_path}/d.csv",
+        "word": "m",
+        "data_dir": f"{path.parent}/m",
+    }
 
 
 def test_weights_come_from_the_recipe_then_the_environment_then_one(write):
@@ -95,14 +102,29 @@ def test_weights_come_from_the_recipe_then_the_environment_then_one(write):
 
 
 def test_secrets_become_references_that_read_back(monkeypatch):
-    options = {"api_key": "s1", "judge": {"HF_TOKEN": "s2"}, "url": "http://me:s3@localhost/x", "stop_token": "END"}
+    innocent = {"stop_token": "END", "secret": "apple", "answer_key": "solution", "max_tokens": 5}
+    options = innocent | {
+        "api_key": "hide1",
+        "judge": {"api_key": "hide2", "authToken": "hide3"},
+        "openai_key": "hide4-0123456789",
+        "api_keys": ["hide5"],
+        "url": "http://hide6@localhost/x?api_key=hide7&n=1",
+    }
     saved = public_settings(Recipe(env={"name": "x", "options": options}))["env"]["options"]
-    assert not any(secret in str(saved) for secret in ("s1", "s2", "s3"))
+    assert "hide" not in str(saved) + redact(str(options), options)
+    assert innocent.items() <= saved.items()
     with pytest.raises(UsageError, match="set the environment variable API_KEY"):
         expand_references(saved)
-    for name, value in {"API_KEY": "s1", "HF_TOKEN": "s2", "URL_PASSWORD": "s3"}.items():
-        monkeypatch.setenv(name, value)
+    names = ("API_KEY", "JUDGE_API_KEY", "JUDGE_AUTHTOKEN", "OPENAI_KEY", "API_KEYS_0", "URL_SECRET", "URL_SECRET_")
+    for number, name in enumerate(names, 1):
+        monkeypatch.setenv(name, f"hide{number}" + "-0123456789" * (number == 4))
     assert expand_references(saved) == options
+    assert redact("401 for hide2", saved) == "401 for ${JUDGE_API_KEY}"
+
+
+@pytest.mark.parametrize("text", ["~5.0 kg", "字" * 100 + ".", "a/b", "."], ids=range(4))
+def test_text_that_is_no_path_stays_text(text):
+    assert read_recipe("quickstart", [f"env.options.x={text}"]).env.options == {"x": text}
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ class Mine(Parity):
     def step(self, action):
         step = super().step(action)
         facts = {"torch": "torch" in sys.modules, "pid": os.getpid(), "home": len(os.environ["HOME"])}
+        facts["setting"] = float(os.environ.get("THEIR_SETTING", 0))
         return Step(terms=step.terms, done=True, score=step.score, metrics=facts)
 """
 

@@ -1,6 +1,7 @@
 import json
 import os
 import secrets
+import shutil
 import socket
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import pytest
 
 from orchestrator.cluster.startup import QUIET_SETTINGS, quiet_home
 from tests.orchestrator.cluster.quiet import addresses_beyond_loopback
-from tests.support import rows
+from tests.support import ROOT, rows
 
 
 def free_ports(count):
@@ -62,9 +63,14 @@ def submit():
 
 def test_a_job_trains_and_a_later_job_resumes_without_uploading_the_run(submit, project):
     out = project / "run"
+    shutil.copy(ROOT / ".gitignore", project)
+    (project / ".env").write_text("KEY=1")
+    (project / "wandb").mkdir()
+    (project / "wandb" / "old.wandb").write_text("")
     status, log = submit(project, "train", "recipe.yaml", "--out", out)
     assert status == 0, log
     assert "step 2/2" in log
+    assert "set base_model_name_or_path" in log
     assert json.loads((out / "summary.json").read_text())["learner"]["threads"] == min(2, len(os.sched_getaffinity(0)))
 
     (project / "note.txt").write_text("With this file, Ray unpacks the folder in another place.")
@@ -72,7 +78,8 @@ def test_a_job_trains_and_a_later_job_resumes_without_uploading_the_run(submit, 
     assert status == 0, log
     assert [row["step"] for row in rows(out / "metrics.jsonl")] == [1, 2, 3]
     assert "mine.py" in submit.uploads()
-    assert "metrics.jsonl" not in submit.uploads()
+    assert not {"metrics.jsonl", ".env", "old.wandb"} & submit.uploads()
+    assert {row["metrics/setting"] for row in rows(out / "metrics.jsonl")} == {1}
 
 
 def test_a_relative_output_is_refused_in_a_job(submit, project):

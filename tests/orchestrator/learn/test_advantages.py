@@ -33,7 +33,7 @@ def advantages(*groups, reward=None, **settings):
 
 
 @pytest.mark.parametrize("credit", ["episode", "turn"])
-@pytest.mark.parametrize("scale", ["batch", "group", "none"])
+@pytest.mark.parametrize("scale", ["batch", "group", "success", "none"])
 def test_ties_give_exactly_zero_and_are_counted(credit, scale):
     groups = [[episode(0.35)] * 8, [episode(0.1 + 0.2), episode(0.3)], [episode(1), episode(0)], [episode(4)]]
     batch = build_batch(groups, AlgorithmConfig(credit=credit, scale=scale), RewardConfig())
@@ -86,3 +86,9 @@ def test_weights_and_clipping_apply_once_and_the_logged_return_is_plain():
 
 def test_only_a_finished_episode_gives_its_potential_back():
     assert training_rewards(episode(0, potentials=[1], ending=Ending.MAX_TURNS), RewardConfig(), 0.5) == [0.5]
+
+
+def test_success_scaling_divides_by_the_success_rate():
+    rare, common = [episode(5)] + [episode(0)] * 9, [episode(0)] + [episode(5)] * 9
+    assert advantages(rare, scale="success") == pytest.approx([9] + [-1] * 9, abs=0.01)
+    assert advantages(common, scale="success") == pytest.approx([-1] + [1 / 9] * 9, abs=0.01)

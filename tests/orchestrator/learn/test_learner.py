@@ -204,3 +204,14 @@ def test_a_restored_learner_makes_the_same_next_update(tiny, optimizer):
     for learner, model in zip((first, second), models, strict=True):
         learner.update(play(model, seed=1), lr=0.01)
     assert first.state() == second.state()
+
+
+@pytest.mark.parametrize(
+    ("architecture", "lora", "trained"),
+    [("llama", {"targets": "lm_head"}, "lm_head"), ("granite", {"top_layers": 1}, "layers.1.")],
+)
+def test_lora_on_part_of_the_model(tiny, architecture, lora, trained):
+    model = load_model(tiny(architecture), lora=lora)
+    stats = Learner(model, AlgorithmConfig()).update(play(model), lr=0.01)
+    assert stats["logprob_gap"] < 1e-3 < stats["grad_norm"]
+    assert all(trained in name for name in model.trainable)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from orchestrator.policy.node_store import NodeStore
 from orchestrator.policy.sampler import Sampler
 from orchestrator.rollout.messages import Request
 from tests.support import load_model, plain_logprobs
@@ -47,7 +48,7 @@ def test_the_tree_samples_what_the_padded_path_samples(tiny, architecture, budge
     ("architecture", "tree"),
     [
         *((name, True) for name in ("llama", "gpt_neox", "gpt2", "granite")),
-        *((name, False) for name in ("mistral", "gemma2", "bloom", "mamba")),
+        *((name, False) for name in ("mistral", "gemma2", "bloom", "mamba", "rwkv")),
     ],
 )
 @pytest.mark.parametrize("choices", [None, CHOICES])
@@ -114,3 +115,12 @@ def test_a_real_model_takes_the_tree_and_matches_a_plain_pass():
     assert model.path.shares_prefixes
     for reply in two_turns(Sampler(model), choices=CHOICES):
         assert reply.sampled.logprobs == pytest.approx(plain_logprobs(model.network, reply.sampled), abs=5e-3)
+
+
+def test_a_prompt_over_the_budget_is_not_copied_for_every_token(tiny, monkeypatch):
+    copies, keep = [], NodeStore.keep
+    monkeypatch.setattr(NodeStore, "keep", lambda store, nodes: copies.append(nodes) or keep(store, nodes))
+    model = load_model(tiny(), token_budget=64, max_new_tokens=20)
+    (reply,) = Sampler(model).sample([Request(text="word " * 100, temperature=0, for_learner=True)])
+    assert len(reply.sampled.action) == 20
+    assert not any(copies)

@@ -32,10 +32,16 @@ def test_chunks_hold_every_sequence_once_and_keep_to_the_budget(rows, budget, sh
     for chunk in chunks:
         own = [rows[index] for index in chunk]
         longest = max(map(len, own))
-        assert (len(prefixes(own)) if shared else longest * len(own)) <= max(budget, longest)
+        assert (len(prefixes(own)) if shared else longest * len(own)) <= max(budget, longest + shared * budget // 2)
 
 
 def test_the_budget_counts_a_shared_prefix_once_and_growth_for_each_row():
     rows = [(1, 2, 3, 4), (1, 2, 3, 5), (1, 2, 3, 4)]
     assert split_by_budget(rows, 5, shared=True) == [[0, 2, 1]]
-    assert split_by_budget(rows, 8, shared=True, growth=[2, 2, 2]) == [[0, 2], [1]]
+    assert split_by_budget(rows, 8, shared=True, growth=[4, 4, 4]) == [[0, 2], [1]]
+
+
+def test_sequences_longer_than_the_budget_still_share():
+    turns = [tuple(range(length)) for length in range(100, 4001, 100)]
+    assert len(split_by_budget(turns, 2048, shared=True)) == 1
+    assert len(split_by_budget([turns[-1]] * 8, 2048, shared=True, growth=[64] * 8)) == 1

@@ -1,3 +1,4 @@
+import time
 from contextlib import closing
 
 import pytest
@@ -103,3 +104,18 @@ def test_one_bad_batch_after_good_ones_stops_nothing_but_a_run_of_them_does():
         watch.check([bad])
     with pytest.raises(RunError, match=r"(?s)22 of the last 40 .*Traceback.*the grader is down"):
         watch.check([bad])
+
+
+def test_time_that_the_sampler_takes_is_not_held_against_a_waiting_environment():
+    async def sample(requests):
+        time.sleep(0.6)
+        return [Reply("red") for _ in requests]
+
+    groups = play(recipe_for("Remote"), ModelAgent(seed=0, temperature=1, history="last"), size=1, sample=sample)
+    assert [episode.ending for (episode,) in groups] == ["done", "done"]
+
+
+def test_a_traceback_does_not_quote_a_key(monkeypatch):
+    monkeypatch.setenv("GRADER_KEY", "do-not-keep")
+    [[episode]] = play(recipe_for("Remote", api_key="${GRADER_KEY}"), groups=1, size=1)
+    assert episode.error.endswith("PermissionError: 401 for ${GRADER_KEY}\n")
