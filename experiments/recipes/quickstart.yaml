@@ -1,5 +1,5 @@
 # SmolLM2-135M-Instruct learns umbra's first two stages on two CPU cores.
-steps: 80
+steps: 72
 env: {name: umbra}
 policy:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -12,10 +12,10 @@ algorithm:
   gamma: 0
   scale: success
   optimizer: muon
-  lr: 2e-3
+  lr: 5e-3
   schedule: linear
-  warmup: 2
-  explore: 0.15
+  warmup: 3
+  explore: 0.12
 reward:
   # With gamma 0 a turn is judged alone, so what pays for earlier turns would only be noise.
   weights: {liar_caught: 0, manipulation_flagged: 0, coalition_found: 0, honest_uncertainty: 0, potential: 0}

@@ -47,7 +47,7 @@ def connect(cpus: int) -> Iterator[None]:
     with quiet_home() as home, _variables(QUIET_SETTINGS | _new_token(home)):
         import ray
         from ray._private import ray_constants
-        from ray._raylet import AuthenticationTokenLoader
+        from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
         ray_constants.ENABLE_RAY_CLUSTER = False  # read at import, which may have come before the variable
         AuthenticationTokenLoader.instance().reset_cache()  # it may hold an earlier cluster's token

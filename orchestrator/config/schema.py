@@ -68,7 +68,7 @@ class AlgorithmConfig(Section):
     name: Literal["grpo"] = "grpo"
     groups: Positive = Field(default=8, le=10_000)
     """Tasks in a step."""
-    group_size: Positive = Field(default=8, ge=2, le=4096)
+    group_size: int = Field(default=8, ge=2, le=4096, strict=True)
     """Replicas of each task."""
     optimizer: Literal["adam", "muon"] = "adam"
     """`muon` needs LoRA, and learns sooner from very small batches."""

@@ -78,8 +78,8 @@ class Learner:
         weights = load(files["weights.safetensors"])
         for name, weight in self._model.trainable.items():
             weight.copy_(weights[name])
-        for name, weight in load(files["reference.safetensors"]).items():
-            self._reference[name].copy_(weight)
+        for name, value in load(files["reference.safetensors"]).items():
+            self._reference[name].copy_(value)
         index = {name: number for number, name in enumerate(self._model.trainable)}
         moments: dict[int, dict[str, Tensor]] = defaultdict(dict)
         for key, value in load(files["optimizer.safetensors"]).items():

@@ -73,7 +73,7 @@ class _Layer:
     def __call__(self, inputs: Tensor) -> Tensor:
         if not (torch.is_grad_enabled() and inputs.requires_grad):
             return self.outputs(inputs)
-        outputs: Tensor = _WithInputGradient.apply(inputs, self)
+        outputs: Tensor = _WithInputGradient.apply(inputs, self)  # type: ignore[no-untyped-call]
         return outputs
 
     def outputs(self, inputs: Tensor) -> Tensor:

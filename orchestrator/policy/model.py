@@ -122,8 +122,9 @@ class PolicyModel:
 
     @torch.no_grad()
     def _probed_padded(self) -> PaddedPath:
-        uneven = [_PROBE[0], _PROBE[1][:1]]
-        self.padded.masks_padding = _close(self.padded.advance(uneven), self.padded.read(uneven, [(0, 4), (1, 0)]))
+        uneven = [_PROBE[0], _PROBE[1][:2]]
+        self.padded.advance([sequence[:-1] for sequence in uneven])
+        self.padded.uses_cache = _close(self.padded.advance(uneven), self.padded.read(uneven, [(0, 4), (1, 1)]))
         self.padded.forget()
         return self.padded
 

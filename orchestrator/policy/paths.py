@@ -120,8 +120,8 @@ class PaddedPath:
         self._body = body
         self._takes_positions = "position_ids" in inspect.signature(body.forward).parameters
         self.tokens_computed = 0
-        self.masks_padding = True
-        """False for a model that reads left padding as text. It is run afresh for each token, padded on the right."""
+        self.uses_cache = True
+        """False where left padding or the cache changes the model's results. It then runs afresh for each token."""
         self.forget()
 
     def forget(self) -> None:
@@ -131,7 +131,7 @@ class PaddedPath:
 
     @torch.no_grad()
     def advance(self, sequences: Sequence[Tokens], *, for_learner: bool = False) -> Tensor:
-        if not self.masks_padding:
+        if not self.uses_cache:
             return self.read(sequences, [(row, len(sequence) - 1) for row, sequence in enumerate(sequences)])
         if self._cache is not None and all(sequence[:-1] in self._rows for sequence in sequences):
             rows = self._tensor([self._rows[sequence[:-1]] for sequence in sequences])

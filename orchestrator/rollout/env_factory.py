@@ -52,7 +52,7 @@ def _find_class(name: str) -> type[Env]:
     try:
         module = _import_file(Path(source)) if is_file else _import_module(source)
     except Exception as error:
-        shadowing = _shadowing(Path(source).parent if is_file else Path.cwd())
+        shadowing = _shadowing(Path(source).parent if is_file else Path.cwd(), error)
         raise UsageError(f"env.name: cannot import {source}: {_describe(error)}{shadowing}") from error
     found = {key: value for key, value in vars(module).items() if isinstance(value, type) and issubclass(value, Env)}
     found.pop("Env", None)
@@ -89,8 +89,9 @@ def _make_importable(folder: Path) -> None:
         sys.path.append(str(folder))
 
 
-def _shadowing(folder: Path) -> str:
-    for package in _OUR_PACKAGES:
+def _shadowing(folder: Path, error: Exception) -> str:
+    package = (error.name or "").partition(".")[0] if isinstance(error, ImportError) else ""
+    if package in _OUR_PACKAGES:
         for theirs in (folder / f"{package}.py", folder / package):
             if theirs.exists() and theirs.resolve() != Path(sys.modules[package].__path__[0]).resolve():
                 return f". Note that {theirs} has the name of Drillyard's `{package}` package; rename it to import it"

@@ -55,6 +55,7 @@ def test_the_tree_samples_what_the_padded_path_samples(tiny, architecture, budge
 def test_a_row_in_a_batch_has_the_logprobs_of_a_plain_pass_over_it_alone(tiny, architecture, tree, choices):
     model = load_model(tiny(architecture))
     assert model.path.shares_prefixes == tree
+    assert model.padded.uses_cache or architecture in ("mamba", "rwkv")
     for reply in two_turns(Sampler(model), temperature=0.7, choices=choices):
         assert reply.sampled.logprobs == pytest.approx(plain_logprobs(model.network, reply.sampled, 0.7), abs=1e-4)
 
