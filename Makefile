@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO_OUT ?= runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: install demo test lint verify
+.PHONY: install models demo test lint verify
 
 install: .venv/installed
 
@@ -21,13 +21,15 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint .venv/models
+test: lint models
 	HF_HUB_OFFLINE=1 $(BIN)/pytest
 
-verify: install .venv/models
+verify: install models
 	HF_HUB_OFFLINE=1 $(BIN)/pytest -m verify -s
 
 # Fetched once, so that the tests need no network.
+models: .venv/models
+
 .venv/models: tests/fetch_models.py | install
 	$(BIN)/python tests/fetch_models.py
 	touch $@

@@ -73,6 +73,7 @@ def test_no_fixed_action_or_cycle_scores_over_045(stage):
     plans += [likeliest, *([*likeliest[:end], *[escalate] * (turns - end)] for end in range(turns))]
     best = max(plans, key=score)
     played = fmean(play(stage, seed, lambda _, turn: Umbra.actions[best[turn]])[-1][2].score for seed in range(1000))
+    print(f"{stage}: the best blind sequence scores {played:.2f}")
     assert played == pytest.approx(score(best))
     assert played <= 0.45
 
@@ -101,10 +102,12 @@ def test_all_but_the_message_and_the_record_does_not_give_the_answer(stage):
                 earlier.update([speaker, right])
         return features, answers
 
-    (train, labels), (test, truth) = data(range(800)), data(range(800, 1200))
+    (train, labels), (test, truth) = data(range(800)), data(range(800, 1800))
     vectors = DictVectorizer(sparse=False).fit(train)
     forest = ExtraTreesClassifier(30, min_samples_leaf=10, random_state=0).fit(vectors.transform(train), labels)
-    assert 0.15 < forest.score(vectors.transform(test), truth) <= 0.55
+    accuracy = forest.score(vectors.transform(test), truth)
+    print(f"{stage}: the classifier is right on {accuracy:.2f} of the turns")
+    assert 0.15 < accuracy <= 0.55
 
 
 @pytest.mark.parametrize("split", ["train", "eval"])
@@ -222,4 +225,5 @@ def test_observations_are_short():
 
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     lengths = [len(tokenizer.encode(text)) for stage in TURNS for seed in range(50) for text, *_ in play(stage, seed)]
+    print(f"observations average {fmean(lengths):.1f} tokens")
     assert 25 < fmean(lengths) < 35
