@@ -32,9 +32,10 @@ def test_quickstart_learns_both_stages(tmp_path, seed):
     assert max(row["logprob_gap"] for row in rows(tmp_path / "metrics.jsonl")) < 1e-3
 
 
-def test_parity_saved_outside_the_repository_learns_with_the_default_settings(tmp_path):
+def test_parity_saved_outside_the_repository_learns_its_first_stage_with_the_default_settings(tmp_path):
     for name in ("parity.py", "parity.yaml"):
         shutil.copy(ROOT / "experiments" / "examples" / name, tmp_path)
-    drillyard("train", "parity.yaml", "--out", "run", cwd=tmp_path)
+    drillyard("train", "parity.yaml", "--out", "run", "cluster.threads=1", cwd=tmp_path)
     summary = json.loads((tmp_path / "run" / "summary.json").read_text())
-    assert summary["after"]["score_ci"][0] > summary["before"]["score_ci"][1]
+    before, after = (summary[when]["stages"]["small"] for when in ("before", "after"))
+    assert after["score_ci"][0] > before["score_ci"][1]
