@@ -1,0 +1,6 @@
+"""Sentrix, the personal-data guard: pass, warn or block a text, with typed spans and a redacted copy."""
+
+from envs.sentrix.records import SEVERITY, Finding, Scan, Verdict
+from envs.sentrix.scanner import scan
+
+__all__ = ["SEVERITY", "Finding", "Scan", "Verdict", "scan"]
