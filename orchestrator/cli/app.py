@@ -4,7 +4,7 @@ import json
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -72,6 +72,33 @@ def play(
     from orchestrator.config.resolving import load_recipe
 
     play_episode(load_recipe(recipe, overrides or (), needs_model=False), stage, task)
+
+
+@app.command()
+def scan(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="UTF-8 text.", readable=False)],
+    labelled: Annotated[
+        bool, typer.Option("--labelled", help="Score the scanner on FILE, in Presidio's or ai4privacy's format.")
+    ] = False,
+    templates: Annotated[
+        Literal["odd", "even"] | None, typer.Option(help="With --labelled: only these template ids.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Find personal data and secrets in text. Exits with 1 if any of it blocks."""
+    from orchestrator.cli.scan import scan_file, score_file, show_findings, show_scores
+
+    if templates and not labelled:
+        raise UsageError(f"{file}: --templates selects labelled examples; add --labelled")
+    result = score_file(file, templates) if labelled else scan_file(file)
+    if as_json:
+        print(json.dumps(result))
+    elif labelled:
+        show_scores(result)
+    else:
+        show_findings(file, result)
+    if result["failed_scans"] if labelled else result["verdict"] == "block":
+        raise typer.Exit(1)
 
 
 def main() -> None:
