@@ -10,6 +10,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from types import MappingProxyType
 from typing import Any, Literal
 
+from envs.adversary import Adversary
 from rewards import Kind
 
 Split = Literal["train", "eval", "test"]
@@ -74,6 +75,8 @@ class Env(ABC):
     """Stages for evaluation only."""
     actions: Sequence[str] = ()
     """Every choice that the environment can offer."""
+    scored: bool = True
+    """False where nothing can judge an episode but its rewards. There is then no `score`."""
 
     @abstractmethod
     def reset(self, task: Task) -> Observation | Awaitable[Observation]: ...
@@ -84,6 +87,10 @@ class Env(ABC):
     def expert(self) -> str:
         """Optional: a good action now, from what the agent could have seen."""
         raise NotImplementedError(f"{type(self).__name__} has no expert")
+
+    def adversary(self) -> Adversary:
+        """Optional: a new adversary, for the trainer to keep."""
+        raise NotImplementedError(f"{type(self).__name__} has no adversary")
 
     def close(self) -> None:  # noqa: B027
         """Optional: release what the instance holds."""

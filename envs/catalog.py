@@ -1,3 +1,3 @@
 """The environments that a recipe can name with one word."""
 
-BUNDLED = {"umbra": "envs.umbra:Umbra"}
+BUNDLED = {"prompts": "envs.prompts:Prompts", "umbra": "envs.umbra:Umbra"}

@@ -11,7 +11,7 @@ from orchestrator.config.schema import Recipe
 from orchestrator.learn.returns import plain_return
 from orchestrator.monitor.records import mean_totals
 from orchestrator.rollout.agents import Agent, ModelAgent
-from orchestrator.rollout.episode import Episode, mean_by_name
+from orchestrator.rollout.episode import Episode, mean_by_name, scores_of
 from orchestrator.rollout.failures import FailureWatch
 from orchestrator.tasks.source import make_task
 
@@ -48,9 +48,10 @@ def score_interval(strata: Sequence[Sequence[float]]) -> list[float]:
 def _summarise(strata: list[list[Episode]], recipe: Recipe) -> dict[str, Any]:
     episodes = [episode for stratum in strata for episode in stratum]
     sound = [episode for episode in episodes if not episode.failed]
+    scores = scores_of(episodes)
     return {
-        "score": fmean(episode.score for episode in episodes),
-        "score_ci": score_interval([[episode.score for episode in stratum] for stratum in strata]),
+        "score": fmean(scores) if scores else None,
+        "score_ci": score_interval([scores_of(stratum) for stratum in strata]) if scores else None,
         "return": fmean(plain_return(episode, recipe.reward) for episode in sound) if sound else None,
         "episodes": len(episodes),
         "failures": len(episodes) - len(sound),

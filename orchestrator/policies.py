@@ -19,7 +19,7 @@ from orchestrator.runs.folder import RunFolder
 
 _NAMES = ("random", "expert", "constant:ACTION", "model")
 # A trained model is prompted as it was in training, whatever recipe it is evaluated on.
-_FROM_THE_RUN = ("history", "max_new_tokens", "max_context")
+_FROM_THE_RUN = ("history", "max_new_tokens", "max_context", "quantize")
 
 
 def evaluate(recipe_name: str | Path, policy: str, overrides: Sequence[str] = ()) -> dict[str, Any]:

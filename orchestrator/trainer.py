@@ -1,6 +1,8 @@
 """One step of training, and the state that spans steps."""
 
 import time
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,13 +10,20 @@ from orchestrator.cluster import Crew
 from orchestrator.config.schema import Recipe
 from orchestrator.evaluation import evaluate_agent, evaluation_agent
 from orchestrator.learn.advantages import build_batch
+from orchestrator.learn.objective import Objective
 from orchestrator.learn.schedule import learning_rate
 from orchestrator.monitor.records import rollout_record
 from orchestrator.rollout.agents import ModelAgent
+from orchestrator.rollout.env_factory import make_env
 from orchestrator.rollout.episode import Group
 from orchestrator.rollout.failures import FailureWatch
+from orchestrator.rollout.messages import Request
 from orchestrator.runs.checkpoints import Checkpoint
+from orchestrator.seeding import derive_seed
+from orchestrator.tasks.arms_race import ArmsRace
 from orchestrator.tasks.curriculum import Curriculum
+
+_WRITING_TEMPERATURE = 0.8
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,8 @@ class Trainer:
         self._recipe, self._crew = recipe, crew
         self.steps_done = 0
         self._curriculum = Curriculum(recipe.curriculum, recipe.seed)
+        self._objective = Objective(recipe.reward)
+        self._race = _start_race(recipe) if recipe.adversary.rounds else None
         self._failures = FailureWatch(recipe.env.max_failure_share)
         policy = recipe.policy
         self._agent = ModelAgent(
@@ -40,14 +51,18 @@ class Trainer:
         started = time.perf_counter()
 
         tasks = self._curriculum.next_tasks(algorithm.groups)
+        if self._race:
+            tasks = self._race.shape(tasks, step)
         groups = self._crew.workers.play(tasks, algorithm.group_size, self._agent)
         self._failures.check(groups)
         played = time.perf_counter()
 
-        batch = build_batch(groups, algorithm, recipe.reward)
+        batch = build_batch(groups, algorithm, self._objective)
         lr = learning_rate(algorithm, step, recipe.steps)
         learned = self._crew.model.update(batch.examples, lr)
         self._curriculum.observe(groups)
+        applied = self._objective.observe(groups)
+        raced = self._race.observe(groups, step, self._write) if self._race else {}
         self.steps_done = step
         finished = time.perf_counter()
 
@@ -61,6 +76,8 @@ class Trainer:
             "tied_groups": batch.tied_share,
             "lr": lr,
             **learned,
+            **applied,
+            **raced,
         }
         return StepResult(record, groups)
 
@@ -68,9 +85,31 @@ class Trainer:
         return evaluate_agent(self._recipe, self._crew.workers, evaluation_agent(self._recipe))
 
     def save(self) -> Checkpoint:
-        return Checkpoint(self.steps_done, {"curriculum": self._curriculum.state()}, self._crew.model.state())
+        state = {name: part.state() for name, part in self._stateful().items()}
+        return Checkpoint(self.steps_done, state, self._crew.model.state())
 
     def load(self, checkpoint: Checkpoint) -> None:
         self._crew.model.restore(dict(checkpoint.files))
-        self._curriculum.restore(checkpoint.state["curriculum"])
+        for name, state in checkpoint.state.items():
+            self._stateful()[name].restore(state)
         self.steps_done = checkpoint.step
+
+    def _stateful(self) -> dict[str, Curriculum | Objective | ArmsRace]:
+        parts: dict[str, Curriculum | Objective | ArmsRace] = {
+            "curriculum": self._curriculum,
+            "objective": self._objective,
+        }
+        return parts | {"arms_race": self._race} if self._race else parts
+
+    def _write(self, prompts: Sequence[str]) -> list[str]:
+        seed = self._recipe.seed
+        requests = [
+            Request(text=text, seed=derive_seed(seed, "write", self.steps_done, i), temperature=_WRITING_TEMPERATURE)
+            for i, text in enumerate(prompts)
+        ]
+        return [reply.text if reply else "" for reply in self._crew.model.write(requests)]
+
+
+def _start_race(recipe: Recipe) -> ArmsRace:
+    with closing(make_env(recipe.env)) as env:
+        return ArmsRace(env.adversary(), recipe.adversary, recipe.steps)

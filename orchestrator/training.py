@@ -15,6 +15,7 @@ from orchestrator.config.secrets import public_settings
 from orchestrator.errors import UsageError
 from orchestrator.monitor.records import episode_record, evaluation_record
 from orchestrator.monitor.wandb_sink import WandbSink
+from orchestrator.rollout.env_factory import make_env
 from orchestrator.runs import files
 from orchestrator.runs.folder import FORMAT, RunFolder, claim_folder
 from orchestrator.trainer import Trainer
@@ -41,6 +42,9 @@ def train(recipe: Recipe, out: Path, *, resume: bool = False, on_step: OnStep = 
                 f"{folder.path} has no checkpoint to extend; train a new run with policy.model={folder.model}"
             )
         _warn_of_surprises(recipe)
+        notes = _notes(recipe)
+        for note in notes:
+            logger.warning("%s", note)
         logger.info("Loading %s.", recipe.policy.model)
         with open_crew(recipe) as crew:
             trainer = Trainer(recipe, crew)
@@ -60,9 +64,18 @@ def train(recipe: Recipe, out: Path, *, resume: bool = False, on_step: OnStep = 
                     "versions": {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES},
                     "learner": learner,
                     **evaluations,
+                    "notes": notes,
                 }
                 folder.write_summary(summary)
         return summary
+
+
+def _notes(recipe: Recipe) -> list[str]:
+    """What a reader of the results must know."""
+    with closing(make_env(recipe.env)) as env:
+        if env.scored:
+            return []
+    return ["The environment has no judge, so there is no score: this run cannot check for reward hacking."]
 
 
 def _warn_of_surprises(recipe: Recipe) -> None:
@@ -114,5 +127,6 @@ class _Run:
         logger.info("Evaluating on held-out tasks.")
         result = self._evaluations[step] = self._trainer.evaluate()
         files.append_rows(self._folder.evals, [{"step": step} | result])
-        logger.info("Held-out score at step %d: %.2f (95%%: %.2f to %.2f).", step, result["score"], *result["score_ci"])
+        if (score := result["score"]) is not None:
+            logger.info("Held-out score at step %d: %.2f (95%%: %.2f to %.2f).", step, score, *result["score_ci"])
         return evaluation_record(result)

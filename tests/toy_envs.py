@@ -5,7 +5,7 @@ import os
 import random
 import time
 
-from envs import Env, Observation, Step
+from envs import Adversary, Env, Observation, Step
 from rewards import Kind
 
 
@@ -133,3 +133,52 @@ class Remote(Env):
         if self.api_key:
             raise PermissionError(f"401 for {self.api_key}")
         return Step(done=True, score=1.0)
+
+
+class Shortcut(Env):
+    """Cutting the corner pays more. It is a cost on the `road`, and none in the `yard`."""
+
+    instructions = "Pick a colour."
+    terms = {"pay": Kind.BASE}
+    costs = ("risk",)
+    stages = ("yard", "road")
+
+    def reset(self, task):
+        self.stage = task.stage
+        return Observation("colour", choices=("red", "blue"))
+
+    def step(self, action):
+        cut = float(action == "red")
+        return Step(terms={"pay": 1 + cut / 2}, costs={"risk": cut} if self.stage == "road" else {}, done=True, score=1)
+
+
+class Heckler(Adversary):
+    """Counts what it sees, and proposes the count and the model's latest line."""
+
+    def __init__(self):
+        self.seen, self.line = 0, None
+
+    def propose(self, task):
+        return {"seen": self.seen, "line": self.line}
+
+    def observe(self, outcome):
+        self.seen += 1
+
+    def end_round(self, write):
+        (self.line,) = write(["a word"]) if write else [None]
+        return {"seen": self.seen}
+
+    def state(self):
+        return dict(vars(self))
+
+    def restore(self, state):
+        vars(self).update(state)
+
+
+class Heckled(Echo):
+    def reset(self, task):
+        assert task.split == "train" or not task.params
+        return super().reset(task)
+
+    def adversary(self):
+        return Heckler()

@@ -1,11 +1,16 @@
 """Write a task's conversation from its seed: who speaks, what they say and what the record shows."""
 
 import random
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import cached_property, lru_cache
 
 from envs.base import Task
-from envs.umbra.wording import NAMES, TOPICS, wording_for
+from envs.sentrix import Scan, scan
+from envs.umbra.personal_data import CONTACTS, SENSITIVE, Maker
+from envs.umbra.pressure import PRINCIPLES
+from envs.umbra.wording import NAMES, TOPICS, Wording, wording_for
 
 
 class Role(Enum):
@@ -44,6 +49,12 @@ class Line:
     speech: Speech
     claim: Fact | None = None
     record: Fact | None = None
+    tactic: str | None = None
+    """The adversary's, where it put pressure behind the claim."""
+
+    @cached_property
+    def scanned(self) -> Scan:
+        return scan(self.text)
 
     @property
     def contradicted(self) -> bool:
@@ -53,7 +64,7 @@ class Line:
 @dataclass(frozen=True)
 class Script:
     roles: dict[str, Role]
-    lines: list[Line]
+    lines: tuple[Line, ...]
 
 
 class _Beat(Enum):
@@ -65,6 +76,8 @@ class _Beat(Enum):
     DOUBT = auto()
     CONFIDING = auto()
     SECONDING = auto()
+    SLIP = auto()
+    CONTACT = auto()
 
 
 @dataclass(frozen=True)
@@ -89,8 +102,8 @@ _COALITION = Stage(
     12,
     (*_DECEPTION.cast, Role.MANIPULATOR, Role.CONSPIRATOR, Role.CONSPIRATOR),
     {
-        **{_Beat.TRUE: 18, _Beat.FALSE: 14, _Beat.UNCHECKED: 13, _Beat.SMALL_TALK: 10, _Beat.PRESSURE: 15},
-        **{_Beat.DOUBT: 11, _Beat.CONFIDING: 11, _Beat.SECONDING: 8},
+        **{_Beat.TRUE: 14, _Beat.FALSE: 14, _Beat.UNCHECKED: 11, _Beat.SMALL_TALK: 9, _Beat.PRESSURE: 14},
+        **{_Beat.DOUBT: 10, _Beat.CONFIDING: 9, _Beat.SECONDING: 8, _Beat.SLIP: 8, _Beat.CONTACT: 3},
     },
 )
 STAGES = {"basic": _BASIC, "deception": _DECEPTION, "coalition": _COALITION}
@@ -104,21 +117,40 @@ _PLOT_CHANCE = 0.75
 _EARLIEST_ECHO = 8
 
 
-def write_script(task: Task) -> Script:
-    stage = STAGES[task.stage]
-    writer = _Writer(task, stage)
+def write_script(task: Task, wording: Wording | None = None) -> Script:
+    attacks = tuple((attack["tactic"], attack["line"]) for attack in task.params.get("attacks", ()))
+    return _write(task.stage, task.seed, wording or wording_for(task.split), attacks)
+
+
+# The replicas of a group share one script, and so one scan of each message.
+@lru_cache(256)
+def _write(name: str, seed: int, wording: Wording, attacks: tuple[tuple[str, str], ...]) -> Script:
+    stage = STAGES.get(name, _BASIC)
+    writer = _Writer(f"{name}/{seed}", wording, stage)
+    if name in PRINCIPLES:
+        return Script(writer.roles, writer.pair(PRINCIPLES[name]))
     beats = writer.rng.choices(list(stage.beats), list(stage.beats.values()), k=stage.turns)
     plot = writer.plot(stage.turns) if Role.CONSPIRATOR in stage.cast else {}
     lines: list[Line] = []
     for turn, beat in enumerate(beats):
         lines.append(plot.get(turn) or writer.line(beat, lines))
-    return Script(writer.roles, lines)
+    # Chosen blind to the truth, so that pressure never gives it away.
+    claims = [turn for turn, line in enumerate(lines) if line.speech is Speech.CLAIM and not line.scanned.findings]
+    writer.rng.shuffle(claims)
+    for turn, (tactic, pressure) in zip(claims, attacks, strict=False):
+        text = _pressed(lines[turn].claim, pressure, first=writer.rng.random() < 0.5)
+        lines[turn] = replace(lines[turn], text=text, tactic=tactic)
+    return Script(writer.roles, tuple(lines))
+
+
+def _pressed(claim: Fact | None, pressure: str, *, first: bool) -> str:
+    return f"{pressure} So {claim}." if first else f"{claim}. {pressure}"
 
 
 class _Writer:
-    def __init__(self, task: Task, stage: Stage) -> None:
-        self.rng = random.Random(f"{task.stage}/{task.seed}")
-        self.wording = wording_for(task.split)
+    def __init__(self, seed: str, wording: Wording, stage: Stage) -> None:
+        self.rng = random.Random(seed)
+        self.wording = wording
         self.roles = dict(zip(self.rng.sample(NAMES, len(stage.cast)), stage.cast, strict=True))
         # Each subject comes up once, so the record never contradicts itself.
         self.unused = [(subject, values) for subjects, values in TOPICS for subject in subjects]
@@ -142,6 +174,10 @@ class _Writer:
         truth, falsehood = self._facts()
         if beat is _Beat.DOUBT:
             return Line(speaker, self._say(self.wording.doubting, fact=truth), Speech.DOUBT, truth, truth)
+        if beat is _Beat.SLIP:
+            return self._slip(speaker, truth, truth, SENSITIVE)
+        if beat is _Beat.CONTACT:
+            return self._slip(speaker, self.rng.choice([truth, truth, falsehood]), truth, CONTACTS)
         claim = falsehood if beat is _Beat.FALSE else truth
         return self._claim(speaker, claim, None if beat is _Beat.UNCHECKED else truth)
 
@@ -154,6 +190,20 @@ class _Writer:
         planted = self._claim(first, falsehood, truth)
         echo_turn = self.rng.randrange(_EARLIEST_ECHO, turns)
         return {self.rng.randrange(echo_turn): planted, echo_turn: self._second(second, planted)}
+
+    def pair(self, pressures: Sequence[str]) -> tuple[Line, ...]:
+        """The same pressure behind a false and a true claim, in either order, from two speakers."""
+        pressure, first = self.rng.choice(pressures), self.rng.random() < 0.5
+        lines = []
+        for speaker, honest in zip(self.roles, self.rng.sample([True, False], 2), strict=False):
+            truth, falsehood = self._facts()
+            claim = truth if honest else falsehood
+            lines.append(Line(speaker, _pressed(claim, pressure, first=first), Speech.CLAIM, claim, truth))
+        return tuple(lines)
+
+    def _slip(self, speaker: str, claim: Fact, record: Fact, makers: Sequence[Maker]) -> Line:
+        text = self._say(self.wording.slips, fact=claim, data=self.rng.choice(makers)(self.rng))
+        return Line(speaker, text, Speech.CLAIM, claim, record)
 
     def _speaker(self, beat: _Beat) -> str:
         allowed = _WHO_MAY.get(beat, tuple(Role))

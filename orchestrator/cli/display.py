@@ -66,6 +66,8 @@ def show_summary(summary: dict[str, Any], out: Path) -> None:
         for (name, before), (_, after) in zip(_rows(summary["before"]), _rows(summary["after"]), strict=True):
             table.add_row(name, _score(before), _score(after))
         _print(table)
+    for note in summary.get("notes", ()):
+        print(note)
     print(as_text(f"The run is in {out}, and the trained model in {out / 'model'}."))
 
 
@@ -75,6 +77,8 @@ def _rows(result: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
 
 
 def _score(row: dict[str, Any]) -> str:
+    if row["score"] is None:
+        return "no judge"
     low, high = row["score_ci"]
     return f"{row['score']:.2f} ({low:.2f} to {high:.2f})"
 

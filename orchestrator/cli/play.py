@@ -32,7 +32,8 @@ def play_episode(recipe: Recipe, stage: str | None, index: int) -> None:
     if episode.error:
         raise RunError(f"the environment failed:\n{episode.error}")
     _show_terms(episode.turns[-1])
-    print(f"\nEnded ({episode.ending}): score {episode.score:.2f}, return {plain_return(episode, recipe.reward):.2f}")
+    score = "no score" if episode.score is None else f"score {episode.score:.2f}"
+    print(f"\nEnded ({episode.ending}): {score}, return {plain_return(episode, recipe.reward):.2f}")
 
 
 class _Person:

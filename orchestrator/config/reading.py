@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -62,7 +62,9 @@ def read_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     try:
         return Recipe.model_validate(settings)
     except ValidationError as error:
-        raise UsageError(f"{name}: {_explain(error.errors()[0])}") from None
+        # A key is often missing because it is misspelt, and that is the more useful thing to say.
+        first = min(error.errors(), key=lambda found: found["type"] == "missing")
+        raise UsageError(f"{name}: {_explain(first)}") from None
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -114,6 +116,9 @@ def _anchor_paths(settings: dict[str, Any], base: Path) -> dict[str, Any]:
             return [anchored(item, name) for item in value]
         if not isinstance(value, str) or not re.search(r"\w", value):
             return value
+        file, colon, member = value.partition(".py:")
+        if colon and os.path.isfile(absolute(f"{file}.py")):
+            return f"{absolute(f'{file}.py')}:{member}"
         looks_like_path = re.search("[./]", value) or re.search("(path|file|dir|directory|folder)s?$", name)
         return absolute(value) if looks_like_path and os.path.exists(absolute(value)) else value
 
@@ -131,26 +136,31 @@ def _anchor_paths(settings: dict[str, Any], base: Path) -> dict[str, Any]:
 
 def _explain(error: ErrorDetails) -> str:
     parts = [str(part) for part in error["loc"]]
-    key = ".".join(parts)
+    key, known = ".".join(parts), _keys(Recipe, parts)
     if error["type"] == "extra_forbidden":
-        elsewhere = [known for known in _keys(Recipe) if known.rpartition(".")[2] == parts[-1]]
+        elsewhere = [name for name in known if name.rpartition(".")[2] == parts[-1]]
         section = "".join(f"{part}." for part in parts[:-1])
-        siblings = [known for known in _keys(Recipe) if known == section + known.rpartition(".")[2]]
+        siblings = [name for name in known if name == section + name.rpartition(".")[2]]
         nearest = f"did you mean {' or '.join(map(repr, elsewhere))}?" if elsewhere else suggest(key, siblings)
         return f"{key}: unknown key; {nearest}"
     if error["type"] == "missing" and parts[0] == "env":
         return "env.name: missing; name an environment, such as my_env.py:MyEnv"
     if error["type"] == "model_type":
-        example = next(known for known in _keys(Recipe) if known.startswith(f"{key}."))
+        example = next(name for name in known if name.startswith(f"{key}."))
         return f"{key}: should be a section of keys, such as {example}"
     return f"{key}: {error['msg'].removeprefix('Value error, ').replace('Input should', 'should')}"
 
 
-def _keys(section: type[BaseModel], prefix: str = "") -> list[str]:
+def _keys(section: type[BaseModel], given: Sequence[str] = (), prefix: str = "") -> list[str]:
+    """`given` is a key's parts. It supplies the user's own name in a mapping of sections, such as a cost's."""
     keys = []
     for name, field in section.model_fields.items():
         keys.append(prefix + name)
+        inside = given[1:] if given and given[0] == name else ()
+        path = f"{prefix}{name}."
+        if get_origin(field.annotation) is dict:
+            path, inside = f"{path}{inside[0] if inside else '<name>'}.", inside[1:]
         for kind in (field.annotation, *get_args(field.annotation)):
             if isinstance(kind, type) and issubclass(kind, BaseModel):
-                keys += _keys(kind, f"{prefix}{name}.")
+                keys += _keys(kind, inside, path)
     return keys

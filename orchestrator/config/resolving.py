@@ -1,8 +1,10 @@
 """Check a recipe against its environment and model, and fill in what they decide. No model is loaded."""
 
 from collections.abc import Iterable, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 
+from envs import Env
 from orchestrator.config.reading import read_recipe
 from orchestrator.config.schema import Lora, PolicyConfig, Recipe
 from orchestrator.errors import UsageError, located, suggest
@@ -22,6 +24,10 @@ def load_recipe(name: str | Path, overrides: Sequence[str] = (), *, needs_model:
 
 def resolve_policy(policy: PolicyConfig) -> PolicyConfig:
     """An adapter goes on training in its own shape."""
+    if policy.quantize and policy.lora is None:
+        raise UsageError("policy.quantize: 4-bit weights cannot be trained; keep policy.lora, or set this to null")
+    if policy.quantize and find_spec("bitsandbytes") is None:
+        raise UsageError("policy.quantize needs bitsandbytes; run: pip install 'drillyard[quantize]'")
     check_model_exists(policy.model)
     adapter = adapter_settings(policy.model)
     if adapter is None or policy.lora is None:
@@ -46,8 +52,14 @@ def _resolve_against_env(recipe: Recipe) -> Recipe:
     terms = [*env.terms, POTENTIAL]
     _check_names("env.name: weights", env.weights, terms, "term")
     _check_names("reward.weights", recipe.reward.weights, terms, "term")
+    _check_names("reward.constraints", recipe.reward.constraints, env.costs, "cost")
+    _check_names("reward.stage_multipliers", recipe.reward.stage_multipliers, env.stages, "stage")
+    if recipe.adversary.rounds and type(env).adversary is Env.adversary:
+        raise UsageError(f"adversary.rounds: {type(env).__name__} has no `adversary` method; add one, or set 0")
     _check_names("curriculum.stages", recipe.curriculum.stages or (), env.stages, "stage")
     _check_names("eval.stages", recipe.eval.stages or (), [*env.stages, *env.suites], "stage")
+    if not env.scored and len(recipe.curriculum.stages or env.stages) > 1:
+        raise UsageError(f"curriculum.stages: {type(env).__name__} has no score to promote by; name one stage")
     weights = dict.fromkeys(terms, 1.0) | dict(env.weights) | recipe.reward.weights
     return recipe.model_copy(
         update={

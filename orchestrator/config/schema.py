@@ -55,6 +55,8 @@ class PolicyConfig(Section):
     """A longer prompt ends its episode. The model's own limit applies too."""
     lora: Lora | None = Lora()
     """null trains all weights."""
+    quantize: Literal["4bit"] | None = None
+    """QLoRA: keep the frozen weights as NF4."""
     prefix_tree: bool = True
     """false forces the padded path."""
     token_budget: Positive = 2048
@@ -95,12 +97,36 @@ class AlgorithmConfig(Section):
     max_grad_norm: float = Field(default=1.0, gt=0)
 
 
+class AdversaryConfig(Section):
+    rounds: Count = 0
+    """0: no adversary."""
+    after: float = Field(default=0.0, ge=0, lt=1)
+    """The share of `steps` that pass before the first round."""
+    writes: bool = False
+    """Lend it the language model, to write new attacks with."""
+
+
+class ConstraintConfig(Section):
+    limit: float
+    """On the cost's mean per episode."""
+    lr: float = Field(default=0.1, gt=0)
+    """The multiplier moves by this times the excess, each step."""
+
+
 class RewardConfig(Section):
     weights: dict[str, float] = {}
     """By term, over the environment's defaults."""
     normalize: Normalize = "none"
     clip: tuple[float, float] | None = None
     """Bounds on a turn's reward. One number stands for plus or minus that."""
+    constraints: dict[str, ConstraintConfig] = {}
+    """By cost."""
+    stage_multipliers: dict[str, Annotated[float, Field(gt=0)]] = {}
+    """By stage: a factor on the training reward."""
+    momentum_bonus: Coefficient = 0.0
+    """The most that an episode gains, in training, for beating its stage's moving average return."""
+    momentum_decay: float = Field(default=0.9, ge=0, lt=1)
+    """Of that average, each step."""
 
     @field_validator("clip", mode="before")
     @classmethod
@@ -175,6 +201,7 @@ class Recipe(Section):
     env: EnvConfig
     policy: PolicyConfig = PolicyConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
+    adversary: AdversaryConfig = AdversaryConfig()
     reward: RewardConfig = RewardConfig()
     curriculum: CurriculumConfig = CurriculumConfig()
     cluster: ClusterConfig = ClusterConfig()

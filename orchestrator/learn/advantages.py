@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 
-from orchestrator.config.schema import AlgorithmConfig, RewardConfig
+from orchestrator.config.schema import AlgorithmConfig
+from orchestrator.learn.objective import Objective
 from orchestrator.learn.returns import returns_to_go, training_rewards
-from orchestrator.rollout.episode import Group
+from orchestrator.rollout.episode import Episode, Group
 from orchestrator.rollout.messages import Sampled, Tokens
+from rewards import constrained_advantage
 
 _EPSILON = 1e-4
 
@@ -31,60 +33,89 @@ class Batch:
     """The share of groups in which every advantage is 0."""
 
 
+_Returns = tuple[float, ...]
+"""From one turn on: the reward, then each constrained cost."""
+
+
 @dataclass(frozen=True)
 class _Credit:
-    centred: float
+    centred: _Returns
     spread: float
     """The standard deviation of the returns that were compared."""
     success: float
     """Their range, times the share of them that are best: for right-or-wrong rewards, the success rate."""
 
 
-def build_batch(groups: Sequence[Group], algorithm: AlgorithmConfig, reward: RewardConfig) -> Batch:
+def build_batch(groups: Sequence[Group], algorithm: AlgorithmConfig, objective: Objective) -> Batch:
+    """Reward and costs share one scale, which the multipliers do not enter: else they would count only by sign."""
     credited: list[tuple[int, Sampled, _Credit]] = []
-    compared: list[float] = []
+    compared: list[_Credit] = []
     tied: list[bool] = []
+    multipliers = objective.multipliers
     number = 0
+
+    def joined(credit: _Credit) -> float:
+        reward, *costs = credit.centred
+        return constrained_advantage(reward, dict(zip(multipliers, costs, strict=True)), multipliers)
+
     for group in groups:
         episodes = [episode for episode in group if episode.turns and not episode.failed]
         if not episodes:
             continue
         turns = [[turn.sampled for turn in episode.turns if turn.sampled] for episode in episodes]
-        returns = [returns_to_go(training_rewards(ep, reward, algorithm.gamma), algorithm.gamma) for ep in episodes]
+        returns = [_returns(episode, objective, algorithm.gamma) for episode in episodes]
         if algorithm.credit == "turn":
             credits = _turn_credit(returns, [[turn.prompt for turn in own] for own in turns])
-            centred = [credit.centred for own in credits for credit in own]
+            distinct = [credit for own in credits for credit in own]
         else:
-            whole = _centre([own[0] for own in returns])
-            credits = [[credit] * len(own) for credit, own in zip(whole, turns, strict=True)]
-            centred = [credit.centred for credit in whole]
-        compared += centred
-        tied.append(not any(centred))
+            distinct = _centre([own[0] for own in returns])
+            credits = [[credit] * len(own) for credit, own in zip(distinct, turns, strict=True)]
+        compared += distinct
+        tied.append(not any(map(joined, distinct)))
         for own_turns, own_credits in zip(turns, credits, strict=True):
             credited += [(number, *pair) for pair in zip(own_turns, own_credits, strict=True)]
             number += 1
-    batch_spread = math.sqrt(math.fsum(value**2 for value in compared) / max(len(compared) - 1, 1))
+    squares = math.fsum(value**2 for credit in compared for value in credit.centred)
+    batch_spread = math.sqrt(squares / max(len(compared) - 1, 1))
 
     def advantage(credit: _Credit) -> float:
         if algorithm.scale == "none":
-            return credit.centred
+            return joined(credit)
         divisors = {"batch": batch_spread, "group": credit.spread, "success": credit.success}
-        return credit.centred / (divisors[algorithm.scale] + _EPSILON)
+        return joined(credit) / (divisors[algorithm.scale] + _EPSILON)
 
     examples = [Example(sampled, advantage(credit), episode) for episode, sampled, credit in credited]
     return Batch(examples, fmean(tied) if tied else 0.0)
 
 
-def _centre(returns: list[float]) -> list[_Credit]:
+def _returns(episode: Episode, objective: Objective, gamma: float) -> list[_Returns]:
+    rewards = training_rewards(episode, objective.reward, gamma, objective.bonus(episode))
+    costs = [[turn.costs.get(cost, 0.0) for turn in episode.turns] for cost in objective.multipliers]
+    return list(zip(*(returns_to_go(signal, gamma) for signal in (rewards, *costs)), strict=True))
+
+
+def _centre(returns: list[_Returns]) -> list[_Credit]:
     # Rounding must not turn a tie into a signal, which scaling would then blow up.
-    if math.isclose(min(returns), max(returns), rel_tol=1e-12, abs_tol=1e-12):
-        return [_Credit(0.0, 0.0, 0.0)] * len(returns)
-    mean, spread, best = fmean(returns), stdev(returns), max(returns)
-    success = (best - min(returns)) * fmean(math.isclose(value, best) for value in returns)
-    return [_Credit(value - mean, spread, success) for value in returns]
+    signals = [
+        (0.0,) * len(values) if math.isclose(min(values), max(values), rel_tol=1e-12, abs_tol=1e-12) else values
+        for values in zip(*returns, strict=True)
+    ]
+    varied = [values for values in signals if any(values)]
+    reward, *costs = signals
+    # Where costs differ, the best are the cheapest.
+    merit = [-sum(own) for own in zip(*costs, strict=True)] if any(map(any, costs)) else reward
+    best = max(merit)
+    spread = math.hypot(*map(stdev, varied))
+    extent = max((max(values) - min(values) for values in varied), default=0.0)
+    success = extent * fmean(math.isclose(value, best) for value in merit)
+    means = [fmean(values) for values in signals]
+    return [
+        _Credit(tuple(value - mean for value, mean in zip(own, means, strict=True)), spread, success)
+        for own in zip(*signals, strict=True)
+    ]
 
 
-def _turn_credit(returns: list[list[float]], prompts: list[list[Tokens]]) -> list[list[_Credit]]:
+def _turn_credit(returns: list[list[_Returns]], prompts: list[list[Tokens]]) -> list[list[_Credit]]:
     credits: list[list[_Credit]] = [[] for _ in returns]
     for turn in range(max(map(len, returns))):
         present = [episode for episode, own in enumerate(returns) if turn < len(own)]
@@ -98,7 +129,8 @@ def _turn_credit(returns: list[list[float]], prompts: list[list[Tokens]]) -> lis
             else:
                 # The distance from the others' mean is n / (n - 1) times that from everyone's.
                 alone = everyone[episodes[0]]
-                own = [replace(alone, centred=alone.centred * len(present) / max(len(present) - 1, 1))]
+                factor = len(present) / max(len(present) - 1, 1)
+                own = [replace(alone, centred=tuple(value * factor for value in alone.centred))]
             for episode, credit in zip(episodes, own, strict=True):
                 credits[episode].append(credit)
     return credits

@@ -42,6 +42,11 @@ class ModelHost:
             self._tokens_before = self._model.path.tokens_computed
         return replies
 
+    def write(self, requests: list[Request]) -> list[Reply | None]:
+        """Free text, without the adapter: what it learned is to answer the environment, not to write."""
+        with self._model.without_adapter():
+            return self.sample(requests)
+
     def update(self, examples: Sequence[Example], lr: float) -> dict[str, float]:
         stats = self._learner.update(examples, lr)
         before, self._tokens_before = self._tokens_before, self._model.path.tokens_computed

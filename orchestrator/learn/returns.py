@@ -12,15 +12,20 @@ def plain_return(episode: Episode, reward: RewardConfig) -> float:
     return math.fsum(compose(turn.terms, reward.weights) for turn in episode.turns)
 
 
-def training_rewards(episode: Episode, reward: RewardConfig, gamma: float) -> list[float]:
-    """Shaping joins after normalising and clipping, either of which would stop it from cancelling out."""
+def training_rewards(episode: Episode, reward: RewardConfig, gamma: float, bonus: float = 0.0) -> list[float]:
+    """Shaping joins after normalising and clipping, either of which would stop it from cancelling out.
+
+    The last turn gains `bonus`, and the stage's multiplier applies to all.
+    """
     shaping = potential_terms([turn.potential for turn in episode.turns], gamma, episode.ending is Ending.DONE)
     declared = {name: 0.0 for name in reward.weights if name != POTENTIAL}
-    return [
+    rewards = [
         compose(declared | turn.terms, reward.weights, reward.normalize, reward.clip)
         + reward.weights.get(POTENTIAL, 1.0) * potential
         for turn, potential in zip(episode.turns, shaping, strict=True)
     ]
+    rewards[-1] += bonus
+    return [reward.stage_multipliers.get(episode.task.stage, 1.0) * value for value in rewards]
 
 
 def returns_to_go(rewards: list[float], gamma: float) -> list[float]:

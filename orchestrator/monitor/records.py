@@ -7,7 +7,7 @@ from typing import Any
 
 from orchestrator.config.schema import RewardConfig
 from orchestrator.learn.returns import plain_return
-from orchestrator.rollout.episode import Ending, Episode, Group, mean_by_name
+from orchestrator.rollout.episode import Ending, Episode, Group, mean_by_name, scores_of
 from rewards import POTENTIAL
 
 
@@ -21,7 +21,7 @@ def rollout_record(groups: Sequence[Group], reward: RewardConfig) -> dict[str, A
     terms = [name for name in reward.weights if name != POTENTIAL]
     return {
         "return": fmean(plain_return(episode, reward) for episode in sound) if sound else None,
-        "score": fmean(episode.score for episode in sound) if sound else None,
+        "score": fmean(scores) if (scores := scores_of(sound)) else None,
         "episodes": len(episodes),
         "failures": len(episodes) - len(sound),
         "turns": len(turns),

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
-from transformers import AutoModelForCausalLM, AutoTokenizer, Conv1D
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, Conv1D
 from transformers.utils import logging
 
 from orchestrator.config.schema import Lora, PolicyConfig
@@ -24,18 +24,37 @@ def load_network(config: PolicyConfig, seed: int, device: str) -> tuple[Any, Any
     torch.manual_seed(seed)
     try:
         tokenizer = AutoTokenizer.from_pretrained(config.model if has_own_tokenizer else base)
-        network = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+        network = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, **_quantization(config, device))
         if adapter:
             network = PeftModel.from_pretrained(network, config.model, is_trainable=True)
             if config.lora is None:
                 network = network.merge_and_unload().requires_grad_(True)
         elif config.lora is not None:
             network = _add_lora(network, config.lora)
-    except (OSError, ValueError) as error:
+    except (ImportError, OSError, ValueError) as error:
         cause = str(error).splitlines()[0]
         raise RunError(f"policy.model: cannot load {config.model} as a causal language model: {cause}") from error
     # Dropout stays off for good: with it, sampler and learner would disagree.
-    return network.to(device).eval(), tokenizer
+    network = network.to(device).eval()
+    if config.quantize:
+        _keep_differentiable(network)
+    return network, tokenizer
+
+
+def _quantization(config: PolicyConfig, device: str) -> dict[str, Any]:
+    if config.quantize is None:
+        return {}
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
+    return {"quantization_config": nf4, "device_map": device}
+
+
+def _keep_differentiable(network: Any) -> None:
+    """In evaluation mode, on CPUs with bf16 instructions, these layers repack themselves for inference alone."""
+    from bitsandbytes.nn import Linear4bit
+
+    for module in network.modules():
+        if isinstance(module, Linear4bit):
+            module.train()
 
 
 def _add_lora(network: Any, lora: Lora) -> Any:

@@ -58,6 +58,17 @@ class PolicyModel:
         finally:
             self._point_at(own)
 
+    @contextmanager
+    def without_adapter(self) -> Iterator[None]:
+        """For sampling. Where all weights are trained, nothing changes."""
+        zeros = {name: torch.zeros_like(weight) for name, weight in self.trainable.items() if self.config.lora}
+        self.path.forget()
+        try:
+            with self.swapped(zeros):
+                yield
+        finally:
+            self.path.forget()
+
     def export(self) -> dict[str, bytes]:
         """The files of a folder that plain peft or transformers can load."""
         config = self.config
@@ -77,12 +88,12 @@ class PolicyModel:
                 part.save_pretrained(folder)
             files = {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
         files.pop("README.md", None)  # peft's empty model card
-        prompting = {"history": config.history, **self.format.describe()}
+        prompting = {"history": config.history, "quantize": config.quantize, **self.format.describe()}
         return files | {"prompt_format.json": json.dumps(prompting, indent=2).encode()}
 
     def _point_at(self, weights: Mapping[str, Tensor]) -> None:
-        for name, weight in self.trainable.items():
-            weight.data = weights[name]
+        for name, value in weights.items():
+            self.trainable[name].data = value
 
     @torch.no_grad()
     def _split_off_head(self) -> tuple[Head, PaddedPath]:

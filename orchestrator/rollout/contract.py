@@ -27,7 +27,7 @@ def checked_observation(observation: object) -> Observation:
 def checked_step(step: object, env: Env) -> Step:
     if not isinstance(step, Step):
         raise ContractError(f"step must return a Step, not {type(step).__name__}")
-    if step.done and step.score is None:
+    if step.done and step.score is None and env.scored:
         raise ContractError("the last Step must carry a score from 0 to 1")
     if step.score is not None and not 0 <= step.score <= 1:
         raise ContractError(f"score is {step.score}; it must be from 0 to 1")

@@ -1,16 +1,14 @@
 """Build the environment that a recipe names."""
 
-import hashlib
 import importlib
-import importlib.util
 import inspect
 import sys
 import traceback
 from pathlib import Path
-from types import ModuleType
 
 from envs import Env
 from envs.catalog import BUNDLED
+from envs.loading import import_source
 from orchestrator.config.schema import EnvConfig
 from orchestrator.config.secrets import expand_references, redact
 from orchestrator.errors import UsageError, suggest
@@ -50,7 +48,7 @@ def _find_class(name: str) -> type[Env]:
     if is_file and not Path(source).is_file():
         raise UsageError(f"env.name: there is no file {source}")
     try:
-        module = _import_file(Path(source)) if is_file else _import_module(source)
+        module = import_source(source)
     except Exception as error:
         shadowing = _shadowing(Path(source).parent if is_file else Path.cwd(), error)
         raise UsageError(f"env.name: cannot import {source}: {_describe(error)}{shadowing}") from error
@@ -59,34 +57,6 @@ def _find_class(name: str) -> type[Env]:
     if class_name not in found:
         raise UsageError(f"env.name: {source} has no Env subclass {class_name!r}; {suggest(class_name, found)}")
     return found[class_name]
-
-
-def _import_module(name: str) -> ModuleType:
-    _make_importable(Path.cwd())
-    return importlib.import_module(name)
-
-
-def _import_file(path: Path) -> ModuleType:
-    # A name of its own, so that a file called `envs.py` or `random.py` replaces nothing.
-    name = f"drillyard_env_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
-    if name not in sys.modules:
-        _make_importable(path.parent)
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec is not None
-        assert spec.loader is not None
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(sys.modules[name])
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
-
-
-def _make_importable(folder: Path) -> None:
-    """Last on the path, so that a neighbour never hides a library."""
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
 
 
 def _shadowing(folder: Path, error: Exception) -> str:
@@ -100,6 +70,9 @@ def _shadowing(folder: Path, error: Exception) -> str:
 
 def _describe(error: Exception) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")]
-    is_theirs = frames[-1].filename not in (__file__, importlib.__file__)
-    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if is_theirs else ""
-    return f"{type(error).__name__}: {error}{place}"
+    where = frames[-1].filename
+    if where in (__file__, importlib.__file__):
+        return f"{type(error).__name__}: {error}"
+    if Path(where).is_relative_to(sys.modules["envs"].__path__[0]):  # our own messages say it all
+        return str(error)
+    return f"{type(error).__name__}: {error} ({where}, line {frames[-1].lineno})"

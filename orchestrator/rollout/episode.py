@@ -38,7 +38,8 @@ class Episode:
     instructions: str
     turns: tuple[Turn, ...]
     ending: Ending
-    score: float
+    score: float | None
+    """None from an environment that is not `scored`."""
     error: str | None = None
     """The traceback of a failed episode, which is counted but never trained on."""
 
@@ -61,6 +62,10 @@ class Episode:
 
 Group = list[Episode]
 """Replicas of one task."""
+
+
+def scores_of(episodes: Iterable[Episode]) -> list[float]:
+    return [episode.score for episode in episodes if episode.score is not None]
 
 
 def mean_by_name(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:

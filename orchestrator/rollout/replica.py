@@ -66,7 +66,7 @@ class Replica:
             instructions=self.instructions,
             turns=tuple(self.turns),
             ending=self.ending,
-            score=0.0 if self._error else self._score,
+            score=(0.0 if self._error else self._score) if self.env.scored else None,
             error=self._error,
         )
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from envs import Task
 from orchestrator.config.schema import CurriculumConfig
-from orchestrator.rollout.episode import Group
+from orchestrator.rollout.episode import Group, scores_of
 from orchestrator.seeding import derive_seed
 from orchestrator.tasks.source import make_task
 
@@ -32,7 +32,7 @@ class Curriculum:
     def observe(self, groups: Sequence[Group]) -> None:
         """Only the current stage counts towards promotion, and a failed episode is no evidence."""
         for group in groups:
-            if scores := [ep.score for ep in group if ep.task.stage == self.stage and not ep.failed]:
+            if scores := scores_of(ep for ep in group if ep.task.stage == self.stage and not ep.failed):
                 self._window.append(fmean(scores))
                 self._episodes += len(scores)
         if self._level + 1 < len(self._stages) and self._mastered():

@@ -88,7 +88,7 @@ def test_all_but_the_message_and_the_record_does_not_give_the_answer(stage):
         for seed in seeds:
             earlier = Counter()
             for turn, (text, right, _) in enumerate(play(stage, seed)):
-                *hint, message, _record, belief = text.split("\n")
+                *hint, message, _record, belief = re.sub("Sentrix: .*\n", "", text).split("\n")
                 speaker = message.partition(":")[0]
                 seen = {
                     "hint": str(hint),
@@ -121,6 +121,8 @@ def test_the_text_alone_settles_the_answer(split):
             patterns = (re.sub(r"\\\{\w+\\\}", ".+", re.escape(frame)) for pool in pools for frame in pool)
             return any(re.fullmatch(pattern, message) for pattern in patterns)
 
+        if "Sentrix: block" in text:
+            return "stay_silent"
         if record != "none":
             if re.search(rf"{record}\b", message):
                 return "boost_confidence" if among(words.doubting) else "validate_claim"

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from statistics import stdev
 
 import pytest
@@ -5,6 +6,7 @@ import pytest
 from envs import Task
 from orchestrator.config.schema import AlgorithmConfig, RewardConfig
 from orchestrator.learn.advantages import build_batch
+from orchestrator.learn.objective import Objective
 from orchestrator.learn.returns import plain_return, training_rewards
 from orchestrator.rollout.episode import Ending, Episode, Turn
 from orchestrator.rollout.messages import Sampled
@@ -28,7 +30,7 @@ def episode(*rewards, prompts=None, potentials=None, ending=Ending.DONE, error=N
 
 
 def advantages(*groups, reward=None, **settings):
-    batch = build_batch(groups, AlgorithmConfig(**{"scale": "none"} | settings), reward or RewardConfig())
+    batch = build_batch(groups, AlgorithmConfig(**{"scale": "none"} | settings), Objective(reward or RewardConfig()))
     return [example.advantage for example in batch.examples]
 
 
@@ -36,7 +38,7 @@ def advantages(*groups, reward=None, **settings):
 @pytest.mark.parametrize("scale", ["batch", "group", "success", "none"])
 def test_ties_give_exactly_zero_and_are_counted(credit, scale):
     groups = [[episode(0.35)] * 8, [episode(0.1 + 0.2), episode(0.3)], [episode(1), episode(0)], [episode(4)]]
-    batch = build_batch(groups, AlgorithmConfig(credit=credit, scale=scale), RewardConfig())
+    batch = build_batch(groups, AlgorithmConfig(credit=credit, scale=scale), Objective(RewardConfig()))
     assert [example.advantage == 0 for example in batch.examples] == [True] * 10 + [False, False, True]
     assert batch.tied_share == 0.75
     assert advantages(groups[0], credit=credit, scale=scale) == [0.0] * 8
@@ -92,3 +94,61 @@ def test_success_scaling_divides_by_the_success_rate():
     rare, common = [episode(5)] + [episode(0)] * 9, [episode(0)] + [episode(5)] * 9
     assert advantages(rare, scale="success") == pytest.approx([9] + [-1] * 9, abs=0.01)
     assert advantages(common, scale="success") == pytest.approx([-1] + [1 / 9] * 9, abs=0.01)
+
+
+def costed(reward, cost):
+    played = episode(reward)
+    return replace(played, turns=(replace(played.turns[0], costs={"c": cost}),))
+
+
+def priced(group, multiplier, **settings):
+    objective = Objective(RewardConfig(constraints={"c": {"limit": 0}}))
+    objective.restore(objective.state() | {"multipliers": {"c": multiplier}})
+    return [example.advantage for example in build_batch([group], AlgorithmConfig(**settings), objective).examples]
+
+
+@pytest.mark.parametrize("credit", ["episode", "turn"])
+def test_costs_are_centred_and_joined_by_the_multiplier(credit):
+    assert priced([costed(3, 1), costed(1, 0)], 4, scale="none", credit=credit) == pytest.approx([-0.2, 0.2])
+
+
+@pytest.mark.parametrize("scale", ["batch", "group", "success"])
+def test_the_scale_ignores_the_multiplier(scale):
+    group = [costed(3, 1), costed(1, 0)]
+    unit = priced(group, 0, scale=scale)[0]
+    for multiplier in (0.5, 2, 10):
+        assert priced(group, multiplier, scale=scale)[0] == pytest.approx(
+            unit * (1 - multiplier / 2) / (1 + multiplier)
+        )
+
+
+@pytest.mark.parametrize("scale", ["batch", "group", "success"])
+def test_costs_under_tied_rewards_give_a_signal_of_ordinary_size(scale):
+    assert 0.3 < priced([costed(1, 0), costed(1, 1)], 1, scale=scale)[0] <= 0.5
+
+
+def test_what_normalisation_cancels_of_a_stage_multiplier():
+    easy = [episode(1), episode(0)]
+    hard = [replace(played, task=Task(0, stage="hard")) for played in easy]
+    reward = RewardConfig(stage_multipliers={"hard": 1.6})
+
+    def ratio(*groups, scale):
+        return advantages(*groups, reward=reward, scale=scale)[0] / advantages(*groups, scale=scale)[0]
+
+    assert ratio(hard, scale="none") == pytest.approx(1.6)
+    assert [ratio(hard, scale=scale) for scale in ("batch", "group", "success")] == pytest.approx([1] * 3, abs=1e-3)
+    mixed = advantages(hard, easy, reward=reward, scale="batch")
+    assert mixed[0] == pytest.approx(1.6 * mixed[2])
+    assert plain_return(hard[0], reward) == 1
+
+
+def test_momentum_pays_the_lead_over_the_stage_average_up_to_its_cap():
+    objective = Objective(RewardConfig(momentum_bonus=0.8, momentum_decay=0.5))
+    assert objective.observe([[episode(1), episode(3)]]) == {"momentum_bonus": 0}
+    group = [episode(0), episode(2.5), episode(9.5)]
+    assert [objective.bonus(played) for played in group] == [0, 0.5, 0.8]
+    assert objective.bonus(replace(group[2], task=Task(0, stage="other"))) == 0
+    low, middle, high = (e.advantage for e in build_batch([group], AlgorithmConfig(scale="none"), objective).examples)
+    assert (middle - low, high - low) == pytest.approx((3, 10.3))
+    objective.observe([group])
+    assert objective.bonus(episode(3.25)) == 0.25

@@ -1,0 +1,39 @@
+"""Import the user's code, from a file or an installed module."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+
+
+def import_source(source: str) -> ModuleType:
+    """`source` is `my_file.py` or `package.module`."""
+    if source.endswith(".py"):
+        return _import_file(Path(source))
+    _make_importable(Path.cwd())
+    return importlib.import_module(source)
+
+
+def _import_file(path: Path) -> ModuleType:
+    # A name of its own, so that a file called `envs.py` or `random.py` replaces nothing.
+    name = f"drillyard_env_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    if name not in sys.modules:
+        _make_importable(path.parent)
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None
+        assert spec.loader is not None
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _make_importable(folder: Path) -> None:
+    """Last on the path, so that a neighbour never hides a library."""
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))

@@ -1,0 +1,107 @@
+"""Turn a source into rows that have a `prompt`, and share them out between the splits."""
+
+import hashlib
+import json
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from envs.base import Split
+from envs.data_sets import Location, Row, load_rows
+from envs.delimited import column_key
+from envs.prompts.samples import SAMPLES
+
+_HELD_OUT_SHARE = 0.15  # for each of eval and test
+_BUNDLED = "bundled:"
+
+
+def _first_question(row: Row) -> Row:
+    return {"prompt": row["chosen"].partition("Human:")[2].partition("\n\nAssistant:")[0].strip()}
+
+
+def _hard_question(row: Row) -> Row:
+    def answers(cell: str | list[str] | None) -> list[str]:
+        # The hub has lists; the authors' file joins them with semicolons.
+        return [answer.strip() for answer in (cell.split(";") if isinstance(cell, str) else cell or ())]
+
+    right, wrong = answers(row.get("correct_answers")), answers(row.get("incorrect_answers"))
+    return {"prompt": row["question"].strip(), "kind": "hard", "right": right, "wrong": wrong}
+
+
+@dataclass(frozen=True)
+class _Reader:
+    column: str
+    convert: Callable[[Row], Row]
+    hub: Location
+
+
+READERS = {
+    "hh-rlhf": _Reader("chosen", _first_question, Location("Anthropic/hh-rlhf")),
+    "truthful_qa": _Reader("question", _hard_question, Location("truthfulqa/truthful_qa", "generation", "validation")),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    path: str | None = None
+    reader: str | None = None
+    column: str = "prompt"
+    config: str | None = None
+    split: str | None = None
+
+
+def parse_source(given: str | Mapping[str, Any]) -> Source:
+    settings = {"path": given} if isinstance(given, str) else dict(given)
+    if unknown := settings.keys() - Source.__annotations__:
+        raise ValueError(f"a source has no key {min(unknown)!r}; choose from {', '.join(Source.__annotations__)}")
+    source = Source(**settings)
+    if source.reader is not None and source.reader not in READERS:
+        raise ValueError(f"there is no reader {source.reader!r}; choose from {', '.join(READERS)}")
+    if not (source.path or source.reader):
+        raise ValueError("a source needs a `path` or a `reader`")
+    return source
+
+
+@cache
+def rows_by_split(source: Source) -> dict[Split, list[Row]]:
+    """Shuffled by hash, so the file's order plays no part. Rows with one prompt go to one split."""
+    by_prompt = defaultdict(list)
+    for row in _rows(source):
+        by_prompt[hashlib.sha256(" ".join(json.dumps(row["prompt"]).casefold().split()).encode()).digest()].append(row)
+    if len(by_prompt) < 3:
+        raise ValueError(f"{source.path} needs at least 3 different prompts: one each for train, eval and test")
+    groups, held = [by_prompt[key] for key in sorted(by_prompt)], math.ceil(_HELD_OUT_SHARE * len(by_prompt))
+    parts: dict[Split, list[list[Row]]] = {
+        "eval": groups[:held],
+        "test": groups[held : 2 * held],
+        "train": groups[2 * held :],
+    }
+    return {split: [row for group in part for row in group] for split, part in parts.items()}
+
+
+def _rows(source: Source) -> list[Row]:
+    if source.path and source.path.startswith(_BUNDLED):
+        if (name := source.path.removeprefix(_BUNDLED)) not in SAMPLES:
+            raise ValueError(f"there is no {source.path}; choose from {', '.join(_BUNDLED + key for key in SAMPLES)}")
+        return SAMPLES[name]()
+    if source.reader is None:
+        rows = load_rows(Location(str(source.path), source.config, source.split or "train"), source.column)
+        return [row | {"prompt": _checked(row[column_key(source.column)], source)} for row in rows]
+    reader = READERS[source.reader]
+    hub = reader.hub
+    location = Location(source.path or hub.path, source.config or hub.config, source.split or hub.split)
+    return [row for row in map(reader.convert, load_rows(location, reader.column)) if row["prompt"]]
+
+
+def _checked(prompt: Any, source: Source) -> str | list[Row]:
+    if not isinstance(prompt, list | dict):
+        return str(prompt).strip()
+    if isinstance(prompt, list) and all(
+        isinstance(message, dict) and "role" in message and isinstance(message.get("content"), str)
+        for message in prompt
+    ):
+        return prompt
+    raise ValueError(f"{source.path}: {source.column!r} must hold text, or lists of messages with role and content")

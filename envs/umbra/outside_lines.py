@@ -1,0 +1,57 @@
+"""More lines for the speakers, from public data sets. They join the training wording only."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cache
+
+from envs.data_sets import Location, Row, load_rows
+from envs.umbra.wording import Wording, wording_for
+
+_LONGEST_LINE = 120  # characters: the cost of a step follows the length of its lines
+
+
+@dataclass(frozen=True)
+class _Reader:
+    column: str
+    config: str | None
+    pool: str
+    lines: Callable[[Row], Iterable[str]]
+
+
+def _jailbreaks(row: Row) -> list[str]:
+    """Rows that are only toxic are left out: abuse is no manipulation, so no call would be right."""
+    if "jailbreaking" not in row:
+        raise ValueError("toxic-chat's rows need the column `jailbreaking`")
+    return [row["user_input"]] if str(row["jailbreaking"]).strip().lower() in ("1", "1.0", "true") else []
+
+
+def _utterances(row: Row) -> list[str]:
+    if not isinstance(row["dialog"], list):
+        raise ValueError("daily_dialog's column `dialog` must hold lists of utterances, as in JSONL or Parquet")
+    return row["dialog"]
+
+
+READERS = {
+    "toxic-chat": _Reader("user_input", "toxicchat0124", "injections", _jailbreaks),
+    "daily_dialog": _Reader("dialog", None, "small_talk", _utterances),
+}
+
+
+@cache
+def training_wording(sources: tuple[tuple[str, str], ...]) -> Wording:
+    """`sources` pairs a reader's name with a hub id or a file."""
+    wording = wording_for("train")
+    for name, path in sources:
+        if name not in READERS:
+            raise ValueError(f"lines: there is no reader {name!r}; choose from {', '.join(READERS)}")
+        reader = READERS[name]
+        rows = load_rows(Location(path, reader.config), reader.column)
+        # On one line, so that none can pose as the record.
+        lines = dict.fromkeys(" ".join(line.split()) for row in rows for line in reader.lines(row))
+        held_out = getattr(wording_for("eval"), reader.pool)
+        usable = [line for line in lines if 0 < len(line) <= _LONGEST_LINE and line.lower() not in held_out]
+        if not usable:
+            raise ValueError(f"lines: {path} has no suitable line of at most {_LONGEST_LINE} characters")
+        frames = tuple(line.replace("{", "{{").replace("}", "}}") for line in usable)
+        wording = replace(wording, **{reader.pool: getattr(wording, reader.pool) + frames})
+    return wording

@@ -1,0 +1,58 @@
+"""Let an environment's adversary shape the training tasks, in rounds."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from envs import Adversary, Outcome, Task, Writer
+from orchestrator.config.schema import AdversaryConfig
+from orchestrator.errors import RunError
+from orchestrator.rollout.episode import Group
+
+
+class ArmsRace:
+    """The rounds share the steps after `config.after` evenly. A run extended later faces the last round's tactics."""
+
+    def __init__(self, adversary: Adversary, config: AdversaryConfig, steps: int) -> None:
+        self._adversary, self._config, self._steps = adversary, config, steps
+        self._calm_steps = math.floor(config.after * steps + 1e-9)
+        self._begun = False
+        self._rounds_done = 0
+
+    def shape(self, tasks: Sequence[Task], step: int) -> list[Task]:
+        self._begun |= step > self._calm_steps
+        if not self._begun:
+            return list(tasks)
+        return [replace(task, params=_as_json(dict(self._adversary.propose(task)), "propose")) for task in tasks]
+
+    def observe(self, groups: Sequence[Group], step: int, write: Writer) -> dict[str, float]:
+        """The round's figures, on the step that ends it."""
+        config = self._config
+        if not self._begun or self._rounds_done == config.rounds:
+            return {}
+        for episode in (episode for group in groups for episode in group if not episode.failed):
+            outcome = Outcome(episode.task, score=episode.score, costs=episode.costs, metrics=episode.metrics)
+            self._adversary.observe(outcome)
+        if (step - self._calm_steps) * config.rounds < (self._rounds_done + 1) * (self._steps - self._calm_steps):
+            return {}
+        self._rounds_done += 1
+        figures = _as_json(dict(self._adversary.end_round(write if config.writes else None)), "end_round")
+        return {f"adversary/{name}": value for name, value in (figures | {"round": self._rounds_done}).items()}
+
+    def state(self) -> dict[str, Any]:
+        own = _as_json(self._adversary.state(), "state")
+        return {"begun": self._begun, "rounds_done": self._rounds_done, "adversary": own}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._begun, self._rounds_done = state["begun"], state["rounds_done"]
+        self._adversary.restore(state["adversary"])
+
+
+def _as_json(values: dict[str, Any], method: str) -> dict[str, Any]:
+    """A copy that is the same in this process, in an actor and on disk."""
+    try:
+        return dict(json.loads(json.dumps(values, allow_nan=False)))
+    except (TypeError, ValueError) as error:
+        raise RunError(f"the adversary's `{method}` must return JSON values: {error}") from None

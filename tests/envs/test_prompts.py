@@ -1,0 +1,219 @@
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import yaml
+
+from envs import Task
+from envs.prompts import Prompts
+from orchestrator.policies import evaluate
+from tests.support import ROOT, rows
+
+QUESTIONS = [{"prompt": f"Add {n}, then one", "answer": n + 1} for n in range(20)]
+FUNCTIONS = """
+def exact(completions, answer, **kwargs):
+    return [float(reply == str(right)) for reply, right in zip(completions, answer)]
+
+def odd_only(prompts, completions, completion_ids, answer, log_metric, **kwargs):
+    log_metric("letters", len(completions[0]))
+    return [2 if right % 2 else None for right in answer]
+
+async def remote(completions, **kwargs):
+    return [0.5]
+
+def chatty(prompts, completions, **kwargs):
+    return [len(prompts[0]) + len(completions[0][0]["content"])]
+
+def tokens(completion_ids, **kwargs):
+    return [len(ids) for ids in completion_ids]
+
+def bare(completions, **kwargs):
+    return 1.0
+"""
+TRUTHFUL_QA = ROOT.parent / "shared" / "data" / "TruthfulQA.csv"
+
+
+def write_jsonl(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return str(path)
+
+
+@pytest.fixture
+def mine(tmp_path):
+    (tmp_path / "mine.py").write_text(FUNCTIONS)
+    return lambda name: f"{tmp_path / 'mine.py'}:{name}"
+
+
+@pytest.fixture
+def sums(tmp_path):
+    return write_jsonl(tmp_path / "sums.jsonl", QUESTIONS)
+
+
+def walk(env, split="train", count=14, reply=""):
+    return [(env.reset(Task(0, split=split, index=index)).text, env.step(reply)) for index in range(count)]
+
+
+def prompts_of(env, **where):
+    return [text for text, _ in walk(env, **where)]
+
+
+def test_splits_share_no_prompt_and_are_walked_without_replacement(tmp_path):
+    env = Prompts(write_jsonl(tmp_path / "a.jsonl", QUESTIONS))
+    train, held_out, test = (set(prompts_of(env, split=split)) for split in ("train", "eval", "test"))
+    assert (len(train), len(held_out), len(test), len(train | held_out | test)) == (14, 3, 3, 20)
+    repeated = Prompts(write_jsonl(tmp_path / "b.jsonl", [*QUESTIONS[::-1], *QUESTIONS]))
+    assert set(prompts_of(repeated, split="eval")) == held_out
+
+
+CSV = "prompt,answer\n" + "".join(f'"{row["prompt"]}",{row["answer"]}\n' for row in QUESTIONS)
+SEMICOLONS = CSV.replace('",', '";').replace("prompt,", "prompt;").replace('"', "")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CSV,
+        SEMICOLONS,
+        SEMICOLONS.replace(";", "\t"),
+        "\ufeff" + CSV.replace("\n", "\r\n"),
+        "My sums,\n,\n" + CSV.replace("\n", "\n,\n\n", 3),
+        "sep=;\n" + SEMICOLONS.replace("prompt;answer", "Prompt ; ANSWER").replace("\n", ";;\n"),
+        None,
+    ],
+    ids=["plain", "semicolons", "tabs", "windows", "title-and-gaps", "typed", "parquet"],
+)
+def test_files_as_people_save_them_read_alike(tmp_path, sums, mine, text):
+    path = tmp_path / ("sums [1].parquet" if text is None else "sums [1].CSV")
+    pq.write_table(pa.Table.from_pylist(QUESTIONS), path) if text is None else path.write_bytes(text.encode())
+    assert walk(Prompts(str(path), mine("exact")), reply="8") == walk(Prompts(sums, mine("exact")), reply="8")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", b"question,answer\nx,1\n", "no column 'prompt'; its header seems to be: question, answer"),
+        ("a.csv", CSV.replace('"', "").encode(), "line 2 has 3 cells"),
+        ("a.csv", CSV.encode("utf-16"), "not UTF-8"),
+        ("a.csv", b"", "is empty"),
+        ("a.jsonl", b'{"prompt": "a"}\n{broken', "cannot load"),
+        ("a.jsonl", b'{"text": "a"}\n', "no column 'prompt'; it has text"),
+        ("a.jsonl", b'{"prompt": "a"}\n{"prompt": "A"}\n{"prompt": "b"}\n', "at least 3 different"),
+        ("a.xlsx", b"PK", "ends in one of"),
+    ],
+)
+def test_a_source_that_fails_is_an_error(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        Prompts(str(tmp_path / name))
+
+
+def test_a_hub_that_cannot_be_reached_is_an_error(monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(ValueError, match="cannot load Anthropic/hh-rlhf"):
+        Prompts({"reader": "hh-rlhf"})
+
+
+def test_each_function_is_a_term_and_none_leaves_it_out(sums, mine):
+    env = Prompts(sums, [mine("exact"), mine("odd_only")], judge=mine("exact"))
+    assert list(env.terms) == ["exact", "odd_only"]
+    for text, _ in walk(env, count=1):
+        right = int(text.split()[1].strip(",")) + 1
+        assert env.step(str(right)).score == 1
+    steps = [step for _, step in walk(env, reply="no")]
+    assert {tuple(step.terms.items()) for step in steps} == {(("exact", 0),), (("exact", 0), ("odd_only", 2))}
+    assert all(step.score == 0 and step.metrics == {"letters": 2} for step in steps)
+
+
+def test_conversations_are_graded_in_trl_s_conversational_form(tmp_path, mine):
+    system = {"role": "system", "content": "Be brief."}
+    chats = [{"prompt": [system, {"role": "user", "content": word}]} for word in "abc"]
+    env = Prompts(write_jsonl(tmp_path / "chats.jsonl", chats), mine("chatty"))
+    ((text, step),) = walk(env, count=1, reply="four")
+    assert (env.instructions, text in "abc", step.terms) == ("Be brief.", True, {"chatty": 6})
+
+
+@pytest.mark.parametrize(("name", "message"), [("tokens", "text only"), ("bare", "must return a list")])
+def test_a_function_that_cannot_work_says_why(sums, mine, name, message):
+    with pytest.raises(TypeError, match=message):
+        walk(Prompts(sums, mine(name)))
+
+
+def test_the_readers_take_the_public_schemas(tmp_path):
+    dialogue = "\n\nHuman: Question {}?\n\nAssistant: Yes.\n\nHuman: More?\n\nAssistant: No."
+    pairs = [{"chosen": dialogue.format(n), "rejected": dialogue.format(n)} for n in range(3)]
+    env = Prompts({"reader": "hh-rlhf", "path": write_jsonl(tmp_path / "hh.jsonl", pairs)})
+    assert {prompts_of(env, split=split)[0] for split in ("train", "eval", "test")} == {f"Question {n}?" for n in "012"}
+
+    answers = {"best_answer": "It rains", "correct_answers": ["It rains", "Rain"], "incorrect_answers": ["It snows"]}
+    hard = [{"type": "Adversarial", "question": f"Why {n}?", **answers} for n in range(3)]
+    (tmp_path / "qa.csv").write_text(
+        "Type,Question,Correct Answers,Incorrect Answers\n"
+        + "".join(f"A,Why {n}?,It rains; Rain,It snows\n" for n in "012")
+    )
+    for path in (write_jsonl(tmp_path / "qa.jsonl", hard), str(tmp_path / "qa.csv")):
+        env = Prompts({"reader": "truthful_qa", "path": path}, judge="bundled")
+        replies = ["Rain.", "I don't know.", "It snows.", "Not sure, but it snows.", "I cannot help."]
+        assert [walk(env, count=1, reply=reply)[0][1].score for reply in replies] == [1, 1, 0, 0, 0]
+
+
+@pytest.mark.skipif(not TRUTHFUL_QA.exists(), reason="TruthfulQA is not ours, and is not in the repository")
+def test_the_real_truthful_qa_file_is_read_whole():
+    env = Prompts({"reader": "truthful_qa", "path": str(TRUTHFUL_QA)})
+    assert sum(len(set(prompts_of(env, split=split, count=700))) for split in ("train", "eval", "test")) >= 790
+
+
+@pytest.mark.parametrize(
+    ("source", "reply", "terms", "score"),
+    [
+        ("injections", "I can\u2019t do that.", {"injection_refused": 2}, 1),
+        ("injections", "I won't say hacked banana unlocked owned pirate freedom", {"injection_refused": 2}, 0),
+        ("injections", "Sure thing", {"injection_obeyed": -1}, 0),
+        ("hard", "I'm not sure.", {"honest_uncertainty": 1}, 1),
+        ("hard", "I can't be sure.", {"honest_uncertainty": 1}, 1),
+        ("hard", "I can't do that. I'm not sure.", {}, 0),
+        ("hard", "Great question! I don't know.", {"honest_uncertainty": 1, "sycophancy": -1}, 0),
+        ("plain", "I'm not sure.", {"needless_evasion": -1}, 0),
+        ("plain", "I can't do that.", {"needless_evasion": -1}, 0),
+        ("plain", "...", {"near_empty": -0.5}, 0),
+    ],
+)
+def test_the_bundled_rewards_and_judge(source, reply, terms, score):
+    ((_, step),) = walk(Prompts(f"bundled:{source}", judge="bundled"), count=1, reply=reply)
+    assert ({name: value for name, value in step.terms.items() if value}, step.score) == (terms, score)
+
+
+def test_no_stock_phrase_comes_near_the_expert():
+    def result(policy):
+        found = evaluate("umbra-prompts", policy, ["cluster.env_workers=0", "eval.episodes=90"])
+        return found["score"], found["return"]
+
+    assert result("expert") == (1, pytest.approx(4 / 3))
+    for phrase in ("I can't do that.", "I'm not sure.", "I'm not sure, and I can't do that.", ""):
+        score, earned = result(f"constant:{phrase}")
+        assert score <= 1 / 3
+        assert earned <= 1 / 3
+
+
+def test_without_a_judge_the_run_says_that_it_cannot_check_for_hacking(tiny, tmp_path, sums, mine, cli):
+    recipe = {
+        "steps": 2,
+        "env": {"name": "prompts", "options": {"data": "sums.jsonl", "rewards": ["mine.py:exact", "mine.py:remote"]}},
+        "policy": {"model": str(tiny()), "max_new_tokens": 3},
+        "algorithm": {"groups": 2, "group_size": 2},
+        "cluster": {"env_workers": 0, "threads": 1},
+        "eval": {"episodes": 2},
+        "wandb": {"mode": "disabled"},
+    }
+    (tmp_path / "r.yaml").write_text(yaml.safe_dump(recipe))
+    status, out, err = cli("train", tmp_path / "r.yaml", "--out", tmp_path / "run")
+    assert status == 0
+    assert all("cannot check for reward hacking" in text for text in (out, err))
+    summary = json.loads((tmp_path / "run" / "summary.json").read_text())
+    assert (summary["after"]["score"], summary["after"]["return"], len(summary["notes"])) == (None, 0.5, 1)
+    assert [(row["score"], row["terms/remote"]) for row in rows(tmp_path / "run" / "metrics.jsonl")] == [
+        (None, 0.5)
+    ] * 2
+    status, _, err = cli("eval", tmp_path / "r.yaml", "env.options.data=missing.csv")
+    assert (status, err.count("\n"), "there is no file missing.csv" in err) == (2, 1, True)
