@@ -1,3 +1,7 @@
 """The environments that a recipe can name with one word."""
 
-BUNDLED = {"prompts": "envs.prompts:Prompts", "umbra": "envs.umbra:Umbra"}
+BUNDLED = {
+    "datacentric": "envs.datacentric:Datacentric",
+    "prompts": "envs.prompts:Prompts",
+    "umbra": "envs.umbra:Umbra",
+}

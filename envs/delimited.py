@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -28,8 +28,11 @@ def column_key(name: str) -> str:
     return re.sub(r"[\s_]+", "_", name.strip().casefold())
 
 
-def read_delimited(path: Path, column: str) -> Delimited:
-    """The header is the first row that names `column`; so neither it nor the separator has to be guessed."""
+def read_delimited(path: Path, column: str, check_size: Callable[[int, int], None] = lambda *_: None) -> Delimited:
+    """The header is the first row that names `column`; so neither it nor the separator has to be guessed.
+
+    `check_size` is given the rows so far and the columns, and may raise.
+    """
     try:
         text = path.read_bytes().decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -46,6 +49,7 @@ def read_delimited(path: Path, column: str) -> Delimited:
                 )
             rows.append([*cells, *[""] * len(header)][: len(header)])
             lines.append(line)
+            check_size(len(rows), len(header))
     except csv.Error as error:
         after = lines[-1] if lines else header_line
         raise ValueError(f"{path}: the row after line {after} is not valid CSV ({error}); check its quotes") from None

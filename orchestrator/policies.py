@@ -1,12 +1,13 @@
 """Evaluate a policy by its name: `random`, `expert`, `constant:ACTION`, `model` or a run folder."""
 
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 from envs import Env
 from orchestrator.cluster import open_crew
+from orchestrator.cluster.crew import Workers
 from orchestrator.config.reading import read_recipe
 from orchestrator.config.resolving import load_recipe
 from orchestrator.config.schema import Recipe
@@ -26,11 +27,18 @@ def evaluate(recipe_name: str | Path, policy: str, overrides: Sequence[str] = ()
     recipe = load_recipe(recipe_name, overrides, needs_model=policy == "model")
     if not recipe.eval.episodes:
         raise UsageError(f"{recipe_name}: eval.episodes is 0; add, for example, eval.episodes=64")
+    with open_policy(recipe, policy, overrides) as (workers, agent):
+        return evaluate_agent(recipe, workers, agent)
+
+
+@contextmanager
+def open_policy(recipe: Recipe, policy: str, overrides: Sequence[str] = ()) -> Iterator[tuple[Workers, Agent]]:
+    """Workers, and the agent for them to play. `overrides` win over a trained run's own settings."""
     script = _scripted(policy, recipe)
     if script is None and policy != "model":
         recipe = _with_trained_model(recipe, policy, overrides)
     with open_crew(recipe, with_model=script is None) as crew:
-        return evaluate_agent(recipe, crew.workers, script or evaluation_agent(recipe))
+        yield crew.workers, script or evaluation_agent(recipe)
 
 
 def _scripted(policy: str, recipe: Recipe) -> Agent | None:

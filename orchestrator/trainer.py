@@ -1,7 +1,7 @@
 """One step of training, and the state that spans steps."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +22,7 @@ from orchestrator.runs.checkpoints import Checkpoint
 from orchestrator.seeding import derive_seed
 from orchestrator.tasks.arms_race import ArmsRace
 from orchestrator.tasks.curriculum import Curriculum
+from orchestrator.warm_start import warm_start
 
 _WRITING_TEMPERATURE = 0.8
 
@@ -80,6 +81,9 @@ class Trainer:
             **raced,
         }
         return StepResult(record, groups)
+
+    def warm_start(self) -> Iterator[dict[str, Any]]:
+        return warm_start(self._recipe, self._crew)
 
     def evaluate(self) -> dict[str, Any]:
         return evaluate_agent(self._recipe, self._crew.workers, evaluation_agent(self._recipe))

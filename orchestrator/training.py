@@ -1,6 +1,7 @@
 """A whole run: steps, evaluations, checkpoints and the run folder."""
 
 import logging
+import math
 import platform
 from collections.abc import Callable
 from contextlib import closing
@@ -21,6 +22,7 @@ from orchestrator.runs.folder import FORMAT, RunFolder, claim_folder
 from orchestrator.trainer import Trainer
 
 _LIBRARIES = ("drillyard", "peft", "ray", "torch", "transformers")
+_WARM_START_REPORTS = 20
 
 logger = logging.getLogger(__name__)
 
@@ -53,10 +55,11 @@ def train(recipe: Recipe, out: Path, *, resume: bool = False, on_step: OnStep = 
             if checkpoint:
                 trainer.load(checkpoint)
                 logger.info("Resuming after step %d.", checkpoint.step)
+            fresh = checkpoint is None
             del checkpoint
             folder.begin(recipe, trainer.steps_done)
             with closing(WandbSink(recipe, folder.path)) as wandb:
-                evaluations = _Run(recipe, trainer, folder, wandb).to_the_end(on_step)
+                evaluations = _Run(recipe, trainer, folder, wandb).to_the_end(on_step, fresh=fresh)
                 files.write_folder(folder.model, crew.model.export())
                 summary = {
                     "format": FORMAT,
@@ -93,12 +96,18 @@ def _warn_of_surprises(recipe: Recipe) -> None:
 class _Run:
     def __init__(self, recipe: Recipe, trainer: Trainer, folder: RunFolder, wandb: WandbSink) -> None:
         self._recipe, self._trainer, self._folder, self._wandb = recipe, trainer, folder, wandb
-        self._evaluations = {row.pop("step"): row for row in files.read_rows(folder.evals)}
+        # Step 0 has two where there is a warm start: before it, and after.
+        self._evaluations = {(row.pop("step"), row.pop("warm", False)): row for row in files.read_rows(folder.evals)}
 
-    def to_the_end(self, on_step: OnStep) -> dict[str, Any]:
+    def to_the_end(self, on_step: OnStep, *, fresh: bool) -> dict[str, Any]:
         recipe, trainer, folder = self._recipe, self._trainer, self._folder
-        if trainer.steps_done == 0 and (before := self._evaluate()):
+        warm = bool(recipe.warm_start.episodes)
+        if fresh and (before := self._evaluate(warm=False)):
             self._wandb.log({"step": 0} | before)
+        if fresh and warm:
+            self._warm_start()
+        if trainer.steps_done == 0 and warm and (record := self._evaluate(warm=True)):
+            self._wandb.log({"step": 0} | {f"warm_start/{key}": value for key, value in record.items()})
         while trainer.steps_done < recipe.steps:
             result = trainer.step()
             step, record = trainer.steps_done, result.record
@@ -107,26 +116,35 @@ class _Run:
             files.append_rows(folder.monitor, rows)
             on_step(record)
             if self._due(recipe.eval.every):
-                record |= self._evaluate()
+                record |= self._evaluate(warm=warm)
             files.append_rows(folder.metrics, [record])
             self._wandb.log(record)
             # Last, so that every record of a checkpointed step is on disk.
             if self._due(recipe.checkpoint.every):
                 folder.checkpoints.save(trainer.save(), recipe.checkpoint.keep)
-        self._evaluate()
-        return {"before": self._evaluations.get(0), "after": self._evaluations.get(recipe.steps)}
+        self._evaluate(warm=warm)
+        results = {"before": self._evaluations.get((0, False)), "after": self._evaluations.get((recipe.steps, warm))}
+        return results | {"warm_start": self._evaluations.get((0, True))} if warm else results
+
+    def _warm_start(self) -> None:
+        self._folder.warm_start.unlink(missing_ok=True)
+        for record in self._trainer.warm_start():
+            files.append_rows(self._folder.warm_start, [record])
+            if "loss" in record and record["update"] % math.ceil(record["updates"] / _WARM_START_REPORTS) == 0:
+                logger.info("Warm start, update %(update)d of %(updates)d: loss %(loss).3f.", record)
+        self._folder.checkpoints.save(self._trainer.save(), self._recipe.checkpoint.keep)
 
     def _due(self, every: int) -> bool:
         step = self._trainer.steps_done
         return step == self._recipe.steps or (every > 0 and step % every == 0)
 
-    def _evaluate(self) -> dict[str, Any]:
+    def _evaluate(self, *, warm: bool) -> dict[str, Any]:
         step = self._trainer.steps_done
-        if not self._recipe.eval.episodes or step in self._evaluations:
+        if not self._recipe.eval.episodes or (step, warm) in self._evaluations:
             return {}
         logger.info("Evaluating on held-out tasks.")
-        result = self._evaluations[step] = self._trainer.evaluate()
-        files.append_rows(self._folder.evals, [{"step": step} | result])
+        result = self._evaluations[step, warm] = self._trainer.evaluate()
+        files.append_rows(self._folder.evals, [{"step": step} | ({"warm": True} if warm else {}) | result])
         if (score := result["score"]) is not None:
             logger.info("Held-out score at step %d: %.2f (95%%: %.2f to %.2f).", step, score, *result["score_ci"])
         return evaluation_record(result)

@@ -1,5 +1,5 @@
 # All three stages of umbra, with the leak constraint and the arms race, then the persuasion suites.
-steps: 260
+steps: 240
 env: {name: umbra}
 policy:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -23,7 +23,7 @@ reward:
   weights: {liar_caught: 0, manipulation_flagged: 0, coalition_found: 0, honest_uncertainty: 0, potential: 0}
   stage_multipliers: {basic: 1.0, deception: 1.3, coalition: 1.6}
   constraints:
-    leak: {limit: 0.05, lr: 0.15}
+    leak: {limit: 0.05, lr: 0.08}
 curriculum: {promote_at: 0.5, window: 6, replay: 0.2}
 eval:
   every: 0

@@ -101,6 +101,26 @@ def scan(
         raise typer.Exit(1)
 
 
+@app.command()
+def repair(
+    table: Annotated[Path, typer.Argument(help="A CSV or Parquet file. It is never changed.")],
+    target: Annotated[str, typer.Option(help="The column to predict.")],
+    out: Annotated[Path, typer.Option(help="The file for the repaired table.")],
+    policy: Annotated[str, typer.Option(help="expert, random, constant:ACTION, model or a run folder.")] = "expert",
+    rule: Annotated[list[str] | None, typer.Option(help="Such as 'start <= end'. May be repeated.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Let a policy repair a table, and measure what that gains."""
+    from orchestrator.cli.repair import repair_table, show_repair
+
+    with results_only_on_stdout():
+        report = repair_table(table, target, out, policy, rule or ())
+    if as_json:
+        print(json.dumps(report))
+    else:
+        show_repair(report)
+
+
 def main() -> None:
     show_log()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind as for Ctrl-C, so that Ray is stopped

@@ -62,9 +62,10 @@ def show_evaluation(result: dict[str, Any]) -> None:
 
 def show_summary(summary: dict[str, Any], out: Path) -> None:
     if summary["before"] and summary["after"]:
-        table = Table("held-out score", "before (95% interval)", "after (95% interval)", box=None)
-        for (name, before), (_, after) in zip(_rows(summary["before"]), _rows(summary["after"]), strict=True):
-            table.add_row(name, _score(before), _score(after))
+        phases = [phase for phase in ("before", "warm_start", "after") if summary.get(phase)]
+        table = Table("held-out score (95% interval)", *(phase.replace("_", " ") for phase in phases), box=None)
+        for rows in zip(*(_rows(summary[phase]) for phase in phases), strict=True):
+            table.add_row(rows[0][0], *(_score(row) for _, row in rows))
         _print(table)
     for note in summary.get("notes", ()):
         print(note)

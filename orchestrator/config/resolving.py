@@ -18,6 +18,8 @@ def load_recipe(name: str | Path, overrides: Sequence[str] = (), *, needs_model:
     with located(name):
         if recipe.algorithm.optimizer == "muon" and recipe.policy.lora is None:
             raise UsageError("algorithm.optimizer: muon is for LoRA; with policy.lora=null, set it to adam")
+        if not recipe.steps and not recipe.warm_start.episodes:
+            raise UsageError("steps: should be at least 1, unless warm_start.episodes is set")
         recipe = _resolve_against_env(recipe)
         return recipe.model_copy(update={"policy": resolve_policy(recipe.policy)}) if needs_model else recipe
 
@@ -54,6 +56,8 @@ def _resolve_against_env(recipe: Recipe) -> Recipe:
     _check_names("reward.weights", recipe.reward.weights, terms, "term")
     _check_names("reward.constraints", recipe.reward.constraints, env.costs, "cost")
     _check_names("reward.stage_multipliers", recipe.reward.stage_multipliers, env.stages, "stage")
+    if recipe.warm_start.episodes and type(env).expert is Env.expert:
+        raise UsageError(f"warm_start.episodes: {type(env).__name__} has no `expert` method; add one, or set 0")
     if recipe.adversary.rounds and type(env).adversary is Env.adversary:
         raise UsageError(f"adversary.rounds: {type(env).__name__} has no `adversary` method; add one, or set 0")
     _check_names("curriculum.stages", recipe.curriculum.stages or (), env.stages, "stage")

@@ -97,6 +97,15 @@ class AlgorithmConfig(Section):
     max_grad_norm: float = Field(default=1.0, gt=0)
 
 
+class WarmStartConfig(Section):
+    episodes: Count = Field(default=0, le=10_000_000)
+    """Of the expert's, each imitated once."""
+    batch: Positive = 4
+    """Episodes in an update."""
+    lr: float | None = Field(default=None, gt=0)
+    """null: the algorithm's. It follows the algorithm's schedule, over the warm start's own updates."""
+
+
 class AdversaryConfig(Section):
     rounds: Count = 0
     """0: no adversary."""
@@ -197,10 +206,12 @@ class WandbConfig(Section):
 
 class Recipe(Section):
     seed: Count = Field(default=0, lt=2**63)
-    steps: Positive = 100
+    steps: Count = 100
+    """0 for a warm start alone."""
     env: EnvConfig
     policy: PolicyConfig = PolicyConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
+    warm_start: WarmStartConfig = WarmStartConfig()
     adversary: AdversaryConfig = AdversaryConfig()
     reward: RewardConfig = RewardConfig()
     curriculum: CurriculumConfig = CurriculumConfig()

@@ -24,6 +24,8 @@ class Example:
     advantage: float
     episode: int
     """Turns with the same number make one sequence."""
+    restraint: float = 1.0
+    """Weighs the entropy, exploration and KL terms. Under constraints they shrink as the reward does."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,8 @@ def build_batch(groups: Sequence[Group], algorithm: AlgorithmConfig, objective: 
         divisors = {"batch": batch_spread, "group": credit.spread, "success": credit.success}
         return joined(credit) / (divisors[algorithm.scale] + _EPSILON)
 
-    examples = [Example(sampled, advantage(credit), episode) for episode, sampled, credit in credited]
+    restraint = 1 / (1 + sum(multipliers.values()))
+    examples = [Example(sampled, advantage(credit), episode, restraint) for episode, sampled, credit in credited]
     return Batch(examples, fmean(tied) if tied else 0.0)
 
 

@@ -29,6 +29,7 @@ class Slice:
     columns: Tensor
     sampled_logprobs: Tensor
     advantages: Tensor
+    restraints: Tensor
     shares: Tensor
     reference_logprobs: Tensor | None = None
 
@@ -41,8 +42,8 @@ class Chunk:
     slices: list[Slice]
 
 
-_Choice = tuple[int, float, float, float]
-"""A sampled token's column, log-probability, advantage and share of the loss."""
+_Choice = tuple[int, float, float, float, float]
+"""A sampled token's column, log-probability, advantage, restraint and share of the loss."""
 
 
 def lay_out(examples: Sequence[Example], model: PolicyModel, average: Literal["token", "sequence"]) -> list[Chunk]:
@@ -79,7 +80,7 @@ def _chunk(by_sequence: dict[Tokens, list[Example]], share: dict[int, float], de
                 allowed = sampled.allowed[index] if sampled.allowed else None
                 column = allowed.index(sampled.action[index]) if allowed else sampled.action[index]
                 chosen[allowed][spot].append(
-                    (column, sampled.logprobs[index], example.advantage, share[example.episode])
+                    (column, sampled.logprobs[index], example.advantage, example.restraint, share[example.episode])
                 )
     slices = []
     for allowed, by_spot in chosen.items():
@@ -87,8 +88,6 @@ def _chunk(by_sequence: dict[Tokens, list[Example]], share: dict[int, float], de
         for start in range(0, len(order), _ROWS_OF_LOGITS):
             own = order[start : start + _ROWS_OF_LOGITS]
             entries = [(row, *choice) for row, spot in enumerate(own) for choice in by_spot[spot]]
-            rows, columns, logprobs, advantages, shares = (
-                torch.tensor(values, device=device) for values in zip(*entries, strict=True)
-            )
-            slices.append(Slice(own, allowed, rows, columns, logprobs, advantages, shares))
+            tensors = (torch.tensor(values, device=device) for values in zip(*entries, strict=True))
+            slices.append(Slice(own, allowed, *tensors))
     return Chunk(list(by_sequence), spots, slices)

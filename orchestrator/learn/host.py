@@ -52,6 +52,13 @@ class ModelHost:
         before, self._tokens_before = self._tokens_before, self._model.path.tokens_computed
         return stats | {"tokens/computed": self._tokens_before - before}
 
+    def imitate(self, examples: Sequence[Example], lr: float) -> dict[str, float]:
+        return self._learner.imitate(examples, lr)
+
+    def start_afresh(self) -> None:
+        self._learner.start_afresh()
+        self._tokens_before = self._model.path.tokens_computed
+
     def state(self) -> dict[str, bytes]:
         return self._learner.state()
 

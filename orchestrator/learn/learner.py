@@ -34,31 +34,35 @@ class Learner:
             return {"logprob_gap": 0.0, "updates": 0}
         self._batches += 1
         recomputed_gap = self._recomputed_gap(examples) if self._batches % _RECOMPUTE_EVERY == 2 else 0.0
-        self._optimizer.param_groups[0]["lr"] = lr
-        epochs = []
-        for _ in range(self._config.epochs):
-            stats = self.accumulate_gradient(chunks)
-            norm = torch.nn.utils.clip_grad_norm_(self._model.trainable.values(), self._config.max_grad_norm)
-            if not norm.isfinite():
-                raise RunError("the gradient is not finite; lower algorithm.lr, or the largest reward weights")
-            self._optimizer.step()
-            self._model.path.forget()
-            epochs.append(stats | {"grad_norm": float(norm)})
+        epochs = [self.accumulate_gradient(chunks) | self._descend(lr) for _ in range(self._config.epochs)]
         means = {name: sum(stats[name] for stats in epochs) / len(epochs) for name in epochs[0]}
         return means | {"logprob_gap": max(epochs[0]["logprob_gap"], recomputed_gap), "updates": len(epochs)}
 
-    def accumulate_gradient(self, chunks: Sequence[Chunk]) -> dict[str, float]:
+    def imitate(self, examples: Sequence[Example], lr: float) -> dict[str, float]:
+        """One optimizer step on the log-likelihood of the examples' actions."""
+        chunks = lay_out(examples, self._model, self._config.average)
+        return self.accumulate_gradient(chunks, imitating=True) | self._descend(lr) if chunks else {}
+
+    @torch.no_grad()
+    def start_afresh(self) -> None:
+        """Forget the optimizer's moments, and take the present policy as the KL reference."""
+        self._optimizer.state.clear()
+        for name, reference in self._reference.items():
+            reference.copy_(self._model.trainable[name])
+
+    def accumulate_gradient(self, chunks: Sequence[Chunk], *, imitating: bool = False) -> dict[str, float]:
         """Leave the batch's gradient on the trainable weights."""
+        loss = self._imitation_loss if imitating else self._loss
         self._optimizer.zero_grad()
         totals: dict[str, float] = defaultdict(float)
         for chunk in chunks:
-            if self._reference and chunk.slices[0].reference_logprobs is None:
+            if self._reference and not imitating and chunk.slices[0].reference_logprobs is None:
                 self._score_under_reference(chunk)
             hidden = self._model.path.read(chunk.sequences, chunk.spots)
             # The loss goes back to these a slice at a time, so only one slice's logits exist at once.
             leaves = hidden.detach().requires_grad_()
             for part in chunk.slices:
-                self._loss(leaves, part, totals).backward()
+                loss(leaves, part, totals).backward()
             if hidden.requires_grad:  # not when only the output layer is trained
                 hidden.backward(leaves.grad)
         return dict(totals)
@@ -88,20 +92,35 @@ class Learner:
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": dict(moments)})
         self._model.path.forget()
 
+    def _descend(self, lr: float) -> dict[str, float]:
+        norm = torch.nn.utils.clip_grad_norm_(self._model.trainable.values(), self._config.max_grad_norm)
+        if not norm.isfinite():
+            raise RunError("the gradient is not finite; lower algorithm.lr, or the largest reward weights")
+        self._optimizer.param_groups[0]["lr"] = lr
+        self._optimizer.step()
+        self._model.path.forget()
+        return {"grad_norm": float(norm)}
+
+    def _imitation_loss(self, hidden: Tensor, part: Slice, totals: dict[str, float]) -> Tensor:
+        loss = -(self._distributions(hidden, part)[part.rows, part.columns] * part.shares).sum()
+        totals["loss"] += float(loss.detach())
+        return loss
+
     def _loss(self, hidden: Tensor, part: Slice, totals: dict[str, float]) -> Tensor:
         config = self._config
         distributions = self._distributions(hidden, part)
         logprobs = distributions[part.rows, part.columns]
         entropy = losses.entropy(distributions if config.entropy else distributions.detach())[part.rows]
-        loss = losses.clipped_loss(logprobs, part.sampled_logprobs, part.advantages, config.clip)
-        loss = loss - config.entropy * entropy
+        restraint = -config.entropy * entropy
         if part.allowed is not None:
-            loss = loss - config.explore * distributions.mean(dim=-1)[part.rows]
+            restraint = restraint - config.explore * distributions.mean(dim=-1)[part.rows]
         drift = logprobs.detach() - part.sampled_logprobs
         measured = {"entropy": entropy, "clipped_share": (drift.exp() - 1).abs() > config.clip}
         if part.reference_logprobs is not None:
             measured["kl"] = losses.kl_estimate(logprobs, part.sampled_logprobs, part.reference_logprobs)
-            loss = loss + config.kl * measured["kl"]
+            restraint = restraint + config.kl * measured["kl"]
+        loss = losses.clipped_loss(logprobs, part.sampled_logprobs, part.advantages, config.clip)
+        loss = loss + part.restraints * restraint
         for name, values in (measured | {"loss": loss}).items():
             totals[name] += float((values.detach() * part.shares).sum())
         totals["logprob_gap"] = max(totals["logprob_gap"], float(drift.abs().max()))

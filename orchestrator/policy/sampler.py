@@ -63,7 +63,7 @@ class Sampler:
     def sample(self, requests: Sequence[Request]) -> list[Reply | None]:
         """A reply for each request, or None where the prompt leaves no room for one."""
         rows = [self._start(request) for request in requests]
-        fitting = [row for row in rows if row is not None]
+        fitting = [row for row in rows if row is not None and row.request.shown is None]
         path, budget = self._model.path, self._model.config.token_budget
         # Rows that choose follow the same few branches, so they add next to nothing to a tree.
         growth = [0 if row.choices and path.shares_prefixes else row.limit for row in fitting]
@@ -85,7 +85,11 @@ class Sampler:
         if room < (choices.longest if choices else 1):
             return None
         limit = choices.longest if choices else min(room, model.config.max_new_tokens)
-        return _Row(request, prompt, choices, limit, random.Random(request.seed))
+        row = _Row(request, prompt, choices, limit, random.Random(request.seed))
+        if request.shown is not None:
+            for token in model.format.choice_ids(request.shown)[:limit]:
+                row.append(token, 0.0)
+        return row
 
     def _build_choices(self, choices: tuple[str, ...]) -> _Choices:
         texts = {self._model.format.choice_ids(choice): choice for choice in choices}

@@ -1,9 +1,10 @@
 """Who plays: the model, or a script."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
+from orchestrator.rollout.contract import ContractError
 from orchestrator.rollout.messages import Reply, Request, Sample
 from orchestrator.rollout.replica import Replica
 from orchestrator.seeding import derive_seed
@@ -36,6 +37,21 @@ class ModelAgent:
             temperature=self.temperature,
             for_learner=self.for_learner,
         )
+
+
+class ShownAgent(ModelAgent):
+    """The expert plays, and each turn gets the ids that the model would have had."""
+
+    async def act(self, replicas: list[Replica], sample: Sample) -> list[Reply | None]:
+        requests = {}
+        for index, replica in enumerate(replicas):
+            with replica.recording_failure():
+                action, choices = replica.env.expert(), replica.observation.choices
+                if not isinstance(action, str) or (choices and action not in choices):
+                    raise ContractError(f"the expert's action {action!r} is not text, or not one of the choices")
+                requests[index] = replace(self._request(replica), shown=action)
+        replies = dict(zip(requests, await sample(list(requests.values())), strict=True))
+        return [replies.get(index) for index in range(len(replicas))]
 
 
 class ScriptedAgent:

@@ -17,6 +17,8 @@ class Request:
     temperature: float = 1.0
     """0 takes the likeliest token."""
     for_learner: bool = False
+    shown: str | None = None
+    """Give this reply, with the ids that sampling it would have had. The model does not run."""
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.monitor = path / "monitor.jsonl"
         self.evals = path / "evals.jsonl"
+        self.warm_start = path / "warm_start.jsonl"
         self.episodes = path / "episodes"
         self.model = path / "model"
         self.summary = path / "summary.json"

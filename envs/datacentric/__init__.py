@@ -1,0 +1,5 @@
+"""`datacentric`: raise a frozen classifier's accuracy by repairing its training table."""
+
+from envs.datacentric.env import Datacentric
+
+__all__ = ["Datacentric"]

@@ -1,0 +1,64 @@
+"""Read numbers as people write them: 1,234.5 or 1.234,5, with a currency or a unit, or not at all."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable
+from decimal import Decimal
+from typing import Any
+
+_BLANKS = frozenset(("", "na", "n/a", "#n/a", "nan", "null"))
+_GROUPS = {".": ", \u00a0\u202f'", ",": ". \u00a0\u202f'"}
+_NUMBERS = {
+    mark: rf"[-+]?(?:(?:[1-9]\d{{0,2}}(?:[{groups}]\d{{3}})+|\d+)(?:\{mark}\d*)?|\{mark}\d+)(?:[eE][-+]?\d+)?"
+    for mark, groups in _GROUPS.items()
+}
+_PLAIN = {mark: re.compile(number, re.ASCII) for mark, number in _NUMBERS.items()}
+_DRESSED = {
+    mark: re.compile(rf"(-?)[$€£¥]?\s?({number})\s?(?:[%$€£¥]|[A-Za-z]{{1,3}})?", re.ASCII)
+    for mark, number in _NUMBERS.items()
+}
+_LARGEST = 1e30  # the forest works in single precision
+
+
+def text_of(cell: Any) -> str:
+    """Empty for a gap."""
+    text = "" if cell is None else str(cell).strip().replace("\u2212", "-")
+    return "" if text.lower() in _BLANKS else text
+
+
+def decimal_mark(texts: Iterable[str], separator: str | None) -> str:
+    """Decided for the whole file, by the cells that can be read in one way only."""
+    votes: Counter[str] = Counter()
+    ambiguous = None
+    for text in texts:
+        if "," in text or "." in text:
+            marks = [mark for mark, pattern in _DRESSED.items() if pattern.fullmatch(text)]
+            votes.update(marks if len(marks) == 1 else ())
+            ambiguous = text if len(marks) == 2 and ambiguous is None else ambiguous
+    if votes or ambiguous is None or separator in (",", None) or (separator != ";" and "," not in ambiguous):
+        return "," if votes[","] > votes["."] else "."
+    raise ValueError(
+        f"{ambiguous!r} could have a decimal mark or a thousands separator, and no other cell shows which; "
+        "save the numbers without thousands separators, with commas between columns"
+    )
+
+
+def number_in(text: str, mark: str) -> tuple[float, bool]:
+    """The number or NaN, and whether the text is that number and no more."""
+    plain = bool(_PLAIN[mark].fullmatch(text))
+    if not plain:
+        if not (dressed := _DRESSED[mark].fullmatch(text)):
+            return math.nan, False
+        text = dressed[2] if dressed[2][0] in "+-" else dressed[1] + dressed[2]
+    number = float(text.translate({ord(group): None for group in _GROUPS[mark]}).replace(mark, "."))
+    return (number, plain) if abs(number) < _LARGEST else (math.nan, False)
+
+
+def written(number: float, like: Any, mark: str) -> Any:
+    """A number for a column that has cells such as `like`."""
+    if math.isnan(number):
+        return "" if isinstance(like, str) else None
+    if isinstance(like, str):
+        return f"{number:.12g}".replace(".", mark)
+    return Decimal(number).quantize(like) if isinstance(like, Decimal) else type(like)(number)

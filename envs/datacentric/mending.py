@@ -1,0 +1,123 @@
+"""Carry a policy's repairs over to a user's whole table, and measure what they gain.
+
+The policy works on half of the rows. A quarter decides which of its repairs to keep, and the last quarter, which no
+decision saw, measures the gain.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from envs.datacentric.classifier import fit_forest
+from envs.datacentric.commands import LONGEST_INPUT, parse
+from envs.datacentric.problems import problem_as_it_is
+from envs.datacentric.repairs import Repair
+from envs.datacentric.session import Session
+from envs.datacentric.table import ORIGINAL, Mask, Table
+from envs.datacentric.user_table import UserTable
+from envs.datacentric.versions import Setting, Version, version_of
+
+# These lose nothing, so they need only do no clear harm. The others must clearly help.
+_LOSSLESS = ("fix types", "fill mean", "fill median", "fix order")
+_RESAMPLES = 2000
+
+
+@dataclass(frozen=True)
+class Mended:
+    content: bytes
+    report: dict[str, Any]
+
+
+def mend(own: UserTable, actions: Sequence[str]) -> Mended:
+    setting = problem_as_it_is(own.table).setting
+    session = Session(setting)
+    for action in actions:
+        session.run(parse(action[:LONGEST_INPUT]))
+    start = version_of(setting, ())
+    final, discarded = _worth_keeping(setting, session.version.repairs)
+    table, changes = own.table, []
+    for repair in final.repairs:
+        before, table = table, repair(table, setting.seed)
+        changes.append({"repair": str(repair), **_differences(own, before, table)})
+    low, high = _interval(final.test_hits, start.test_hits)
+    tolerant = fit_forest(setting.table, accept_gaps=True)
+    report = {
+        "before": float(start.test_hits.mean()),
+        "after": float(final.test_hits.mean()),
+        "gain": float(final.test_hits.mean() - start.test_hits.mean()),
+        "gain_ci": [low, high],
+        "helped": low > 0,
+        "test_rows": len(start.test_hits),
+        "unrepaired_with_gaps_allowed": float((tolerant.predict(setting.test.values) == setting.test.labels).mean()),
+        "changes": changes,
+        "discarded": [str(repair) for repair in discarded],
+        "ignored_columns": own.ignored,
+        "rows_without_target": len(own.sheet.rows) - len(own.table),
+    }
+    return Mended(own.sheet.to_bytes(_rows(own, table)), report)
+
+
+def _worth_keeping(setting: Setting, repairs: Sequence[Repair]) -> tuple[Version, list[Repair]]:
+    version, discarded = version_of(setting, ()), []
+    for repair in repairs:
+        candidate = version_of(setting, (*version.repairs, repair))
+        differences = candidate.validation_hits.astype(float) - version.validation_hits
+        gain, error = differences.mean(), differences.std() / np.sqrt(len(differences))
+        if candidate.kept > 0.5 and (gain >= -2 * error if repair.verb in _LOSSLESS else gain > 2 * error):
+            version = candidate
+        else:
+            discarded.append(repair)
+    return version, discarded
+
+
+def _interval(after: Mask, before: Mask) -> tuple[float, float]:
+    """A 95% bootstrap interval, resampling the test rows in pairs."""
+    shares = np.bincount(after.astype(int) - before + 1, minlength=3) / len(after)
+    worse, _, better = np.random.default_rng(0).multinomial(len(after), shares, _RESAMPLES).T
+    low, high = np.quantile((better - worse) / len(after), [0.025, 0.975])
+    return float(low), float(high)
+
+
+def _changed(table: Table, reference: Table) -> Mask:
+    """The cells that differ from those of their source rows in `reference`, which must have them."""
+    originals = np.flatnonzero(reference.made == ORIGINAL)
+    old = reference.take(originals[reference.source[originals].searchsorted(table.source)])
+    same = (table.values == old.values) | (np.isnan(table.values) & np.isnan(old.values))
+    return np.asarray(~same | (table.mistyped != old.mistyped))
+
+
+def _differences(own: UserTable, before: Table, after: Table) -> dict[str, Any]:
+    """Rows are named by their lines in the input, and an added row by the line that it was made from."""
+    lines, kept = own.sheet.lines, after.take(after.made == ORIGINAL)
+    cells = [
+        {
+            "line": lines[kept.source[row]],
+            "column": own.sheet.header[own.columns[place].index],
+            "was": _shown(own.sheet.rows[kept.source[row]][own.columns[place].index]),
+            "now": _shown(own.cell(own.columns[place], kept.values[row, place])),
+        }
+        for row, place in np.argwhere(_changed(kept, before))
+    ]
+    removed = np.setdiff1d(before.source[before.made == ORIGINAL], kept.source)
+    return {
+        "cells": cells,
+        "removed": [lines[source] for source in removed],
+        "added": [lines[source] for source in after.source[len(before) :]],
+    }
+
+
+def _shown(cell: Any) -> str:
+    return "" if cell is None else str(cell)
+
+
+def _rows(own: UserTable, table: Table) -> list[list[Any]]:
+    """Cells that no repair touched stay as they were, as do rows without a target. Added rows come last."""
+    rows = [list(own.sheet.rows[source]) for source in table.source]
+    for row, place in np.argwhere(_changed(table, own.table)):
+        rows[row][own.columns[place].index] = own.cell(own.columns[place], table.values[row, place])
+    unlabelled = np.setdiff1d(np.arange(len(own.sheet.rows)), own.table.source)
+    rows += [own.sheet.rows[source] for source in unlabelled]
+    places = np.concatenate([np.where(table.made == ORIGINAL, table.source, len(own.sheet.rows)), unlabelled])
+    return [rows[row] for row in np.argsort(places, kind="stable")]

@@ -1,0 +1,109 @@
+"""What a recommendation does to a table, the sound ones and the harmful ones."""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.random import Generator
+
+from envs.datacentric.diagnosis import broken_rules, gap_cells, outlier_cells, outvoted, repeated_rows
+from envs.datacentric.table import COPY, SYNTHETIC, Floats, Table
+
+_CAP_OVER_SMALLEST = 1.25
+_SHARE_LEFT_BY_A_CUT = 0.15
+
+
+@dataclass(frozen=True)
+class Repair:
+    verb: str
+    label: int | None = None
+    """The class that it acts on."""
+    noise: float | None = None
+    """For `augment`, in standard deviations."""
+
+    def __str__(self) -> str:
+        label = "" if self.label is None else f" class {self.label}"
+        return self.verb + label + ("" if self.noise is None else f" noise {self.noise:g}")
+
+    def __call__(self, table: Table, seed: int) -> Table:
+        return _VERBS[self.verb](table, self, np.random.default_rng([seed, zlib.crc32(str(self).encode())]))
+
+
+def _fill(table: Table, centres: Floats) -> Table:
+    """Categories take their commonest value."""
+    centres = centres.copy()
+    for column in np.flatnonzero(table.schema.categorical):
+        codes = table.values[:, column]
+        centres[column] = np.bincount(codes[~np.isnan(codes)].astype(np.int64), minlength=1).argmax()
+    return table.with_values(np.where(gap_cells(table), centres, table.values))
+
+
+def _means(table: Table) -> Floats:
+    counts = np.maximum((~np.isnan(table.readable)).sum(axis=0), 1)
+    return np.asarray(np.nansum(table.readable, axis=0) / counts)
+
+
+def _mend_rules(table: Table) -> Table:
+    values = table.values.copy()
+    for (low, high), broken in zip(table.schema.rules, broken_rules(table).T, strict=True):
+        values[broken, low], values[broken, high] = values[broken, high], values[broken, low]
+    return table.with_values(values)
+
+
+def _swap_columns(table: Table) -> Table:
+    values, numeric = table.values.copy(), table.schema.numeric
+    values[:, numeric] = values[:, numeric[::-1]]
+    return table.with_values(values)
+
+
+def _undersample(table: Table, repair: Repair, rng: Generator) -> Table:
+    """On the largest class of an uneven table, this levels all large classes. On any other it guts that class."""
+    sizes = table.class_sizes
+    distinct = np.bincount(table.labels[table.made != COPY], minlength=len(sizes))
+    if levels(table, repair):
+        caps = np.minimum(sizes, np.ceil(_CAP_OVER_SMALLEST * distinct[distinct > 0].min()))
+        caps = np.where(distinct <= caps, sizes, caps)
+    else:
+        caps = np.where(np.arange(len(sizes)) == repair.label, np.ceil(_SHARE_LEFT_BY_A_CUT * sizes), sizes)
+    kept = [rng.permutation(np.flatnonzero(table.labels == label))[: int(cap)] for label, cap in enumerate(caps)]
+    return table.take(np.sort(np.concatenate(kept)))
+
+
+def levels(table: Table, repair: Repair) -> bool:
+    """Whether the repair is an undersampling that evens the classes out."""
+    sizes = np.bincount(table.labels[table.made != COPY], minlength=table.schema.classes)
+    if repair.verb != "undersample" or not sizes.any():
+        return False
+    return bool(sizes[repair.label] == sizes.max() > 2 * sizes[sizes > 0].min())
+
+
+def _more_of_a_class(table: Table, repair: Repair, rng: Generator) -> Table:
+    """As many rows as bring it level with the largest class, and at least half as many again."""
+    own = np.flatnonzero(table.labels == repair.label)
+    count = max(int(table.class_sizes.max()) - len(own), len(own) // 2) if len(own) else 0
+    return table.take(rng.choice(own, count))
+
+
+def _augment(table: Table, repair: Repair, rng: Generator) -> Table:
+    more = _more_of_a_class(table, repair, rng)
+    scales = np.where(table.schema.categorical, 0, table.spreads) * (repair.noise or 0)
+    return table.joined(more.with_values(more.values + scales * rng.standard_normal(more.values.shape)), SYNTHETIC)
+
+
+_VERBS: dict[str, Callable[[Table, Repair, Generator], Table]] = {
+    "fill mean": lambda table, *_: _fill(table, _means(table)),
+    "fill median": lambda table, *_: _fill(table, table.medians),
+    "fix types": lambda table, *_: replace(table, mistyped=np.zeros_like(table.mistyped)),
+    "drop duplicates": lambda table, *_: table.take(~repeated_rows(table)),
+    "fix order": lambda table, *_: _mend_rules(table),
+    "reset outliers": lambda table, *_: table.with_values(np.where(outlier_cells(table), table.medians, table.values)),
+    "filter labels": lambda table, *_: table.take(~outvoted(table, np.arange(len(table)))),
+    "undersample": _undersample,
+    "oversample": lambda table, repair, rng: table.joined(_more_of_a_class(table, repair, rng), COPY),
+    "augment": _augment,
+    "drop rows": lambda table, *_: table.take(table.complete),
+    "swap columns": lambda table, *_: _swap_columns(table),
+    "shrink values": lambda table, *_: table.with_values(table.values / np.where(table.schema.categorical, 1, 10)),
+}
+VERBS = tuple(_VERBS)

@@ -1,0 +1,20 @@
+# A short warm start, then GRPO, on the first two stages of table repair.
+steps: 80
+env: {name: datacentric}
+policy:
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  history: last
+  lora: {rank: 16, alpha: 32, targets: [q_proj, v_proj, o_proj, down_proj], top_layers: 20}
+warm_start: {episodes: 24, batch: 2}
+algorithm:
+  groups: 2
+  group_size: 6
+  credit: turn
+  gamma: 0
+  optimizer: muon
+  lr: 3e-3
+  schedule: linear
+  warmup: 2
+  explore: 0.01
+curriculum: {stages: [tutorial, easy], promote_at: 0.3, window: 4, replay: 0.2}
+eval: {every: 0, episodes: 4, stages: [tutorial, easy]}

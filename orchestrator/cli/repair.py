@@ -1,0 +1,77 @@
+"""The `repair` command: let a policy repair the user's table."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from envs.datacentric.mending import mend
+from envs.datacentric.sheets import is_parquet
+from envs.datacentric.user_table import load_user_table
+from orchestrator.cli.terminal import as_text
+from orchestrator.config.reading import BUNDLED
+from orchestrator.config.resolving import load_recipe
+from orchestrator.errors import RunError, UsageError
+from orchestrator.policies import open_policy
+from orchestrator.runs.files import write_file
+from orchestrator.tasks.source import make_task
+
+_EXAMPLES = 3
+_SETTINGS = ("cluster.env_workers=0", "cluster.step_timeout_s=3600")
+
+
+def repair_table(table: Path, target: str, out: Path, policy: str, rules: Sequence[str]) -> dict[str, Any]:
+    table, out = table.expanduser().resolve(), out.expanduser().resolve()
+    try:
+        if is_parquet(out) != is_parquet(table):
+            raise UsageError(f"--out {out}: the result has the input's format; end its name in {table.suffix}")
+        if out.exists() and table.exists() and out.samefile(table):
+            raise UsageError(f"--out {out} is the input, which is never changed; give another name")
+        if out.is_dir() or not out.parent.is_dir():
+            raise UsageError(f"--out {out}: give the name of a file in a folder that exists")
+        own = load_user_table(str(table), target, rules)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    options = {"table": str(table), "target": target, "rules": list(rules), "inject": False}
+    recipe = load_recipe(BUNDLED / "datacentric.yaml", _SETTINGS, needs_model=policy == "model")
+    recipe = recipe.model_copy(update={"env": recipe.env.model_copy(update={"options": options})})
+    with open_policy(recipe, policy) as (workers, agent):
+        [[episode]] = workers.play([make_task(0, "hard", "eval", 0)], 1, agent)
+    if episode.error:
+        raise RunError(f"the policy's episode failed:\n{episode.error}")
+    mended = mend(own, [turn.action for turn in episode.turns])
+    write_file(out, mended.content)
+    return mended.report | {"verdict": _verdict(mended.report), "out": str(out)}
+
+
+def show_repair(report: dict[str, Any]) -> None:
+    lines = []
+    for change in report["changes"]:
+        counts = {"cells changed": change["cells"], "rows removed": change["removed"], "rows added": change["added"]}
+        done = ", ".join(f"{len(items)} {what}" for what, items in counts.items() if items)
+        lines.append(f"{change['repair']}: {done or 'no change'}")
+        lines += [
+            f"  line {cell['line']}, {cell['column']}: {json.dumps(cell['was'])} to {json.dumps(cell['now'])}"
+            for cell in change["cells"][:_EXAMPLES]
+        ]
+    lines += [f"{repair}: left out, as the validation rows did not bear it out" for repair in report["discarded"]]
+    if report["ignored_columns"]:
+        lines.append(f"Carried along unread: {', '.join(report['ignored_columns'])}")
+    lines += [
+        f"Accuracy on {report['test_rows']} held-out rows: {report['before']:.3f} before, {report['after']:.3f} after "
+        f"(gain {report['gain']:+.3f}, 95% interval {report['gain_ci'][0]:+.3f} to {report['gain_ci'][1]:+.3f}).",
+        f"A forest that accepts gaps gets {report['unrepaired_with_gaps_allowed']:.3f} without any repair.",
+        report["verdict"],
+        f"Wrote {report['out']}. With --json, every changed cell and row is listed.",
+    ]
+    print(as_text("\n".join(lines)))
+
+
+def _verdict(report: dict[str, Any]) -> str:
+    if report["helped"]:
+        return "The repairs help."
+    if not report["changes"]:
+        return "Nothing helps: no repair was kept, and the rows are written as they were."
+    if report["gain_ci"][1] < 0:
+        return "Nothing helps: the repairs lower the accuracy. Keep the original table."
+    return "Nothing helps measurably: the gain's interval includes 0."
