@@ -70,14 +70,13 @@ def _encode(sheet: Sheet, target: str, rules: tuple[str, ...]) -> UserTable:
     meanings = [_meanings(column, mark) for column in texts]
     labels = _codes(meanings[aim])
     _check_target(target, labels)
-    found = [_column(index, cells[index], texts[index], meanings[index], mark) for index in range(len(cells))]
-    columns = [column for column in found if column is not None and column.index != aim]
-    if not columns:
-        raise ValueError("no other column holds numbers or categories to learn from")
-    used = [column.index for column in columns]
     identity = np.array(_codes(list(zip(*meanings, strict=True))))
     if (distinct := identity.max() + 1) < FEWEST_ROWS:
         raise ValueError(f"it has {distinct} different rows with a target, and at least {FEWEST_ROWS} are needed")
+    found = (_column(i, cells[i], texts[i], meanings[i], mark) for i in range(len(cells)) if i != aim)
+    if not (columns := [column for column in found if column and not _numbers_the_rows(column.values, distinct)]):
+        raise ValueError("no other column holds numbers or categories to learn from")
+    used = [column.index for column in columns]
     schema = Schema(
         columns=tuple(sheet.header[index] for index in used),
         classes=max(labels) + 1,
@@ -123,8 +122,6 @@ def _column(index: int, cells: list[Any], texts: list[str], meanings: list[float
     # Dressed-up numbers alone, such as "1st" and "2nd", may as well be categories.
     many = len(read) > _MOST_CATEGORIES
     if legible.sum() >= _NUMERIC_SHARE * filled.sum() and (plain.any() or many):
-        if len(numbers) > 1 and (np.diff(numbers) == 1).all():  # row numbers
-            return None
         # A currency or unit on most cells is the column's format, not a fault.
         sound = plain if 2 * plain.sum() > legible.sum() else legible
         return Column(index, numbers, filled & ~sound, [cells[int(legible.argmax())]], categorical=False)
@@ -134,6 +131,11 @@ def _column(index: int, cells: list[Any], texts: list[str], meanings: list[float
     order = {meaning: code for code, meaning in enumerate(dict.fromkeys(m for m in meanings if m != ""))}
     codes = np.array([order.get(meaning, np.nan) for meaning in meanings], dtype=np.float64)
     return Column(index, codes, np.zeros_like(filled), [spellings[meaning] for meaning in order], categorical=True)
+
+
+def _numbers_the_rows(values: Floats, rows: int) -> bool:
+    """A whole number of its own for each row, with few left out between them."""
+    return bool(len(np.unique(values)) == rows and not (values % 1).any() and np.ptp(values) < 2 * rows)
 
 
 def _rule(rule: str, sheet: Sheet, columns: list[Column]) -> tuple[int, int]:

@@ -1,0 +1,83 @@
+"""Policies without a model on `datacentric`: submitting at once, random, the best blind sequence, and the expert."""
+
+import argparse
+import random
+from collections.abc import Callable, Sequence
+from statistics import fmean
+
+from envs import Observation, Task
+from envs.datacentric import Datacentric
+from orchestrator.evaluation import score_interval
+from orchestrator.tasks.source import make_task
+from rewards import compose
+
+Policy = Callable[[Datacentric, Observation, int], str]
+Commands = tuple[str, ...]
+
+# Only a query and its applies change the table, so blind sequences are built from these.
+_BLOCKS: tuple[Commands, ...] = (
+    *((f"query_{who}", f"apply {number}") for who in ("cleaner", "balancer") for number in (1, 2, 3, 4)),
+    *((f"query_{who}", "apply 1", "apply 2") for who in ("cleaner", "augmenter")),
+    ("query_cleaner", "apply 1", "apply 2", "apply 3"),
+    *((f"query_augmenter{label}", "apply 1") for label in ("", " 0", " 1")),
+)
+
+
+def play(env: Datacentric, task: Task, policy: Policy) -> tuple[float, float]:
+    """The score and the return."""
+    observation, turn, earned = env.reset(task), 0, 0.0
+    while True:
+        step = env.step(policy(env, observation, turn))
+        turn, earned = turn + 1, earned + compose(step.terms, env.weights)
+        if step.observation is None:
+            return step.score or 0.0, earned
+        observation = step.observation
+
+
+def blind(commands: Commands) -> Policy:
+    return lambda _env, _observation, turn: commands[turn] if turn < len(commands) else "submit"
+
+
+def best_blind(tasks: Sequence[Task], depth: int, width: int = 2) -> Commands:
+    """A beam search. It ranks by hits and then by return, which sees progress that is not yet a hit."""
+    env = Datacentric()
+    beam: list[Commands] = [()]
+    found: dict[Commands, tuple[float, ...]] = {}
+    for _ in range(depth):
+        candidates = [start + block for start in beam for block in _BLOCKS]
+        results = [[play(env, task, blind(commands)) for commands in candidates] for task in tasks]
+        for commands, own in zip(candidates, zip(*results, strict=True), strict=True):
+            found[commands] = tuple(map(fmean, zip(*own, strict=True)))
+        beam = sorted(candidates, key=found.__getitem__, reverse=True)[:width]
+    return max(found, key=found.__getitem__)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--stages", nargs="+", default=Datacentric.stages)
+    parser.add_argument("--tasks", type=int, nargs="+", default=[100, 1000], help="report on this many first tasks")
+    parser.add_argument("--search-tasks", type=int, default=40)
+    parser.add_argument("--depth", type=int, default=3)
+    args = parser.parse_args()
+    env, rng = Datacentric(), random.Random(0)
+    for stage in args.stages:
+        commands = best_blind([make_task(0, stage, "train", n) for n in range(args.search_tasks)], args.depth)
+        print(f"{stage}: the best blind sequence is {', '.join(commands)}, submit", flush=True)
+        policies: dict[str, Policy] = {
+            "submit": blind(()),
+            "random": lambda _env, observation, _turn: rng.choice(observation.choices or ()),
+            "best blind": blind(commands),
+            "expert": lambda env, _observation, _turn: env.expert(),
+        }
+        tasks = [make_task(0, stage, "eval", index) for index in range(max(args.tasks))]
+        results = [[play(env, task, policy) for policy in policies.values()] for task in tasks]
+        for count in args.tasks:
+            for name, own in zip(policies, zip(*results[:count], strict=True), strict=True):
+                scores, returns = zip(*own, strict=True)
+                low, high = score_interval([scores])
+                figures = f"hits {fmean(scores):.3f} ({low:.2f} to {high:.2f}), return {fmean(returns):.2f}"
+                print(f"{stage}, {count} tasks, {name}: {figures}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
