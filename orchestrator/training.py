@@ -93,6 +93,13 @@ def _warn_of_surprises(recipe: Recipe) -> None:
         )
 
 
+def _announce_round(record: dict[str, Any]) -> None:
+    figures = {key.removeprefix("adversary/"): value for key, value in record.items() if key.startswith("adversary/")}
+    if number := figures.pop("round", None):
+        headline = ", ".join(f"{name} {value:.2g}" for name, value in figures.items() if "/" not in name)
+        logger.info("The adversary's round %d is over. %s", number, headline)
+
+
 class _Run:
     def __init__(self, recipe: Recipe, trainer: Trainer, folder: RunFolder, wandb: WandbSink) -> None:
         self._recipe, self._trainer, self._folder, self._wandb = recipe, trainer, folder, wandb
@@ -115,6 +122,7 @@ class _Run:
             rows = (episode_record(step, i, ep, recipe.reward) for i, group in enumerate(result.groups) for ep in group)
             files.append_rows(folder.monitor, rows)
             on_step(record)
+            _announce_round(record)
             if self._due(recipe.eval.every):
                 record |= self._evaluate(warm=warm)
             files.append_rows(folder.metrics, [record])

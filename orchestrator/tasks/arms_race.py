@@ -38,7 +38,8 @@ class ArmsRace:
         if (step - self._calm_steps) * config.rounds < (self._rounds_done + 1) * (self._steps - self._calm_steps):
             return {}
         self._rounds_done += 1
-        figures = _as_json(dict(self._adversary.end_round(write if config.writes else None)), "end_round")
+        reported = self._adversary.end_round(write if config.writes else None)
+        figures = _as_json({name: float(value) for name, value in reported.items()}, "end_round")
         return {f"adversary/{name}": value for name, value in (figures | {"round": self._rounds_done}).items()}
 
     def state(self) -> dict[str, Any]:
