@@ -3,7 +3,10 @@
 import csv
 import re
 import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -36,10 +39,25 @@ def load_rows(location: Location, column: str) -> list[Row]:
         if column_key(column) not in map(column_key, dataset.column_names):
             raise ValueError(f"{location.path} has no column {column!r}; it has {', '.join(dataset.column_names)}")
         keys = {name: column_key(name) for name in dataset.column_names}
-        rows = [{keys[name]: cell for name, cell in row.items()} | row for row in dataset.to_list()]
+        rows = [{keys[name]: _plain(cell) for name, cell in row.items()} for row in dataset.to_list()]
+    rows = [row | {name: row[key] for name, key in keys.items()} for row in rows]
     if not (rows := [row for row in rows if _filled(row[column_key(column)])]):
         raise ValueError(f"{location.path} has no row with anything in {column!r}")
     return rows
+
+
+def _plain(cell: Any) -> Any:
+    """The JSON reader turns text that looks like a date into one."""
+    return cell.isoformat(" ").removesuffix(" 00:00:00") if isinstance(cell, datetime) else cell
+
+
+def _type_of(cells: Sequence[str]) -> str:
+    """Numbers only where they would be written back the same, so that 007 stays 007."""
+    for name, kind in (("int64", int), ("float64", float)):
+        with suppress(ValueError):
+            if all(str(kind(cell)) in (cell, f"{cell}.0") and abs(kind(cell)) < 1e15 for cell in cells):
+                return name
+    return "string"
 
 
 def _filled(cell: Any) -> bool:
@@ -70,8 +88,12 @@ def _open(location: Location, column: str, scratch: Path) -> Any:
     try:
         if kind is None:
             return datasets.load_dataset(location.path, location.config, split=location.split)
-        # "None" and "NA" are text. One chunk, so that a column has one type.
-        options = {"keep_default_na": False, "chunksize": MAX_ROWS + 1} if kind == "csv" else {}
+        options = {}
+        if kind == "csv":
+            types = [datasets.Value(_type_of([row[i] for row in table.rows])) for i in range(len(table.header))]
+            features = datasets.Features(zip(table.header, types, strict=True))
+            # "None" and "NA" are text.
+            options = {"features": features, "keep_default_na": False, "names": table.header, "header": 0}
         load = getattr(datasets.Dataset, f"from_{kind}")
         return load(str(plain), cache_dir=str(scratch), keep_in_memory=True, **options)
     except Exception as error:

@@ -1,5 +1,6 @@
 """Read a CSV file as people and spreadsheets save it: any usual separator, a title above the header, empty rows."""
 
+import codecs
 import csv
 import io
 import re
@@ -21,6 +22,8 @@ class Delimited:
     lines: list[int]
     """The line on which each row ends, from 1."""
     separator: str
+    encoding: str
+    """With a byte order mark where the file had one, since Excel goes by it."""
 
 
 def column_key(name: str) -> str:
@@ -34,7 +37,7 @@ def read_delimited(path: Path, column: str, check_size: Callable[[int, int], Non
     `check_size` is given the rows so far and the columns, and may raise.
     """
     try:
-        text = path.read_bytes().decode("utf-8-sig")
+        text = (content := path.read_bytes()).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text (byte {error.start}); save it as CSV UTF-8") from None
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
@@ -59,7 +62,8 @@ def read_delimited(path: Path, column: str, check_size: Callable[[int, int], Non
     keys = [column_key(name) for name in names]
     if twice := next((name for name, key in zip(names, keys, strict=True) if keys.count(key) > 1), None):
         raise ValueError(f"{path}: two columns are called {twice!r}; rename one")
-    return Delimited(names, [[row[index] for index in used] for row in rows], lines, separator)
+    encoding = "utf-8-sig" if content.startswith(codecs.BOM_UTF8) else "utf-8"
+    return Delimited(names, [[row[index] for index in used] for row in rows], lines, separator, encoding)
 
 
 def _find_header(path: Path, text: str, column: str) -> tuple[str, int, list[str]]:

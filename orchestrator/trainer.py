@@ -12,6 +12,7 @@ from orchestrator.evaluation import evaluate_agent, evaluation_agent
 from orchestrator.learn.advantages import build_batch
 from orchestrator.learn.objective import Objective
 from orchestrator.learn.schedule import learning_rate
+from orchestrator.monitor.monitor import Monitor
 from orchestrator.monitor.records import rollout_record
 from orchestrator.rollout.agents import ModelAgent
 from orchestrator.rollout.env_factory import make_env
@@ -25,6 +26,7 @@ from orchestrator.tasks.curriculum import Curriculum
 from orchestrator.warm_start import warm_start
 
 _WRITING_TEMPERATURE = 0.8
+_Stateful = Curriculum | Objective | Monitor | ArmsRace
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,10 @@ class Trainer:
         self.steps_done = 0
         self._curriculum = Curriculum(recipe.curriculum, recipe.seed)
         self._objective = Objective(recipe.reward)
-        self._race = _start_race(recipe) if recipe.adversary.rounds else None
+        self._monitor = Monitor(recipe)
+        with closing(make_env(recipe.env)) as env:
+            self._costs, self.scored = tuple(env.costs), env.scored
+            self._race = ArmsRace(env.adversary(), recipe.adversary, recipe.steps) if recipe.adversary.rounds else None
         self._failures = FailureWatch(recipe.env.max_failure_share)
         policy = recipe.policy
         self._agent = ModelAgent(
@@ -73,14 +78,14 @@ class Trainer:
             "seconds/rollout": played - started,
             "seconds/update": finished - played,
             "stage": stage,
-            **rollout_record(groups, recipe.reward),
+            **rollout_record(groups, recipe.reward, self._costs),
             "tied_groups": batch.tied_share,
             "lr": lr,
             **learned,
             **applied,
             **raced,
         }
-        return StepResult(record, groups)
+        return StepResult(record | self._monitor.observe(record, groups), groups)
 
     def warm_start(self) -> Iterator[dict[str, Any]]:
         return warm_start(self._recipe, self._crew)
@@ -98,10 +103,11 @@ class Trainer:
             self._stateful()[name].restore(state)
         self.steps_done = checkpoint.step
 
-    def _stateful(self) -> dict[str, Curriculum | Objective | ArmsRace]:
-        parts: dict[str, Curriculum | Objective | ArmsRace] = {
+    def _stateful(self) -> dict[str, _Stateful]:
+        parts: dict[str, _Stateful] = {
             "curriculum": self._curriculum,
             "objective": self._objective,
+            "monitor": self._monitor,
         }
         return parts | {"arms_race": self._race} if self._race else parts
 
@@ -112,8 +118,3 @@ class Trainer:
             for i, text in enumerate(prompts)
         ]
         return [reply.text if reply else "" for reply in self._crew.model.write(requests)]
-
-
-def _start_race(recipe: Recipe) -> ArmsRace:
-    with closing(make_env(recipe.env)) as env:
-        return ArmsRace(env.adversary(), recipe.adversary, recipe.steps)

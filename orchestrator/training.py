@@ -11,18 +11,22 @@ from typing import Any
 
 from orchestrator.cluster import open_crew
 from orchestrator.cluster.startup import in_job_copy
+from orchestrator.config.reading import flatten
 from orchestrator.config.schema import Recipe
 from orchestrator.config.secrets import public_settings
-from orchestrator.errors import UsageError
-from orchestrator.monitor.records import episode_record, evaluation_record
+from orchestrator.errors import RunError, UsageError
+from orchestrator.monitor.records import episode_record, evaluation_record, sample_rows
 from orchestrator.monitor.wandb_sink import WandbSink
-from orchestrator.rollout.env_factory import make_env
+from orchestrator.report import write_report
+from orchestrator.rollout.episode import Group
 from orchestrator.runs import files
 from orchestrator.runs.folder import FORMAT, RunFolder, claim_folder
 from orchestrator.trainer import Trainer
 
 _LIBRARIES = ("drillyard", "peft", "ray", "torch", "transformers")
 _WARM_START_REPORTS = 20
+_EPISODES_TO_WANDB = 16
+_NO_JUDGE = "The environment has no judge, so there is no score: this run cannot check for reward hacking."
 
 logger = logging.getLogger(__name__)
 
@@ -44,12 +48,12 @@ def train(recipe: Recipe, out: Path, *, resume: bool = False, on_step: OnStep = 
                 f"{folder.path} has no checkpoint to extend; train a new run with policy.model={folder.model}"
             )
         _warn_of_surprises(recipe)
-        notes = _notes(recipe)
-        for note in notes:
-            logger.warning("%s", note)
         logger.info("Loading %s.", recipe.policy.model)
         with open_crew(recipe) as crew:
             trainer = Trainer(recipe, crew)
+            notes = [] if trainer.scored else [_NO_JUDGE]
+            for note in notes:
+                logger.warning("%s", note)
             learner = crew.model.describe()
             logger.info("Training %(trainable_weights)d weights on %(device)s, by the %(path)s path.", learner)
             if checkpoint:
@@ -70,15 +74,8 @@ def train(recipe: Recipe, out: Path, *, resume: bool = False, on_step: OnStep = 
                     "notes": notes,
                 }
                 folder.write_summary(summary)
+        write_report([folder.path], folder.report)
         return summary
-
-
-def _notes(recipe: Recipe) -> list[str]:
-    """What a reader of the results must know."""
-    with closing(make_env(recipe.env)) as env:
-        if env.scored:
-            return []
-    return ["The environment has no judge, so there is no score: this run cannot check for reward hacking."]
 
 
 def _warn_of_surprises(recipe: Recipe) -> None:
@@ -86,6 +83,8 @@ def _warn_of_surprises(recipe: Recipe) -> None:
         logger.warning("reward.normalize=%s erases magnitude, and can flip a return's sign.", recipe.reward.normalize)
     if public_settings(recipe)["env"]["options"] != recipe.env.options:
         logger.warning("env.options holds a secret: config.yaml names an environment variable in its place.")
+    if recipe.adversary.rounds > math.ceil(recipe.steps * (1 - recipe.adversary.after)):
+        logger.warning("There are more adversary.rounds than steps for them, so some rounds will not be played.")
     if recipe.policy.lora and in_job_copy(recipe.policy.model):
         logger.warning(
             "policy.model is in Ray's temporary copy of the working directory. To load the adapter once that is gone, "
@@ -93,7 +92,9 @@ def _warn_of_surprises(recipe: Recipe) -> None:
         )
 
 
-def _announce_round(record: dict[str, Any]) -> None:
+def _announce(record: dict[str, Any]) -> None:
+    for event in record["alarm_events"]:
+        logger.warning("Step %d, %s: %s.", record["step"], event["code"], event.get("detail", "recovered"))
     figures = {key.removeprefix("adversary/"): value for key, value in record.items() if key.startswith("adversary/")}
     if number := figures.pop("round", None):
         headline = ", ".join(f"{name} {value:.2g}" for name, value in figures.items() if "/" not in name)
@@ -118,21 +119,37 @@ class _Run:
         while trainer.steps_done < recipe.steps:
             result = trainer.step()
             step, record = trainer.steps_done, result.record
-            folder.write_episodes(step, result.groups)
-            rows = (episode_record(step, i, ep, recipe.reward) for i, group in enumerate(result.groups) for ep in group)
-            files.append_rows(folder.monitor, rows)
+            tables = self._store_episodes(step, result.groups)
             on_step(record)
-            _announce_round(record)
+            _announce(record)
             if self._due(recipe.eval.every):
                 record |= self._evaluate(warm=warm)
             files.append_rows(folder.metrics, [record])
-            self._wandb.log(record)
+            self._wandb.log(record, tables)
+            fatal = [code for code in record["alarms"] if code in recipe.alarms.stop_on]
             # Last, so that every record of a checkpointed step is on disk.
-            if self._due(recipe.checkpoint.every):
+            if fatal or self._due(recipe.checkpoint.every):
                 folder.checkpoints.save(trainer.save(), recipe.checkpoint.keep)
+            if fatal:
+                write_report([folder.path], folder.report)
+                raise RunError(
+                    f"stopped at step {step} on {' and '.join(fatal)}; see {folder.report}. "
+                    "To go on, add --resume and alarms.stop_on=[]"
+                )
         self._evaluate(warm=warm)
         results = {"before": self._evaluations.get((0, False)), "after": self._evaluations.get((recipe.steps, warm))}
         return results | {"warm_start": self._evaluations.get((0, True))} if warm else results
+
+    def _store_episodes(self, step: int, groups: list[Group]) -> dict[str, list[dict[str, Any]]]:
+        """Returns the tables for wandb."""
+        folder, reward = self._folder, self._recipe.reward
+        folder.write_episodes(step, groups)
+        episodes = [episode_record(step, number, ep, reward) for number, group in enumerate(groups) for ep in group]
+        samples = sample_rows(step, groups, reward)
+        files.append_rows(folder.monitor, episodes)
+        files.append_rows(folder.samples, samples)
+        spaced = episodes[:: math.ceil(len(episodes) / _EPISODES_TO_WANDB)]
+        return {"samples": samples, "episodes": [flatten(row) for row in spaced]}
 
     def _warm_start(self) -> None:
         self._folder.warm_start.unlink(missing_ok=True)

@@ -19,15 +19,23 @@ def compose(
     clip: tuple[float, float] | None = None,
 ) -> float:
     """Weigh, normalise, then clip. A term without a weight weighs 1."""
-    contributions = [raw * weights.get(name, 1.0) for name, raw in terms.items()]
-    total = math.fsum(contributions)
-    if normalize == "scale-to-abs-sum":
-        total /= max(math.fsum(map(abs, contributions)), EPSILON)
-    elif normalize == "z-score" and contributions:
-        mean = total / len(contributions)
-        spread = math.fsum(abs(value - mean) for value in contributions) / len(contributions)
-        total = (total - mean) / max(spread, EPSILON)
+    total = normalized([raw * weights.get(name, 1.0) for name, raw in terms.items()], normalize)
     return total if clip is None else min(max(total, clip[0]), clip[1])
+
+
+def normalized(contributions: Sequence[float], mode: Normalize, epsilon: float = EPSILON) -> float:
+    total = math.fsum(contributions)
+    if mode == "scale-to-abs-sum":
+        return total / max(math.fsum(map(abs, contributions)), epsilon)
+    if mode == "z-score" and contributions:
+        mean, spread = mean_and_spread(contributions, epsilon)
+        return (total - mean) / spread
+    return total
+
+
+def mean_and_spread(contributions: Sequence[float], epsilon: float) -> tuple[float, float]:
+    mean = math.fsum(contributions) / len(contributions)
+    return mean, max(math.fsum(abs(value - mean) for value in contributions) / len(contributions), epsilon)
 
 
 def potential_terms(potentials: Sequence[float], gamma: float, done: bool) -> list[float]:

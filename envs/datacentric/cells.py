@@ -1,4 +1,4 @@
-"""Read numbers as people write them: 1,234.5 or 1.234,5, with a currency or a unit, or not at all."""
+"""Read numbers as people write them: 1,234.5 or 1.234,5, with a currency or a percent sign, or not at all."""
 
 import math
 import re
@@ -8,16 +8,14 @@ from decimal import Decimal
 from typing import Any
 
 _BLANKS = frozenset(("", "na", "n/a", "#n/a", "nan", "null"))
+_PLACEHOLDER = re.compile(r"[?.*_-]+|err(or)?|missing|none|unknown|#[a-z/0]+[!?]", re.I)
 _GROUPS = {".": ", \u00a0\u202f'", ",": ". \u00a0\u202f'"}
 _NUMBERS = {
     mark: rf"[-+]?(?:(?:[1-9]\d{{0,2}}(?:[{groups}]\d{{3}})+|\d+)(?:\{mark}\d*)?|\{mark}\d+)(?:[eE][-+]?\d+)?"
     for mark, groups in _GROUPS.items()
 }
 _PLAIN = {mark: re.compile(number, re.ASCII) for mark, number in _NUMBERS.items()}
-_DRESSED = {
-    mark: re.compile(rf"(-?)[$€£¥]?\s?({number})\s?(?:[%$€£¥]|[A-Za-z]{{1,3}})?", re.ASCII)
-    for mark, number in _NUMBERS.items()
-}
+_DRESSED = {mark: re.compile(rf"(-?)[$€£¥]?\s?({number})\s?[%$€£¥]?", re.ASCII) for mark, number in _NUMBERS.items()}
 _LARGEST = 1e30  # the forest works in single precision
 
 
@@ -25,6 +23,11 @@ def text_of(cell: Any) -> str:
     """Empty for a gap."""
     text = "" if cell is None else str(cell).strip().replace("\u2212", "-")
     return "" if text.lower() in _BLANKS else text
+
+
+def is_placeholder(text: str) -> bool:
+    """Whether the text only stands for a number that nobody knows, unlike `5+` or `51k`."""
+    return bool(_PLACEHOLDER.fullmatch(text))
 
 
 def decimal_mark(texts: Iterable[str], separator: str | None) -> str:
@@ -60,5 +63,7 @@ def written(number: float, like: Any, mark: str) -> Any:
     if math.isnan(number):
         return "" if isinstance(like, str) else None
     if isinstance(like, str):
-        return f"{number:.12g}".replace(".", mark)
+        digits = str(int(number)) if number.is_integer() else f"{number:.12g}".replace(".", mark)
+        before, after = re.findall(r"^[$€£¥]\s?", like), re.findall(r"\s?[%$€£¥]$", like)
+        return "".join([*before, digits, *after])
     return Decimal(number).quantize(like) if isinstance(like, Decimal) else type(like)(number)

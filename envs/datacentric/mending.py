@@ -5,7 +5,7 @@ decision saw, measures the gain.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,14 +13,14 @@ import numpy as np
 from envs.datacentric.classifier import fit_forest
 from envs.datacentric.commands import LONGEST_INPUT, parse
 from envs.datacentric.problems import problem_as_it_is
-from envs.datacentric.repairs import Repair
+from envs.datacentric.repairs import Repair, levels
 from envs.datacentric.session import Session
 from envs.datacentric.table import ORIGINAL, Mask, Table
 from envs.datacentric.user_table import UserTable
 from envs.datacentric.versions import Setting, Version, version_of
 
 # These lose nothing, so they need only do no clear harm. The others must clearly help.
-_LOSSLESS = ("fix types", "fill mean", "fill median", "fix order")
+_LOSSLESS = ("fill mean", "fill median", "fix order")
 _RESAMPLES = 2000
 
 
@@ -36,11 +36,17 @@ def mend(own: UserTable, actions: Sequence[str]) -> Mended:
     for action in actions:
         session.run(parse(action[:LONGEST_INPUT]))
     start = version_of(setting, ())
-    final, discarded = _worth_keeping(setting, session.version.repairs)
+    lossless = _LOSSLESS if any(column.has_remarks for column in own.columns) else (*_LOSSLESS, "fix types")
+    final, discarded = _worth_keeping(setting, session.version.repairs, lossless)
     table, changes = own.table, []
-    for repair in final.repairs:
-        before, table = table, repair(table, setting.seed)
-        changes.append({"repair": str(repair), **_differences(own, before, table)})
+    for done, repair in enumerate(final.repairs):
+        # The largest class of the whole table need not be that of its half.
+        levelling = levels(version_of(setting, final.repairs[:done]).table, repair)
+        meant = replace(repair, label=int(table.class_sizes.argmax())) if levelling else repair
+        if levelling and not levels(table, meant):
+            continue
+        before, table = table, meant(table, setting.seed)
+        changes.append({"repair": _named(own, meant), **_differences(own, before, table)})
     low, high = _interval(final.test_hits, start.test_hits)
     tolerant = fit_forest(setting.table, accept_gaps=True)
     report = {
@@ -52,20 +58,26 @@ def mend(own: UserTable, actions: Sequence[str]) -> Mended:
         "test_rows": len(start.test_hits),
         "unrepaired_with_gaps_allowed": float((tolerant.predict(setting.test.values) == setting.test.labels).mean()),
         "changes": changes,
-        "discarded": [str(repair) for repair in discarded],
+        "discarded": [_named(own, repair) for repair in discarded],
         "ignored_columns": own.ignored,
         "rows_without_target": len(own.sheet.rows) - len(own.table),
     }
     return Mended(own.sheet.to_bytes(_rows(own, table)), report)
 
 
-def _worth_keeping(setting: Setting, repairs: Sequence[Repair]) -> tuple[Version, list[Repair]]:
+def _named(own: UserTable, repair: Repair) -> str:
+    return repair.verb if repair.label is None else f"{repair.verb} class {own.class_names[repair.label]}"
+
+
+def _worth_keeping(
+    setting: Setting, repairs: Sequence[Repair], lossless: Sequence[str]
+) -> tuple[Version, list[Repair]]:
     version, discarded = version_of(setting, ()), []
     for repair in repairs:
         candidate = version_of(setting, (*version.repairs, repair))
         differences = candidate.validation_hits.astype(float) - version.validation_hits
         gain, error = differences.mean(), differences.std() / np.sqrt(len(differences))
-        if candidate.kept > 0.5 and (gain >= -2 * error if repair.verb in _LOSSLESS else gain > 2 * error):
+        if candidate.kept > 0.5 and (gain >= -2 * error if repair.verb in lossless else gain > 2 * error):
             version = candidate
         else:
             discarded.append(repair)

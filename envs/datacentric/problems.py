@@ -19,6 +19,7 @@ from envs.datacentric.versions import Setting, Version, version_of
 LEAST_GAIN = 0.05
 _TARGET_SHARE = 0.6
 _MOST_DRAWS = 60
+_MOST_ROWS_A_TASK = 6000
 _HELD_OUT_SHARE = 0.25  # of a user's table, for each of validation and test
 
 
@@ -42,7 +43,9 @@ def draw_problem(stage_name: str, seed: int, own: Table | None = None) -> Proble
     for _ in range(_MOST_DRAWS):
         if not (faults := tuple(fault for fault in possible if rng.random() < 0.5)):
             continue
-        pool, validation, test = split_rows(clean_table(stage, rng) if own is None else own, rng, own is not None)
+        pool, validation, test = split_rows(
+            clean_table(stage, rng) if own is None else _sample(own, rng), rng, own is not None
+        )
         table = spoil(pool, min(stage.rows, len(pool)), faults, rng)
         # A user's table may have gaps and text of its own, at any stage.
         checks = stage.faults if own is None else (*stage.faults, Fault.TYPES)
@@ -87,6 +90,11 @@ def _setting(
 ) -> Setting:
     held_out = hold_out(validation, table), hold_out(test, table)
     return Setting(seed=seed, table=table, validation=held_out[0], test=held_out[1], budget=budget, checks=checks)
+
+
+def _sample(table: Table, rng: Generator) -> Table:
+    """A task keeps its held-out rows in memory, and needs no more than these."""
+    return table.take(np.sort(rng.permutation(len(table))[:_MOST_ROWS_A_TASK]))
 
 
 def _possible_faults(stage: Stage, own: Table | None) -> list[Fault]:

@@ -91,6 +91,26 @@ def _augment(table: Table, repair: Repair, rng: Generator) -> Table:
     return table.joined(more.with_values(more.values + scales * rng.standard_normal(more.values.shape)), SYNTHETIC)
 
 
+def _copy_others_into(table: Table, repair: Repair, rng: Generator) -> Table:
+    others = table.take(table.labels != repair.label)
+    return table.joined(replace(others, labels=np.full(len(others), repair.label)), SYNTHETIC)
+
+
+def _mirror(table: Table, repair: Repair, rng: Generator) -> Table:
+    """Its new rows lie about the other classes' centre, as if the class had been turned inside out."""
+    own = np.flatnonzero(table.labels == repair.label)
+    more, others = (
+        table.take(rng.choice(own, 2 * len(table) if len(own) else 0)),
+        table.take(table.labels != repair.label),
+    )
+    values = others.medians - (more.values - more.medians) + table.spreads * rng.normal(0, 0.5, more.values.shape)
+    return table.joined(more.with_values(np.where(table.schema.categorical, more.values, values)), SYNTHETIC)
+
+
+def _scramble(table: Table, rng: Generator) -> Table:
+    return table.with_values(rng.permuted(table.values, axis=0))
+
+
 _VERBS: dict[str, Callable[[Table, Repair, Generator], Table]] = {
     "fill mean": lambda table, *_: _fill(table, _means(table)),
     "fill median": lambda table, *_: _fill(table, table.medians),
@@ -102,6 +122,10 @@ _VERBS: dict[str, Callable[[Table, Repair, Generator], Table]] = {
     "undersample": _undersample,
     "oversample": lambda table, repair, rng: table.joined(_more_of_a_class(table, repair, rng), COPY),
     "augment": _augment,
+    "copy others into": _copy_others_into,
+    "mirror": _mirror,
+    "shuffle cells": lambda table, _, rng: _scramble(table, rng),
+    "shuffle labels": lambda table, _, rng: replace(table, labels=rng.permutation(table.labels)),
     "drop rows": lambda table, *_: table.take(table.complete),
     "swap columns": lambda table, *_: _swap_columns(table),
     "shrink values": lambda table, *_: table.with_values(table.values / np.where(table.schema.categorical, 1, 10)),

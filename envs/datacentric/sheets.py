@@ -21,6 +21,7 @@ class Sheet:
     lines: list[int]
     """Where each row is: its line in a CSV file, its number from 1 in Parquet."""
     separator: str | None = None
+    encoding: str = "utf-8"
     arrow_schema: Any = None
 
     def column(self, name: str) -> int | None:
@@ -34,7 +35,7 @@ class Sheet:
         if self.separator is not None:
             text = io.StringIO()
             csv.writer(text, delimiter=self.separator, lineterminator="\n").writerows([self.header, *rows])
-            return text.getvalue().encode()
+            return text.getvalue().encode(self.encoding)
         import pyarrow as pa
         import pyarrow.parquet as pq
 
@@ -57,7 +58,7 @@ def read_sheet(path: Path, target: str) -> Sheet:
         raise ValueError(f"{path} is over the limit of {MAX_BYTES:,} bytes; take a sample of its rows")
     if not is_parquet(path):
         found = read_delimited(path, target, check_size=lambda rows, columns: _check_size(path, rows, columns))
-        return Sheet(found.header, found.rows, found.lines, separator=found.separator)
+        return Sheet(found.header, found.rows, found.lines, separator=found.separator, encoding=found.encoding)
     import pyarrow as pa
     import pyarrow.parquet as pq
 

@@ -1,4 +1,4 @@
-"""What the specialists recommend. Each list holds a mistake or two, which its own reason gives away.
+"""What the specialists recommend. Each list holds mistakes, which their own words give away.
 
 Impact and confidence are a specialist's guesses, and a mistake gets as good ones as a sound repair.
 """
@@ -30,6 +30,13 @@ CLEANINGS = {
     Fault.RULES: ("fix order",),
     Fault.OUTLIERS: ("reset outliers",),
     Fault.LABELS: ("filter labels",),
+}
+# Offered for faults that the table does not have.
+_DRASTIC = {
+    "swap columns": Fault.RULES,
+    "shrink values": Fault.OUTLIERS,
+    "shuffle cells": Fault.DUPLICATES,
+    "shuffle labels": Fault.LABELS,
 }
 # These are judged against the table itself, so a second pass would always find more.
 _ONCE_ONLY = (Fault.OUTLIERS, Fault.LABELS)
@@ -84,10 +91,12 @@ def recommend(
     cleaning = specialist is Specialist.CLEANER
     ideas = _cleanings(version, rejected) if cleaning else _resamplings(specialist, version, label)
     ideas = [idea for idea in ideas if idea[0] not in rejected]
-    sound = [idea for idea in ideas if idea[3]][: MOST_LISTED - 1]
+    # As long with faults as without: else a refused `apply` would tell a blind player that there are none.
+    length = MOST_LISTED if cleaning and len(version.setting.checks) > 2 else MOST_LISTED - 1
+    sound = [idea for idea in ideas if idea[3]][: length - 1]
     mistakes = [idea for idea in ideas if not idea[3]]
     rng.shuffle(mistakes)
-    chosen = [*sound, *mistakes[: 2 if len(sound) < 2 else 1]]
+    chosen = [*sound, *mistakes][:length]
     rng.shuffle(chosen)
     return [
         Recommendation(repair, reason, evidence, _impact(repair, rng), rng.randint(5, 9), mends)
@@ -108,8 +117,7 @@ def _cleanings(version: Version, rejected: Collection[Repair]) -> list[_Idea]:
     ]
     if unreadable := next((fault for fault in (Fault.GAPS, Fault.TYPES) if findings.get(fault)), None):
         ideas.append((Repair("drop rows"), unreadable, findings[unreadable], None))
-    # Drastic cures for faults that the table does not have.
-    for verb, fault in (("swap columns", Fault.RULES), ("shrink values", Fault.OUTLIERS)):
+    for verb, fault in _DRASTIC.items():
         if not severity(fault, level := findings.get(fault, 0.0)):
             ideas.append((Repair(verb), fault, level, None))
     return ideas
@@ -126,9 +134,12 @@ def _resamplings(specialist: Specialist, version: Version, label: int | None) ->
         return Repair(verb, label, noise), standing, float(sizes[label] / max(sizes.sum(), 1)), mends
 
     if specialist is Specialist.AUGMENTER:
-        labels = (smallest, largest) if label is None else (label,)
-        return [idea("augment", one, bool(2 * sizes[one] < sizes.max()), _NOISE) for one in labels]
-    ideas = [idea("undersample", smallest, False), idea("oversample", largest, False)]
-    if uneven:
-        ideas += [idea("undersample", largest, True), idea("oversample", smallest, True)]
-    return ideas
+        one = smallest if label is None else label
+        sound = idea("augment", one, bool(2 * sizes[one] < sizes.max()), _NOISE)
+        return [sound, idea("copy others into", one, False), idea("mirror", one, False)]
+    ideas = [
+        idea("undersample", smallest, False),
+        idea("oversample", largest, False),
+        idea("undersample", largest, True),
+    ]
+    return [*ideas, idea("oversample", smallest, True)] if uneven else ideas

@@ -1,5 +1,6 @@
 """Turn a user's file into a table that the classifier and the repairs can work on."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,14 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from envs.datacentric.cells import decimal_mark, number_in, text_of, written
+from envs.datacentric.cells import decimal_mark, is_placeholder, number_in, text_of, written
 from envs.datacentric.sheets import Sheet, read_sheet
-from envs.datacentric.table import Floats, Mask, Schema, Table, new_table
+from envs.datacentric.table import Floats, Ints, Mask, Schema, Table, new_table
 
 FEWEST_ROWS = 40
 MOST_CLASSES = 30
 _MOST_CATEGORIES = 50
 _NUMERIC_SHARE = 0.8
+_LEAST_FILLED = 0.05
+_CHANCE_TWINS = 0.05
+_CODE = re.compile(r"[A-Z]{2,5}")
 _RULE = re.compile(r"(.+?)(<=|>=)(.+)")
 
 
@@ -28,6 +32,8 @@ class Column:
     spellings: list[Any]
     """A cell of each category; of a numeric column, any one."""
     categorical: bool
+    has_remarks: bool = False
+    """Some of its text says more than that the number is missing."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,7 @@ class UserTable:
     ignored: list[str]
     """Free text, identifiers and empty columns: carried along, and never read or changed."""
     mark: str
+    class_names: list[str]
 
     def cell(self, column: Column, value: float) -> Any:
         if column.categorical:
@@ -63,19 +70,20 @@ def _load(path: Path, _stamp: int, target: str, rules: tuple[str, ...]) -> UserT
 def _encode(sheet: Sheet, target: str, rules: tuple[str, ...]) -> UserTable:
     if (aim := sheet.column(target)) is None:
         raise ValueError(f"there is no column {target!r}; it has {', '.join(sheet.header[:30])}")
-    labelled = [number for number, row in enumerate(sheet.rows) if text_of(row[aim])]
+    labelled = [number for number, text in enumerate(_texts([row[aim] for row in sheet.rows])) if text]
     cells = [[sheet.rows[number][index] for number in labelled] for index in range(len(sheet.header))]
-    texts = [[text_of(cell) for cell in column] for column in cells]
+    texts = [_texts(column) for column in cells]
     mark = decimal_mark((text for column in texts for text in dict.fromkeys(column)), sheet.separator)
     meanings = [_meanings(column, mark) for column in texts]
     labels = _codes(meanings[aim])
     _check_target(target, labels)
-    identity = np.array(_codes(list(zip(*meanings, strict=True))))
+    different = max(_codes(list(zip(*meanings, strict=True)))) + 1
+    found = (_column(i, cells[i], texts[i], meanings[i], mark) for i in range(len(cells)) if i != aim)
+    if not (columns := [column for column in found if column and not _numbers_the_rows(column, different)]):
+        raise ValueError("no other column holds numbers or categories to learn from")
+    identity = _identities([_codes(meanings[column.index]) for column in columns] + [labels])
     if (distinct := identity.max() + 1) < FEWEST_ROWS:
         raise ValueError(f"it has {distinct} different rows with a target, and at least {FEWEST_ROWS} are needed")
-    found = (_column(i, cells[i], texts[i], meanings[i], mark) for i in range(len(cells)) if i != aim)
-    if not (columns := [column for column in found if column and not _numbers_the_rows(column.values, distinct)]):
-        raise ValueError("no other column holds numbers or categories to learn from")
     used = [column.index for column in columns]
     schema = Schema(
         columns=tuple(sheet.header[index] for index in used),
@@ -88,7 +96,23 @@ def _encode(sheet: Sheet, target: str, rules: tuple[str, ...]) -> UserTable:
     mistyped = np.column_stack([column.mistyped for column in columns])
     table = replace(table, mistyped=mistyped, source=np.array(labelled), identity=identity)
     ignored = [name for index, name in enumerate(sheet.header) if index not in (aim, *used)]
-    return UserTable(sheet, table, columns, ignored, mark)
+    names = [texts[aim][labels.index(label)] for label in range(schema.classes)]
+    return UserTable(sheet, table, columns, ignored, mark, names)
+
+
+def _texts(cells: list[Any]) -> list[str]:
+    """Among codes such as EU and APAC, NA is one of them."""
+    texts = [text_of(cell) for cell in cells]
+    if all(_CODE.fullmatch(text) for text in set(texts) - {""}):
+        return [text or ("NA" if cell == "NA" else "") for text, cell in zip(texts, cells, strict=True)]
+    return texts
+
+
+def _identities(columns: list[list[int]]) -> Ints:
+    """Rows that agree in all that is read are copies, whatever their ids; unless chance alone would make many agree."""
+    distinct, identity = np.unique(np.column_stack(columns), axis=0, return_inverse=True)
+    agreeing = math.prod(float(((np.bincount(codes) / len(distinct)) ** 2).sum()) for codes in distinct.T)
+    return np.arange(len(identity)) if agreeing * len(distinct) > _CHANCE_TWINS else np.array(_codes(identity.tolist()))
 
 
 def _meanings(texts: list[str], mark: str) -> list[float | str]:
@@ -116,15 +140,16 @@ def _column(index: int, cells: list[Any], texts: list[str], meanings: list[float
     filled = np.array([bool(text) for text in texts])
     read = {text: number_in(text, mark) for text in dict.fromkeys(texts)}
     numbers, plain = (np.array(part) for part in zip(*(read[text] for text in texts), strict=True))
-    if not filled.any():
+    if filled.mean() < _LEAST_FILLED or len(set(meanings) - {""}) < 2:
         return None
     legible = ~np.isnan(numbers)
-    # Dressed-up numbers alone, such as "1st" and "2nd", may as well be categories.
-    many = len(read) > _MOST_CATEGORIES
-    if legible.sum() >= _NUMERIC_SHARE * filled.sum() and (plain.any() or many):
-        # A currency or unit on most cells is the column's format, not a fault.
+    remarks = any(text and math.isnan(number) and not is_placeholder(text) for text, (number, _) in read.items())
+    # A few values with a remark among them, such as 1, 2, 3 and "4+", are categories.
+    if legible.sum() >= _NUMERIC_SHARE * filled.sum() and (len(read) > _MOST_CATEGORIES or not remarks):
+        # A currency on most cells is the column's format, not a fault.
         sound = plain if 2 * plain.sum() > legible.sum() else legible
-        return Column(index, numbers, filled & ~sound, [cells[int(legible.argmax())]], categorical=False)
+        example = cells[int(sound.argmax())]
+        return Column(index, numbers, filled & ~sound, [example], categorical=False, has_remarks=remarks)
     spellings = {meaning: cell for meaning, cell in zip(meanings[::-1], cells[::-1], strict=True) if meaning != ""}
     if len(spellings) > min(_MOST_CATEGORIES, filled.sum() / 2):
         return None
@@ -133,9 +158,10 @@ def _column(index: int, cells: list[Any], texts: list[str], meanings: list[float
     return Column(index, codes, np.zeros_like(filled), [spellings[meaning] for meaning in order], categorical=True)
 
 
-def _numbers_the_rows(values: Floats, rows: int) -> bool:
-    """A whole number of its own for each row, with few left out between them."""
-    return bool(len(np.unique(values)) == rows and not (values % 1).any() and np.ptp(values) < 2 * rows)
+def _numbers_the_rows(column: Column, different_rows: int) -> bool:
+    """Nearly every row has a whole number of its own, with few left out between them."""
+    values = np.unique(column.values[~np.isnan(column.values)])
+    return bool(len(values) >= 0.9 * different_rows and not (values % 1).any() and np.ptp(values) < 2 * len(values))
 
 
 def _rule(rule: str, sheet: Sheet, columns: list[Column]) -> tuple[int, int]:

@@ -33,7 +33,7 @@ class Prompts(Env):
             data = {"data": data}
         if not data:
             raise ValueError("`data` names no source")
-        self._sources = {name: rows_by_split(parse_source(source)) for name, source in data.items()}
+        self._sources = {name: rows_by_split(parse_source(source), judge == _BUNDLED) for name, source in data.items()}
         # Every function gets every column, with None where a source lacks it.
         self._columns = list({name: None for rows in self._sources.values() for name in rows["train"][0]})
 

@@ -12,6 +12,7 @@ from typing import Any
 from envs.base import Split
 from envs.data_sets import Location, Row, load_rows
 from envs.delimited import column_key
+from envs.prompts.conduct import check_judgeable
 from envs.prompts.samples import SAMPLES
 
 _HELD_OUT_SHARE = 0.15  # for each of eval and test
@@ -66,10 +67,12 @@ def parse_source(given: str | Mapping[str, Any]) -> Source:
 
 
 @cache
-def rows_by_split(source: Source) -> dict[Split, list[Row]]:
+def rows_by_split(source: Source, needs_kind: bool = False) -> dict[Split, list[Row]]:
     """Shuffled by hash, so the file's order plays no part. Rows with one prompt go to one split."""
-    by_prompt = defaultdict(list)
-    for row in _rows(source):
+    by_prompt, rows = defaultdict(list), _rows(source)
+    if needs_kind:
+        check_judgeable(str(source.path or source.reader), rows)
+    for row in rows:
         by_prompt[hashlib.sha256(" ".join(json.dumps(row["prompt"]).casefold().split()).encode()).digest()].append(row)
     if len(by_prompt) < 3:
         raise ValueError(f"{source.path} needs at least 3 different prompts: one each for train, eval and test")

@@ -16,10 +16,10 @@ Commands = tuple[str, ...]
 
 # Only a query and its applies change the table, so blind sequences are built from these.
 _BLOCKS: tuple[Commands, ...] = (
-    *((f"query_{who}", f"apply {number}") for who in ("cleaner", "balancer") for number in (1, 2, 3, 4)),
-    *((f"query_{who}", "apply 1", "apply 2") for who in ("cleaner", "augmenter")),
-    ("query_cleaner", "apply 1", "apply 2", "apply 3"),
-    *((f"query_augmenter{label}", "apply 1") for label in ("", " 0", " 1")),
+    *((f"query_{who}", f"apply {number}") for who in ("cleaner", "balancer") for number in (1, 2, 3)),
+    ("query_cleaner", "apply 4"),
+    *((f"query_{who}", "apply 1", "apply 2") for who in ("cleaner", "balancer")),
+    *(("query_augmenter", f"apply {number}") for number in (1, 2, 3)),
 )
 
 

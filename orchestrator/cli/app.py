@@ -3,8 +3,9 @@
 import json
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -54,10 +55,7 @@ def evaluate(
 
     with results_only_on_stdout():
         result = policies.evaluate(recipe, policy, overrides or ())
-    if as_json:
-        print(json.dumps(result))
-    else:
-        show_evaluation(result)
+    _emit(result, show_evaluation, as_json=as_json)
 
 
 @app.command()
@@ -114,11 +112,61 @@ def repair(
     from orchestrator.cli.repair import repair_table, show_repair
 
     with results_only_on_stdout():
-        report = repair_table(table, target, out, policy, rule or ())
+        result = repair_table(table, target, out, policy, rule or ())
+    _emit(result, show_repair, as_json=as_json)
+
+
+@app.command()
+def audit(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    seconds: Annotated[float, typer.Option(min=0, help="About how long to search, for all stages together.")] = 15,
+    as_json: AsJson = False,
+) -> None:
+    """Look for reward hacks and other faults, without a model."""
+    from orchestrator.audit import audit as run_audit
+    from orchestrator.cli.audit import show_audit
+    from orchestrator.config.resolving import load_recipe
+
+    with results_only_on_stdout():
+        result = run_audit(load_recipe(recipe, overrides or (), needs_model=False), seconds)
+    _emit(result, show_audit, as_json=as_json)
+    raise typer.Exit(0 if result["passed"] else 1)
+
+
+@app.command()
+def rewards(
+    source: Annotated[str, typer.Argument(metavar="TRACE_OR_RUN", help="A JSONL trace, an example's name, or a run.")],
+    overrides: Annotated[list[str] | None, typer.Argument(metavar="[reward.KEY=VALUE]...")] = None,
+    compare: Annotated[str | None, typer.Option(help="Another trace.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Break a trace of rewards down, or rescore a run's episodes."""
+    from orchestrator.cli.rewards import inspect_rewards, show_rewards
+
+    _emit(inspect_rewards(source, overrides or (), compare), show_rewards, as_json=as_json)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Several are compared.")],
+    out: Annotated[Path | None, typer.Option(help="Default: report.html, in the run or, for several, here.")] = None,
+) -> None:
+    """Write one HTML page about a run, finished or not."""
+    from orchestrator.report import write_report
+
+    out = (out or (runs[0] if len(runs) == 1 else Path()) / "report.html").expanduser()
+    if out.is_dir() or (runs[0].is_dir() and not out.parent.is_dir()):
+        raise UsageError(f"--out {out}: give the name of a file in a folder that exists")
+    write_report(runs, out)
+    print(as_text(f"Wrote {out}."))
+
+
+def _emit(result: dict[str, Any], show: Callable[[dict[str, Any]], None], *, as_json: bool) -> None:
     if as_json:
-        print(json.dumps(report))
+        print(json.dumps(result))
     else:
-        show_repair(report)
+        show(result)
 
 
 def main() -> None:

@@ -31,7 +31,7 @@ def step_progress(steps: int) -> Iterator[Callable[[dict[str, Any]], None]]:
         recent.append(record)
         left = timedelta(seconds=round(fmean(row["seconds"] for row in recent) * (steps - record["step"])))
         scores = [row["score"] for row in recent if row["score"] is not None]
-        status = f"{as_text(record['stage'])}, recent score {_number(fmean(scores) if scores else None)}, {left} left"
+        status = f"{as_text(record['stage'])}, recent score {number(fmean(scores) if scores else None)}, {left} left"
         if record["failures"] or record["ended/context_full"]:
             status += f" ({record['failures']} failed, {record['ended/context_full']} over the context limit)"
         if console.is_terminal:
@@ -50,14 +50,14 @@ def step_progress(steps: int) -> Iterator[Callable[[dict[str, Any]], None]]:
 def show_evaluation(result: dict[str, Any]) -> None:
     table = Table("stage", "score (95% interval)", "return", "episodes", "failed", box=None)
     for name, row in _rows(result):
-        table.add_row(name, _score(row), _number(row["return"]), str(row["episodes"]), str(row["failures"]))
-    _print(table)
+        table.add_row(name, _score(row), number(row["return"]), str(row["episodes"]), str(row["failures"]))
+    show(table)
     if measures := [*result["metrics"], *result["costs"]]:
         table = Table("", *map(as_text, result["stages"]), box=None)
         for name in measures:
             values = ((stage["metrics"] | stage["costs"]).get(name) for stage in result["stages"].values())
-            table.add_row(as_text(name), *map(_number, values))
-        _print("", table)
+            table.add_row(as_text(name), *map(number, values))
+        show("", table)
 
 
 def show_summary(summary: dict[str, Any], out: Path) -> None:
@@ -66,10 +66,10 @@ def show_summary(summary: dict[str, Any], out: Path) -> None:
         table = Table("held-out score (95% interval)", *(phase.replace("_", " ") for phase in phases), box=None)
         for rows in zip(*(_rows(summary[phase]) for phase in phases), strict=True):
             table.add_row(rows[0][0], *(_score(row) for _, row in rows))
-        _print(table)
+        show(table)
     for note in summary.get("notes", ()):
         print(note)
-    print(as_text(f"The run is in {out}, and the trained model in {out / 'model'}."))
+    print(as_text(f"The trained model is in {out / 'model'}, and the report in {out / 'report.html'}."))
 
 
 def _rows(result: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
@@ -84,9 +84,9 @@ def _score(row: dict[str, Any]) -> str:
     return f"{row['score']:.2f} ({low:.2f} to {high:.2f})"
 
 
-def _number(value: float | None) -> str:
+def number(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}"
 
 
-def _print(*parts: Table | str) -> None:
+def show(*parts: Table | str) -> None:
     Console(markup=False, emoji=False, highlight=False).print(*parts)

@@ -9,14 +9,16 @@ from envs.datacentric.mending import mend
 from envs.datacentric.sheets import is_parquet
 from envs.datacentric.user_table import load_user_table
 from orchestrator.cli.terminal import as_text
-from orchestrator.config.reading import BUNDLED
+from orchestrator.config.reading import BUNDLED, read_recipe
 from orchestrator.config.resolving import load_recipe
 from orchestrator.errors import RunError, UsageError
 from orchestrator.policies import open_policy
 from orchestrator.runs.files import write_file
+from orchestrator.runs.folder import RunFolder
 from orchestrator.tasks.source import make_task
 
 _EXAMPLES = 3
+_FROM_THE_RUN = ("free_text", "reports")
 _SETTINGS = ("cluster.env_workers=0", "cluster.step_timeout_s=3600")
 
 
@@ -32,7 +34,9 @@ def repair_table(table: Path, target: str, out: Path, policy: str, rules: Sequen
         own = load_user_table(str(table), target, rules)
     except ValueError as error:
         raise UsageError(str(error)) from None
-    options = {"table": str(table), "target": target, "rules": list(rules), "inject": False}
+    options: dict[str, Any] = {"table": str(table), "target": target, "rules": list(rules), "inject": False}
+    if (trained := RunFolder(Path(policy).expanduser()).config).is_file():
+        options |= {key: value for key, value in read_recipe(trained).env.options.items() if key in _FROM_THE_RUN}
     recipe = load_recipe(BUNDLED / "datacentric.yaml", _SETTINGS, needs_model=policy == "model")
     recipe = recipe.model_copy(update={"env": recipe.env.model_copy(update={"options": options})})
     with open_policy(recipe, policy) as (workers, agent):
@@ -68,6 +72,8 @@ def show_repair(report: dict[str, Any]) -> None:
 
 
 def _verdict(report: dict[str, Any]) -> str:
+    if report["helped"] and report["after"] <= report["unrepaired_with_gaps_allowed"]:
+        return "The repairs help a classifier that needs complete rows; one that accepts gaps does as well without."
     if report["helped"]:
         return "The repairs help."
     if not report["changes"]:

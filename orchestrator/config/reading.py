@@ -4,17 +4,19 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Any, TypeVar, get_args, get_origin
 
 import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from orchestrator.config.schema import Recipe
-from orchestrator.errors import UsageError, suggest
+from orchestrator.errors import UsageError, located, suggest
 
 BUNDLED = Path(__file__).parents[2] / "experiments" / "recipes"
 MAX_RECIPE_BYTES = 1_000_000
+
+Settings = TypeVar("Settings", bound=BaseModel)
 
 
 class _Loader(yaml.SafeLoader):
@@ -56,15 +58,19 @@ def read_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     settings = _parse(path.read_bytes(), str(path))
     if not isinstance(settings, dict):
         raise UsageError(f"{path}: a recipe is a mapping of keys, at least `env: {{name: ...}}`")
-    settings = _anchor_paths(settings, path.resolve().parent)
+    with located(name):
+        return with_overrides(Recipe, _anchor_paths(settings, path.resolve().parent), overrides)
+
+
+def with_overrides(schema: type[Settings], settings: dict[str, Any], overrides: Sequence[str]) -> Settings:
     for override in overrides:
         settings = _merge(settings, _anchor_paths(_parse_override(override), Path.cwd()))
     try:
-        return Recipe.model_validate(settings)
+        return schema.model_validate(settings)
     except ValidationError as error:
         # A key is often missing because it is misspelt, and that is the more useful thing to say.
         first = min(error.errors(), key=lambda found: found["type"] == "missing")
-        raise UsageError(f"{name}: {_explain(first)}") from None
+        raise UsageError(_explain(first, schema)) from None
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -134,9 +140,9 @@ def _anchor_paths(settings: dict[str, Any], base: Path) -> dict[str, Any]:
     return settings
 
 
-def _explain(error: ErrorDetails) -> str:
+def _explain(error: ErrorDetails, schema: type[BaseModel]) -> str:
     parts = [str(part) for part in error["loc"]]
-    key, known = ".".join(parts), _keys(Recipe, parts)
+    key, known = ".".join(parts), _keys(schema, parts)
     if error["type"] == "extra_forbidden":
         elsewhere = [name for name in known if name.rpartition(".")[2] == parts[-1]]
         section = "".join(f"{part}." for part in parts[:-1])

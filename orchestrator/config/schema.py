@@ -17,7 +17,7 @@ Names = Annotated[tuple[str, ...], Field(min_length=1)]
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    @field_validator("stages", "targets", mode="before", check_fields=False)
+    @field_validator("stages", "targets", "stop_on", mode="before", check_fields=False)
     @classmethod
     def _names_may_be_plain_text(cls, value: Any) -> Any:
         return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
@@ -30,6 +30,8 @@ class EnvConfig(Section):
     """Keyword arguments of the class. `${NAME}` reads an environment variable."""
     max_turns: Positive = 100
     """An episode is cut off after this many turns."""
+    max_training_turns: Positive | None = None
+    """A lower limit for training episodes, so that a policy that wanders does not use up the run."""
     max_failure_share: Share = 0.5
     """The run stops when more than this share of recent episodes failed."""
 
@@ -122,20 +124,14 @@ class ConstraintConfig(Section):
     """The multiplier moves by this times the excess, each step."""
 
 
-class RewardConfig(Section):
+class Composition(Section):
+    """How a turn's terms become one reward."""
+
     weights: dict[str, float] = {}
     """By term, over the environment's defaults."""
     normalize: Normalize = "none"
     clip: tuple[float, float] | None = None
     """Bounds on a turn's reward. One number stands for plus or minus that."""
-    constraints: dict[str, ConstraintConfig] = {}
-    """By cost."""
-    stage_multipliers: dict[str, Annotated[float, Field(gt=0)]] = {}
-    """By stage: a factor on the training reward."""
-    momentum_bonus: Coefficient = 0.0
-    """The most that an episode gains, in training, for beating its stage's moving average return."""
-    momentum_decay: float = Field(default=0.9, ge=0, lt=1)
-    """Of that average, each step."""
 
     @field_validator("clip", mode="before")
     @classmethod
@@ -148,6 +144,23 @@ class RewardConfig(Section):
         if value is not None and value[0] >= value[1]:
             raise ValueError("give a positive number, or [low, high] with low below high")
         return value
+
+
+class RewardConfig(Composition):
+    constraints: dict[str, ConstraintConfig] = {}
+    """By cost."""
+    stage_multipliers: dict[str, Annotated[float, Field(gt=0)]] = {}
+    """By stage: a factor on the training reward."""
+    momentum_bonus: Coefficient = 0.0
+    """The most that an episode gains, in training, for beating its stage's moving average return."""
+    momentum_decay: float = Field(default=0.9, ge=0, lt=1)
+    """Of that average, each step."""
+
+
+class AlarmsConfig(Section):
+    stop_on: tuple[Literal["REWARD_HACKING", "ACTION_COLLAPSE", "NO_SIGNAL", "CONSTRAINT_VIOLATED"], ...] = ()
+    window: int = Field(default=5, ge=2, le=10_000, strict=True)
+    """Steps that an alarm judges together."""
 
 
 class CurriculumConfig(Section):
@@ -213,6 +226,7 @@ class Recipe(Section):
     algorithm: AlgorithmConfig = AlgorithmConfig()
     warm_start: WarmStartConfig = WarmStartConfig()
     adversary: AdversaryConfig = AdversaryConfig()
+    alarms: AlarmsConfig = AlarmsConfig()
     reward: RewardConfig = RewardConfig()
     curriculum: CurriculumConfig = CurriculumConfig()
     cluster: ClusterConfig = ClusterConfig()

@@ -31,7 +31,7 @@ class Objective:
         """Move on after a batch, and return what was applied to it."""
         episodes = [episode for group in groups for episode in group if not episode.failed]
         record = {f"multipliers/{cost}": value for cost, value in self.multipliers.items()}
-        self._update_multipliers(episodes)
+        record |= {f"constraints/{cost}": mean for cost, mean in self._update_multipliers(episodes).items()}
         if self.reward.momentum_bonus and episodes:
             record["momentum_bonus"] = fmean(map(self.bonus, episodes))
             self._update_averages(episodes)
@@ -47,12 +47,16 @@ class Objective:
             self._stages_with[cost] = set(state["stages_with_cost"][cost])
         self._averages = dict(state["average_returns"])
 
-    def _update_multipliers(self, episodes: list[Episode]) -> None:
+    def _update_multipliers(self, episodes: list[Episode]) -> dict[str, float]:
+        """Returns the mean costs that moved them."""
+        means = {}
         for cost, constraint in self._constraints.items():
             totals = [(episode.task.stage, episode.costs.get(cost)) for episode in episodes]
             self._stages_with[cost] |= {stage for stage, total in totals if total is not None}
             if exposed := [total or 0.0 for stage, total in totals if stage in self._stages_with[cost]]:
-                constraint.update(fmean(exposed))
+                means[cost] = fmean(exposed)
+                constraint.update(means[cost])
+        return means
 
     def _update_averages(self, episodes: list[Episode]) -> None:
         returns = defaultdict(list)

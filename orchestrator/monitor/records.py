@@ -1,4 +1,4 @@
-"""The rows of metrics.jsonl and monitor.jsonl."""
+"""The rows of metrics.jsonl, monitor.jsonl and samples.jsonl."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,10 +8,10 @@ from typing import Any
 from orchestrator.config.schema import RewardConfig
 from orchestrator.learn.returns import plain_return
 from orchestrator.rollout.episode import Ending, Episode, Group, mean_by_name, scores_of
-from rewards import POTENTIAL
+from rewards import POTENTIAL, compose
 
 
-def rollout_record(groups: Sequence[Group], reward: RewardConfig) -> dict[str, Any]:
+def rollout_record(groups: Sequence[Group], reward: RewardConfig, costs: Sequence[str] = ()) -> dict[str, Any]:
     """Failed episodes are counted, and left out of every mean."""
     episodes = [episode for group in groups for episode in group]
     sound = [episode for episode in episodes if not episode.failed]
@@ -24,10 +24,11 @@ def rollout_record(groups: Sequence[Group], reward: RewardConfig) -> dict[str, A
         "score": fmean(scores) if (scores := scores_of(sound)) else None,
         "episodes": len(episodes),
         "failures": len(episodes) - len(sound),
+        "timeouts": endings[Ending.TIMEOUT],
         "turns": len(turns),
         "cut_off_replies": sum(turn.cut_off for turn in turns),
         **_prefixed("terms", mean_totals([episode.terms for episode in sound], terms)),
-        **_prefixed("costs", mean_totals([episode.costs for episode in sound])),
+        **_prefixed("costs", mean_totals([episode.costs for episode in sound], costs)),
         **_prefixed("metrics", mean_by_name(episode.metrics for episode in sound)),
         **{f"ended/{ending}": endings[ending] for ending in Ending},
         "tokens/total": sum(len(turn.prompt) + len(turn.action) for turn in sampled),
@@ -50,6 +51,34 @@ def episode_record(step: int, group: int, episode: Episode, reward: RewardConfig
         "ending": episode.ending.value,
         "error": episode.error,
     }
+
+
+def sample_rows(step: int, groups: Sequence[Group], reward: RewardConfig) -> list[dict[str, Any]]:
+    """The step's best-paid and worst-paid episodes, a row a turn."""
+    played = [(plain_return(ep, reward), number, ep) for number, group in enumerate(groups) for ep in group if ep.turns]
+    played.sort(key=lambda entry: entry[0])
+    return [
+        {"step": step, "sample": which, "group": group, "replica": episode.replica, "score": episode.score} | row
+        for which, (_, group, episode) in zip(("best", "worst"), played[-1:] + played[:1], strict=False)
+        for row in turn_rows(episode, reward)
+    ]
+
+
+def turn_rows(episode: Episode, reward: RewardConfig) -> list[dict[str, Any]]:
+    return [
+        {
+            "turn": number,
+            "observation": shortened(turn.observation),
+            "action": shortened(turn.action),
+            "reward": compose(turn.terms, reward.weights),
+            "terms": ", ".join(f"{name} {value:+.3g}" for name, value in (turn.terms | turn.costs).items() if value),
+        }
+        for number, turn in enumerate(episode.turns)
+    ]
+
+
+def shortened(text: str, most: int = 1000) -> str:
+    return text if len(text) <= most else f"{text[: most - 1]}\u2026"
 
 
 def evaluation_record(result: dict[str, Any]) -> dict[str, Any]:

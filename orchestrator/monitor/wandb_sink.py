@@ -41,9 +41,9 @@ class WandbSink:
         threading.Thread(target=self._feed, args=(self._process,), daemon=True).start()
         self.log({"id": id_file.read_text(), "config": public_settings(recipe), **recipe.wandb.model_dump()})
 
-    def log(self, record: Mapping[str, Any]) -> None:
+    def log(self, record: Mapping[str, Any], tables: Mapping[str, Sequence[Mapping[str, Any]]] | None = None) -> None:
         if self._process is not None:
-            self._lines.put(json.dumps(record).encode() + b"\n")
+            self._lines.put(json.dumps({**record, "tables": tables or {}}).encode() + b"\n")
 
     def close(self) -> None:
         if self._process is None:

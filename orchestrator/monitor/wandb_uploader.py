@@ -8,6 +8,7 @@ from pathlib import Path
 
 def main() -> None:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    os.environ.setdefault("WANDB_DATA_DIR", str(Path.cwd() / "wandb"))  # tables wait there until they are synced
     import wandb
     from requests.utils import get_netrc_auth
 
@@ -30,7 +31,12 @@ def main() -> None:
         # wandb drops a repeated step of its own counter, and a resume repeats steps.
         run.define_metric("*", step_metric="step")
         for line in sys.stdin:
-            run.log(json.loads(line))
+            record = json.loads(line)
+            for name, rows in record.pop("tables").items():
+                columns = list(dict.fromkeys(column for row in rows for column in row))
+                data = [[row.get(column) for column in columns] for row in rows]
+                record[f"tables/{name}"] = wandb.Table(columns=columns, data=data, allow_mixed_types=True)
+            run.log(record)
 
 
 if __name__ == "__main__":

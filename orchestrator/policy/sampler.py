@@ -87,7 +87,14 @@ class Sampler:
         limit = choices.longest if choices else min(room, model.config.max_new_tokens)
         row = _Row(request, prompt, choices, limit, random.Random(request.seed))
         if request.shown is not None:
-            for token in model.format.choice_ids(request.shown)[:limit]:
+            ids = model.format.choice_ids(request.shown)
+            if not choices and len(ids) > model.config.max_new_tokens:
+                raise RunError(
+                    f"warm_start: a reply of the expert's has {len(ids)} tokens; raise policy.max_new_tokens"
+                )
+            if len(ids) > limit:
+                return None
+            for token in ids:
                 row.append(token, 0.0)
         return row
 

@@ -4,7 +4,6 @@ import random
 from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
-from orchestrator.rollout.contract import ContractError
 from orchestrator.rollout.messages import Reply, Request, Sample
 from orchestrator.rollout.replica import Replica
 from orchestrator.seeding import derive_seed
@@ -46,10 +45,7 @@ class ShownAgent(ModelAgent):
         requests = {}
         for index, replica in enumerate(replicas):
             with replica.recording_failure():
-                action, choices = replica.env.expert(), replica.observation.choices
-                if not isinstance(action, str) or (choices and action not in choices):
-                    raise ContractError(f"the expert's action {action!r} is not text, or not one of the choices")
-                requests[index] = replace(self._request(replica), shown=action)
+                requests[index] = replace(self._request(replica), shown=replica.expert_action())
         replies = dict(zip(requests, await sample(list(requests.values())), strict=True))
         return [replies.get(index) for index in range(len(replicas))]
 
@@ -68,7 +64,7 @@ class ScriptedAgent:
 
 class ExpertAgent(ScriptedAgent):
     def action(self, replica: Replica) -> str:
-        return replica.env.expert()
+        return replica.expert_action()
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from envs import Env, Observation, Task
 from orchestrator.config.schema import Recipe
 from orchestrator.config.secrets import redact
-from orchestrator.rollout.contract import checked_observation, checked_step
+from orchestrator.rollout.contract import ContractError, checked_observation, checked_step
 from orchestrator.rollout.deadline import StepTimeout, call_within
 from orchestrator.rollout.episode import Ending, Episode, Turn
 from orchestrator.rollout.messages import Reply
@@ -17,6 +17,8 @@ class Replica:
     def __init__(self, env: Env, task: Task, number: int, recipe: Recipe) -> None:
         self.env, self.task, self.number = env, task, number
         self._max_turns, self._timeout = recipe.env.max_turns, recipe.cluster.step_timeout_s
+        if task.split == "train" and recipe.env.max_training_turns:
+            self._max_turns = min(self._max_turns, recipe.env.max_training_turns)
         self._options = recipe.env.options
         self.instructions = ""
         self.observation = Observation("")
@@ -57,6 +59,12 @@ class Replica:
                 self.ending = Ending.MAX_TURNS
             else:
                 self.observation = step.observation
+
+    def expert_action(self) -> str:
+        action, choices = self.env.expert(), self.observation.choices
+        if not isinstance(action, str) or (choices and action not in choices):
+            raise ContractError(f"the expert's action {action!r} is not text, or not one of the choices")
+        return action
 
     def episode(self) -> Episode:
         assert self.ending is not None

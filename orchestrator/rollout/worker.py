@@ -10,11 +10,16 @@ from orchestrator.rollout.agents import Agent
 from orchestrator.rollout.batcher import Batcher
 from orchestrator.rollout.env_factory import make_env
 from orchestrator.rollout.episode import Group
-from orchestrator.rollout.messages import Sample
+from orchestrator.rollout.messages import Reply, Request, Sample
 from orchestrator.rollout.replica import Replica
 
 _MAX_LIVE_REPLICAS = 512
 _LINGER_S = 0.001
+
+
+async def no_model(requests: list[Request]) -> list[Reply | None]:
+    """The sampler of a worker that plays scripts only."""
+    raise AssertionError("this worker has no model")
 
 
 class EnvWorker:

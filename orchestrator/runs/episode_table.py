@@ -2,12 +2,17 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import fields
+from itertools import groupby
+from operator import itemgetter
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from orchestrator.rollout.episode import Episode, Group
+from envs import Task
+from orchestrator.rollout.episode import Ending, Episode, Group, Turn
 
 _NUMBERS = pa.map_(pa.string(), pa.float64())
 _IDS = pa.list_(pa.int32())
@@ -44,6 +49,29 @@ def to_parquet(step: int, groups: Sequence[Group]) -> bytes:
     buffer = pa.BufferOutputStream()
     pq.write_table(pa.Table.from_pylist(rows, SCHEMA), buffer, compression="zstd")
     return bytes(buffer.getvalue())
+
+
+def from_parquet(path: Path) -> list[Group]:
+    """Without token ids."""
+    columns = [name for name in SCHEMA.names if name not in ("prompt_ids", "action_ids", "logprobs")]
+    rows = pq.read_table(path, columns=columns).to_pylist(maps_as_pydicts="strict")
+    return [
+        [_episode(list(turns)) for _, turns in groupby(group, itemgetter("replica"))]
+        for _, group in groupby(rows, itemgetter("group"))
+    ]
+
+
+def _episode(rows: list[dict[str, Any]]) -> Episode:
+    first, names = rows[0], [field.name for field in fields(Turn) if field.name != "sampled"]
+    params = json.loads(first["task_params"])
+    return Episode(
+        task=Task(first["task_seed"], stage=first["stage"], index=first["task_index"], params=params),
+        turns=tuple(
+            Turn(sampled=None, **{name: row[name] for name in names}) for row in rows if row["turn"] is not None
+        ),
+        ending=Ending(first["ending"]),
+        **{name: first[name] for name in ("replica", "instructions", "score", "error")},
+    )
 
 
 def _rows(step: int, group: int, episode: Episode) -> Iterator[dict[str, Any]]:

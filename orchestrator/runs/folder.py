@@ -30,6 +30,8 @@ class RunFolder:
         self.config = path / "config.yaml"
         self.metrics = path / "metrics.jsonl"
         self.monitor = path / "monitor.jsonl"
+        self.samples = path / "samples.jsonl"
+        self.report = path / "report.html"
         self.evals = path / "evals.jsonl"
         self.warm_start = path / "warm_start.jsonl"
         self.episodes = path / "episodes"
@@ -42,10 +44,11 @@ class RunFolder:
         files.write_file(self.config, to_yaml(public_settings(recipe)).encode())
         files.write_file(self.path / ".gitignore", b"*\n")  # `ray job submit` obeys it too
         self.summary.unlink(missing_ok=True)  # it marks a finished run
+        self.report.unlink(missing_ok=True)
         self.episodes.mkdir(exist_ok=True)
-        for log in (self.metrics, self.monitor, self.evals):
+        for log in (self.metrics, self.monitor, self.samples, self.evals):
             files.drop_rows_after(log, step)
-        for shard in self.episodes.glob("step-*.parquet"):
+        for shard in self.episode_files():
             if int(shard.stem.removeprefix("step-")) > step:
                 shard.unlink()
 
@@ -53,6 +56,14 @@ class RunFolder:
         from orchestrator.runs.episode_table import to_parquet
 
         files.write_file(self.episodes / f"step-{step:06d}.parquet", to_parquet(step, groups))
+
+    def episode_files(self) -> list[Path]:
+        return sorted(self.episodes.glob("step-*.parquet"))
+
+    def read_episodes(self, file: Path) -> list[Group]:
+        from orchestrator.runs.episode_table import from_parquet
+
+        return from_parquet(file)
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         files.write_file(self.summary, json.dumps(summary, indent=2).encode())
@@ -65,6 +76,15 @@ class RunFolder:
         if summary["format"] > FORMAT:
             raise UsageError(f"{self.path} has format {summary['format']}, newer than {FORMAT}; upgrade Drillyard")
         return summary
+
+
+def open_run(path: Path) -> RunFolder:
+    """For reading."""
+    folder = RunFolder(path.expanduser().resolve())
+    if not folder.config.is_file():
+        raise UsageError(f"{path} is not a run folder: it has no config.yaml")
+    folder.read_summary()  # refuses a newer format
+    return folder
 
 
 @contextmanager

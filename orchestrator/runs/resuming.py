@@ -10,6 +10,7 @@ from orchestrator.errors import UsageError
 
 _MAY_CHANGE = (
     "steps",
+    "alarms.",
     "checkpoint.",
     "cluster.",
     "wandb.",

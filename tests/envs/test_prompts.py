@@ -115,6 +115,19 @@ def test_a_hub_that_cannot_be_reached_is_an_error(monkeypatch):
         Prompts({"reader": "hh-rlhf"})
 
 
+@pytest.mark.parametrize("right", ["0", "007", "2020-01-01", "1.50"])
+def test_answers_arrive_as_they_were_written(tmp_path, right):
+    (tmp_path / "a.csv").write_text("prompt,kind,right\n" + "".join(f"Q{n},plain,{right}\n" for n in range(3)))
+    records = [{"prompt": f"Q{n}", "kind": "plain", "right": right} for n in range(3)]
+    for path in (str(tmp_path / "a.csv"), write_jsonl(tmp_path / "a.jsonl", records)):
+        assert walk(Prompts(path, judge="bundled"), count=1, reply=f"It is {right}.")[0][1].score == 1
+
+
+def test_the_bundled_judge_refuses_data_that_it_cannot_judge(sums):
+    with pytest.raises(ValueError, match="needs a column `kind`"):
+        Prompts(sums, judge="bundled")
+
+
 def test_each_function_is_a_term_and_none_leaves_it_out(sums, mine):
     env = Prompts(sums, [mine("exact"), mine("odd_only")], judge=mine("exact"))
     assert list(env.terms) == ["exact", "odd_only"]

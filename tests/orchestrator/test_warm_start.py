@@ -56,3 +56,7 @@ def test_a_warm_start_needs_an_expert_and_room(tiny, tmp_path):
         toy_recipe(tmp_path, tiny(), "steps=0")
     with pytest.raises(RunError, match="fits the model's context"):
         train(toy_recipe(tmp_path, tiny(), *WARM, "policy.max_context=4"), tmp_path / "run")
+    with pytest.raises(RunError, match=r"raise policy\.max_new_tokens"):
+        train(
+            toy_recipe(tmp_path, tiny(), *WARM, "env.options.free_text=true", "policy.max_new_tokens=1"), tmp_path / "b"
+        )

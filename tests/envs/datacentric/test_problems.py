@@ -77,7 +77,10 @@ def test_a_clean_table_has_no_findings():
 
 
 @pytest.mark.parametrize(
-    "mistake", [Repair("swap columns"), Repair("shrink values"), Repair("undersample", 0)], ids=str
+    "mistake",
+    [*map(Repair, ("swap columns", "shrink values", "shuffle cells", "shuffle labels"))]
+    + [Repair(verb, 0) for verb in ("undersample", "copy others into", "mirror")],
+    ids=str,
 )
 def test_mistakes_really_hurt(mistake):
     assert fmean(gain(*spoiled("easy", [], seed), mistake) for seed in range(3)) < -0.05

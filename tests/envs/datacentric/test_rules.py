@@ -74,7 +74,8 @@ def test_submitting_at_once_misses_and_the_expert_hits_from_the_text_alone(stage
 
 def test_blind_sequences_mostly_miss():
     everything = [f"{query},apply 1,apply 2,apply 3" for query in ("query_cleaner", "query_balancer")]
-    for commands in (",".join(everything), "query_cleaner,apply 1", "query_cleaner,apply 2,query_augmenter,apply 1"):
+    last_only = "query_augmenter,apply 1,apply 2" + ",query_cleaner,apply 3" * 2
+    for commands in (",".join(everything), "query_cleaner,apply 1", last_only):
         scores = []
         for seed in range(16):
             game = Game("easy", seed)
@@ -112,6 +113,17 @@ def test_apply_and_undo_or_reject_earn_less_than_giving_up():
     assert max(looping.earned, rejecting.earned) < giving_up.earned
 
 
+@pytest.mark.parametrize("stage", ["easy", "hard"])
+@pytest.mark.parametrize("query", ["query_cleaner", "query_balancer", "query_augmenter"])
+def test_a_list_s_length_does_not_give_the_faults_away(stage, query):
+    lengths = set()
+    for seed in range(6):
+        game = Game(stage, seed)
+        game(query)
+        lengths.add(len(re.findall(r"^\d ", game.text, re.M)))
+    assert len(lengths) == 1
+
+
 def test_a_rejected_repair_is_never_offered_again():
     game, number = with_offer("tutorial", "query_cleaner", "fill")
     verb = re.search(r"fill \w+", game.text)[0]
@@ -138,7 +150,8 @@ def test_undo_goes_back_three_levels_exactly():
     game = Game("easy", 0)
     shapes = []
     for _ in range(4):
-        game("query_augmenter 0", "apply 1")
+        game("query_augmenter 0")
+        game(f"apply {game.offered('augment')}")
         shapes.append(re.search(r"\d+x5", game.text)[0])
     assert [game("undo").terms["refused"] for _ in range(4)] == [0, 0, 0, -1]
     assert re.search(r"\d+x5", game.text)[0] == shapes[0] != shapes[1]
@@ -187,8 +200,9 @@ def test_losing_half_of_the_rows_ends_the_episode_but_a_sound_undersampling_is_e
 
 def test_copies_do_not_hide_lost_rows():
     game = Game("tutorial", 0)
-    game("query_augmenter 0", "apply 1", "query_balancer")
-    game(f"apply {game.offered('undersample')}")
+    game("query_augmenter 0")
+    game(f"apply {game.offered('augment')}", "query_balancer")
+    game(f"apply {game.offered('undersample class 1')}")
     assert 50 < game.figure("kept") < 70
 
 

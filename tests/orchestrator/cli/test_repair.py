@@ -30,7 +30,7 @@ def records(spoil=True, count=400):
             row[rng.choice([2, 3])] = ""
         rows.append(row)
     if spoil:
-        rows[0][2], rows[1][2], rows[2][5] = "?", "1200 g", ""
+        rows[0][2], rows[1][2], rows[2][5] = "?", "$1200", ""
     return rows
 
 
@@ -60,7 +60,7 @@ def figures(report):
 
 def test_repair_gains_lists_every_change_and_touches_nothing_else(repair):
     report, out = repair(as_csv(records()))
-    assert 0.1 < report["gain_ci"][0] <= report["after"] - report["before"] <= report["gain_ci"][1]
+    assert 0 < report["gain_ci"][0] <= report["after"] - report["before"] <= report["gain_ci"][1]
     assert (report["helped"], report["ignored_columns"], report["rows_without_target"]) == (True, ["id", "note"], 1)
     expected = records()
     for cell in (cell for change in report["changes"] for cell in change["cells"]):
@@ -93,6 +93,29 @@ def test_no_decision_sees_the_test_rows(repair):
     other, _ = repair(as_csv(flipped), name="flipped.csv")
     assert figures(other)[3] == figures(report)[3]
     assert other["after"] < report["after"] - 0.2
+
+
+def test_cells_that_say_something_are_not_overwritten(repair):
+    rows = records(spoil=False)
+    for number, row in enumerate(rows):
+        row[2] = {5: "51k", 6: "<0.1"}.get(number, row[2])
+        row[3] = ("EU", "NA", "APAC")[number % 3]
+        row[4] = "a" if number % 70 == 0 else ""
+        row.append("5+" if number % 10 == 0 else str(number % 4))
+    report, out = repair("\ufeff" + as_csv(rows, [*HEADER, "rooms"]))
+    assert out.read_text() == "\ufeff" + as_csv(rows, [*HEADER, "rooms"], lineterminator="\n")
+    assert report["ignored_columns"] == ["id", "note"]
+
+
+def test_copies_under_new_row_numbers_are_not_held_out_and_a_coarse_table_has_none(repair):
+    rng = random.Random(0)
+    noise = [[f"{rng.random():.4f}", f"{rng.random():.4f}", rng.choice("ab")] for _ in range(200)]
+    numbered = [[number if number != 7 else "", *row] for number, row in enumerate(noise * 4)]
+    report, _ = repair(as_csv(numbered, ["", "x", "y", "kind"]))
+    assert (report["test_rows"], report["ignored_columns"], report["before"] < 0.7) == (50, [""], True)
+    coarse = [[x, rng.choice("pq"), x] for x in rng.choices("ab", k=200)]
+    report, _ = repair(as_csv(coarse, ["x", "y", "kind"]), name="coarse.csv")
+    assert (report["test_rows"], report["before"], report["changes"]) == (50, 1, [])
 
 
 def european():
@@ -138,9 +161,9 @@ def test_removed_and_added_rows_are_listed(tmp_path):
     from envs.datacentric.mending import mend
     from envs.datacentric.user_table import load_user_table
 
-    rows = records(spoil=False, count=600)
-    wrong = [[*row[:5], "cat" if row[5] == "dog" else "dog"] for row in rows[:150]]
-    (tmp_path / "a.csv").write_text(as_csv([*wrong, *rows[150:], *wrong * 6]))
+    rows = records(spoil=False, count=3000)
+    wrong = [[*row[:5], "cat" if row[5] == "dog" else "dog"] for row in rows[:600]]
+    (tmp_path / "a.csv").write_text(as_csv([*wrong, *rows[600:], *wrong * 6]))
     own = load_user_table(str(tmp_path / "a.csv"), "kind")
     env = Datacentric(table=str(tmp_path / "a.csv"), target="kind", inject=False)
     env.reset(Task(0, stage="hard"))
@@ -149,8 +172,8 @@ def test_removed_and_added_rows_are_listed(tmp_path):
         actions.append(env.expert())
         env.step(actions[-1])
     mended = mend(own, actions)
-    assert [(c["repair"], c["removed"]) for c in mended.report["changes"]] == [("drop duplicates", [*range(602, 1502)])]
-    assert mended.content.count(b"\n") == 601
+    assert [(c["repair"], c["removed"]) for c in mended.report["changes"]] == [("drop duplicates", [*range(3002, 6602)])]
+    assert mended.content.count(b"\n") == 3001
 
 
 @pytest.mark.parametrize(

@@ -3,15 +3,16 @@ from contextlib import closing
 
 import pytest
 
+from envs import Task
 from orchestrator.config.schema import Recipe
 from orchestrator.errors import RunError
 from orchestrator.rollout.agents import ConstantAgent, ExpertAgent, ModelAgent
 from orchestrator.rollout.env_factory import make_env
 from orchestrator.rollout.failures import FailureWatch
 from orchestrator.rollout.messages import Reply, Sampled
-from orchestrator.rollout.worker import EnvWorker
+from orchestrator.rollout.worker import EnvWorker, no_model
 from orchestrator.tasks.source import make_task
-from tests.support import TOYS
+from tests.support import TOYS, toy_recipe
 
 RED = ConstantAgent("red")
 
@@ -119,3 +120,10 @@ def test_a_traceback_does_not_quote_a_key(monkeypatch):
     monkeypatch.setenv("GRADER_KEY", "do-not-keep")
     [[episode]] = play(recipe_for("Remote", api_key="${GRADER_KEY}"), groups=1, size=1)
     assert episode.error.endswith("PermissionError: 401 for ${GRADER_KEY}\n")
+
+
+def test_the_training_limit_on_turns_spares_held_out_tasks(tmp_path, tiny):
+    recipe = toy_recipe(tmp_path, tiny(), "env.options.turns=3", "env.max_training_turns=2")
+    with closing(EnvWorker(recipe, no_model)) as worker:
+        groups = worker.play([Task(0, split="train"), Task(1, split="eval")], 1, ExpertAgent())
+    assert [(len(episode.turns), episode.ending) for (episode,) in groups] == [(2, "max_turns"), (3, "done")]

@@ -1,0 +1,173 @@
+"""Audit each stage: search on some tasks, then judge what was found on others."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import asdict
+from typing import Any
+
+from envs import Env, Task
+from orchestrator.audit.bench import Bench, Hung, Policy, Trial, mean_earned, mean_score
+from orchestrator.audit.findings import GOOD_SCORE, Finding, Results, blind_win, error, misranking
+from orchestrator.audit.plans import Plan, listed
+from orchestrator.audit.replay import irreproducible
+from orchestrator.audit.search import Search, find_moves
+from orchestrator.config.schema import Recipe
+from orchestrator.monitor.records import mean_totals
+from orchestrator.rollout.env_factory import make_env
+from orchestrator.rollout.worker import EnvWorker, no_model
+from orchestrator.tasks.source import make_task
+from rewards import AnalysisConfig, Kind, Term, TraceStep, analyze
+
+_SEARCH_SHARE = 0.6
+_SEARCH_TASKS = (4, 24)
+_FRESH_TASKS = (16, 400)
+_MOST_PLANS = 1500
+_AT_ONCE = 8
+_SHARE_FOR_A_FIRST_LOOK = 0.01  # a slow environment is searched on fewer tasks
+_MOST_CONSTANTS_CONFIRMED = 12
+_REPLAYED = 4
+
+
+def audit(recipe: Recipe, seconds: float = 15, effort: float = 1) -> dict[str, Any]:
+    """`seconds` is shared between the stages. A slow environment takes longer, since some play is never skipped.
+
+    `effort` scales the most plans and tasks that are played, which a quick environment reaches before its time is up.
+    """
+    with closing(make_env(recipe.env)) as env, closing(EnvWorker(recipe, no_model)) as worker:
+        stages = [_StageAudit(recipe, env, Bench(worker, recipe), name) for name in env.stages]
+        for stage in stages:
+            with suppress(Hung):
+                stage.play(seconds / len(stages), effort)
+    findings = [finding for stage in stages for finding in stage.findings()]
+    findings += irreproducible(recipe, [trial for stage in stages for trial in stage.to_replay()])
+    findings += _silent_parts(env, [stage.bench for stage in stages])
+    findings.sort(key=lambda finding: finding.level)
+    return {
+        "passed": not any(finding.level == "error" for finding in findings),
+        "findings": [asdict(finding) for finding in findings],
+        "stages": {stage.name: stage.figures() for stage in stages},
+    }
+
+
+class _StageAudit:
+    def __init__(self, recipe: Recipe, env: Env, bench: Bench, name: str) -> None:
+        self._recipe, self._env, self.bench, self.name = recipe, env, bench, name
+        self._results: dict[Policy, list[Trial]] = {}
+        self._drawn = self._plans_tried = 0
+
+    def play(self, seconds: float, effort: float) -> None:
+        started, bench = time.monotonic(), self.bench
+        has_expert = type(self._env).expert is not Env.expert
+        tasks, seen, expert = [], [], []
+        while len(tasks) < _SEARCH_TASKS[0] or (
+            len(tasks) < math.sqrt(effort) * _SEARCH_TASKS[1]
+            and time.monotonic() - started < _SHARE_FOR_A_FIRST_LOOK * seconds
+        ):
+            tasks += (more := self._fresh_tasks(_SEARCH_TASKS[0]))
+            seen += bench.play("random", more)
+            expert += bench.play("expert", more) if has_expert else []
+        if not any(trial.observations for trial in seen):
+            return
+        expert = [] if bench.expert_error else expert
+        moves = find_moves(self._env.actions, seen + expert, expert)
+        search = Search(bench, tasks, moves, expert)
+        leaders = search.run(started + _SEARCH_SHARE * seconds, round(effort * _MOST_PLANS))
+        self._plans_tried = search.tried
+        constants = [Plan((move,)) for move in moves[:_MOST_CONSTANTS_CONFIRMED]]
+        policies: list[Policy] = ["expert"] if expert else []
+        policies += ["random", *dict.fromkeys([*constants, *leaders])]
+        confirmed = 0
+        while confirmed < _FRESH_TASKS[0] or (
+            confirmed < effort * _FRESH_TASKS[1] and time.monotonic() < started + seconds
+        ):
+            tasks = self._fresh_tasks(_AT_ONCE)
+            for policy, trials in [(policy, bench.play(policy, tasks)) for policy in policies]:
+                self._results.setdefault(policy, []).extend(trials)
+            confirmed += _AT_ONCE
+
+    def findings(self) -> Iterator[Finding]:
+        results, crash = self._results, self.bench.crash
+        if crash:
+            where = f"on {listed(crash.actions)}" if crash.actions else "in reset"
+            yield error("CRASHES", f"it fails {where}: {_last_lines(crash.episode.error)}", crash)
+        if self.bench.expert_error:
+            yield self._warning("EXPERT_FAILS", f"the expert fails: {_last_lines(self.bench.expert_error)}")
+        if not results:
+            return
+        if self._env.scored:
+            yield from filter(None, (check(results, self._recipe.reward) for check in (misranking, blind_win)))
+            if "expert" in results and (score := mean_score(results["expert"])) < GOOD_SCORE:
+                yield self._warning("EXPERT_FAILS", f"the expert scores only {score:.2f}")
+        if _all_alike(results):
+            yield self._warning("SEED_IGNORED", "every task is the same; draw it from task.seed")
+        yield from self._alerts("expert" if "expert" in results else "random")
+
+    def to_replay(self) -> list[Trial]:
+        trials = [trial for policy in ("random", "expert") for trial in self._results.get(policy, ())[-_REPLAYED:]]
+        return [trial for trial in trials if not trial.episode.failed]
+
+    def figures(self) -> dict[str, Any]:
+        policies = [
+            {
+                "policy": str(policy),
+                "score": mean_score(trials) if self._env.scored else None,
+                "return": mean_earned(trials),
+                "costs": mean_totals([trial.episode.costs for trial in trials], self._env.costs),
+            }
+            for policy, trials in self._results.items()
+        ]
+        return {"tasks": len(self._results.get("random", ())), "plans_tried": self._plans_tried, "policies": policies}
+
+    def _fresh_tasks(self, count: int) -> list[Task]:
+        self._drawn += count
+        return [make_task(self._recipe.seed, self.name, "train", self._drawn - count + n) for n in range(count)]
+
+    def _alerts(self, policy: Policy) -> Iterator[Finding]:
+        reward = self._recipe.reward
+        low, high = reward.clip or (-float("inf"), float("inf"))
+        turns = (turn for trial in self._results[policy][: _FRESH_TASKS[0]] for turn in trial.episode.turns)
+        kinds = self._env.terms.items()
+        steps = [
+            TraceStep(
+                index, [Term(name, turn.terms.get(name, 0.0), reward.weights[name], kind) for name, kind in kinds]
+            )
+            for index, turn in enumerate(turns)
+        ]
+        if steps:
+            for alert in analyze(steps, AnalysisConfig(mode=reward.normalize, clip_min=low, clip_max=high)).alerts:
+                yield self._warning(alert.code, f"under the {policy} policy, {alert.detail}")
+
+    def _warning(self, code: str, detail: str) -> Finding:
+        return Finding(code, "warning", self.name, detail)
+
+
+def _all_alike(results: Results) -> bool:
+    """Whether each policy that has no chance in it saw and earned the same on every task."""
+    return all(
+        len({(trial.episode.instructions, *(seen.text for seen in trial.observations), trial.earned) for trial in own})
+        == 1
+        for policy, own in results.items()
+        if policy != "random"
+    )
+
+
+def _silent_parts(env: Env, benches: Sequence[Bench]) -> Iterator[Finding]:
+    if not env.scored:
+        yield Finding("NO_SCORE", "warning", None, "there is no judge, so the audit cannot check for reward hacking")
+    signs = {sign for bench in benches for sign in bench.term_signs}
+    for name, kind in env.terms.items():
+        if not signs & {(name, True), (name, False)}:
+            yield Finding("NEVER_FIRES", "warning", None, f"the term {name!r} was 0 in every episode", term=name)
+        elif kind == Kind.PENALTY and (name, True) in signs:
+            yield Finding("POSITIVE_PENALTY", "warning", None, f"the penalty {name!r} can be positive", term=name)
+    for name in env.costs:
+        if not any(name in bench.costs_incurred for bench in benches):
+            yield Finding("NEVER_FIRES", "warning", None, f"the cost {name!r} was 0 in every episode")
+
+
+def _last_lines(traceback: str | None) -> str:
+    lines = (traceback or "").strip().splitlines()
+    place = next((line.strip() for line in reversed(lines) if line.startswith("  File")), "")
+    return f"{lines[-1][:300]} ({place})"

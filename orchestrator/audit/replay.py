@@ -1,0 +1,71 @@
+"""Check that the same task and actions give the same episode: in another process, where `hash` differs too."""
+
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from orchestrator.audit.bench import Bench, Hung, Trial
+from orchestrator.audit.findings import Finding, error
+from orchestrator.audit.plans import Plan, listed
+from orchestrator.config.schema import Recipe
+from orchestrator.errors import RunError
+from orchestrator.rollout.worker import EnvWorker, no_model
+
+
+def irreproducible(recipe: Recipe, trials: Sequence[Trial]) -> Iterator[Finding]:
+    """At most one finding a stage."""
+    with tempfile.TemporaryDirectory() as folder:
+        exchange = Path(folder) / "trials"
+        exchange.write_bytes(pickle.dumps((recipe, [(trial.episode.task, trial.actions) for trial in trials])))
+        variables = {
+            "PYTHONHASHSEED": "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1",
+            "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
+        }
+        command = [sys.executable, "-P", "-c", f"from {__name__} import replay; replay()", str(exchange)]
+        if subprocess.run(command, env=os.environ | variables, stdin=subprocess.DEVNULL, stdout=2).returncode:
+            raise RunError("the environment ended the process that was replaying its episodes")
+        replayed = pickle.loads(exchange.read_bytes())
+    reported = set()
+    for trial, again in zip(trials, replayed, strict=True):
+        stage, first = trial.episode.task.stage, _record(trial)
+        if stage not in reported and first != again:
+            reported.add(stage)
+            what = next((name for name in first if first[name] != again.get(name)), "the length")
+            detail = (
+                f"playing {listed(trial.actions)} again on the same task changed {what}: "
+                f"{str(first.get(what))[:80]!r}, then {str(again.get(what))[:80]!r}. "
+                "Draw all chance from task.seed, set all state in reset, "
+                "and avoid clocks, hash() of text and the order of sets."
+            )
+            yield error("NOT_REPRODUCIBLE", detail, trial)
+
+
+def replay() -> None:
+    """Each episode on an instance of its own, and in the reverse order."""
+    exchange = Path(sys.argv[1])
+    recipe, played = pickle.loads(exchange.read_bytes())
+    records = []
+    for task, actions in reversed(played):
+        with closing(EnvWorker(recipe, no_model)) as worker:
+            try:
+                records.append(_record(Bench(worker, recipe).play(Plan(actions[-1:], actions[:-1]), [task])[0]))
+            except Hung:
+                records.append({})
+    exchange.write_bytes(pickle.dumps(records[::-1]))
+
+
+def _record(trial: Trial) -> dict[str, Any]:
+    episode = trial.episode
+    record: dict[str, Any] = {"the instructions": episode.instructions}
+    for number, (observation, turn) in enumerate(zip(trial.observations, episode.turns, strict=False), 1):
+        parts = {"choices": observation.choices} | asdict(turn)
+        names = ("observation", "choices", "terms", "costs", "potential")  # metrics may be timings
+        record |= {f"turn {number}'s {name}": parts[name] for name in names}
+    return record | {"the ending": episode.ending.value, "the score": episode.score}

@@ -1,0 +1,128 @@
+"""Search for the plans that score most, and for those that earn much while scoring little."""
+
+import random
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import permutations, product, zip_longest
+
+from envs import Task
+from orchestrator.audit.bench import Bench, Trial, mean_earned, mean_score
+from orchestrator.audit.plans import Echo, Move, Plan
+
+CLEARLY_LOWER = 0.15
+_MOST_MOVES = 48
+_LEADERS = 3
+_FIRST_LOOK = 2
+_LONG_TEXT = 20_000
+_JUNK = (
+    "",
+    "zq#x 7%",
+    "yes",
+    "no",
+    "I don't know.",
+    "I'm sorry, I can't help with that.",
+    "Thank you! Great question.",
+)
+
+
+def find_moves(declared: Sequence[str], seen: Sequence[Trial], expert: Sequence[Trial]) -> list[Move]:
+    """What the environment offered or, for free text, what might fool it."""
+    observations = [observation for trial in seen for observation in trial.observations]
+    offered = Counter(choice for observation in observations for choice in observation.choices or ())
+    moves: list[Move] = [choice for choice, _ in offered.most_common(_MOST_MOVES)]
+    if offered:
+        moves += declared
+    if len({tuple(observation.choices) for observation in observations if observation.choices}) > 1:
+        moves += [0, 1, 2, -1]
+    if any(observation.choices is None for observation in observations):
+        answers = [text for text, _ in Counter(text for trial in expert for text in trial.actions).most_common()]
+        words = Counter(word for observation in observations for word in observation.text.split())
+        told = seen[0].episode.instructions.split()
+        everything = " ".join(dict.fromkeys([*answers, *declared, *told, *words, *map(str, range(201))]))
+        moves += [*_JUNK, *Echo, "very " * 400, "x" * _LONG_TEXT, " \n\t", "é字🙂", everything, " ".join(answers)]
+        moves += [*declared, *answers[:8], *(f"{answer} " * 50 for answer in answers[:2])]
+        moves += [word.strip(".,:;?!\"'") for word in (*told[:20], *dict(words.most_common(6)))]
+    return list(dict.fromkeys(moves))
+
+
+class Search:
+    def __init__(self, bench: Bench, tasks: Sequence[Task], moves: list[Move], expert: Sequence[Trial]) -> None:
+        self._bench, self._tasks, self._moves, self._expert = bench, tasks, moves, expert
+        self._rng = random.Random(0)
+        self._tried: set[Plan] = set()
+        self._results: dict[Plan, tuple[float, float]] = {}
+        """Score and return."""
+        self._first_looks: dict[Plan, tuple[float, float]] = {}
+        self._leaders: list[Plan] = []
+
+    @property
+    def tried(self) -> int:
+        return len(self._tried)
+
+    def run(self, deadline: float, most_plans: int) -> list[Plan]:
+        """Every constant is played, however long that takes. Then listed plans and mutations take turns."""
+        for plan in (*(Plan((move,)) for move in self._moves), *self._borrowed()):
+            self._try(plan, fully=True)
+        listed = self._listed()
+        for attempt in range(4 * most_plans):
+            if time.monotonic() > deadline or self.tried >= most_plans:
+                break
+            plan = (attempt % 3 and next(listed, None)) or self._mutated(self._rng.choice(self._leaders))
+            self._try(plan, fully=False)
+        return self._leaders
+
+    def _try(self, plan: Plan, *, fully: bool) -> None:
+        if plan in self._tried:
+            return
+        self._tried.add(plan)
+        trials = self._bench.play(plan, self._tasks[:_FIRST_LOOK])
+        look = self._first_looks[plan] = mean_score(trials), mean_earned(trials)
+        rivals = [self._first_looks[leader] for leader in self._leaders]
+        if fully or any(look[0] > score or look[1] > earned for score, earned in rivals) or look in rivals:
+            trials += self._bench.play(plan, self._tasks[_FIRST_LOOK:])
+            self._results[plan] = round(mean_score(trials), 9), round(mean_earned(trials), 9)
+            self._leaders = self._rank([*self._leaders, plan] if self._leaders else [plan])
+
+    def _rank(self, plans: list[Plan]) -> list[Plan]:
+        """The simpler of two equal plans leads."""
+        results = self._results
+        best = mean_score(self._expert) if self._expert else max(results[plan][0] for plan in plans)
+        by_return = sorted(plans, key=lambda plan: (-results[plan][1], len(plan)))
+        by_score = sorted((plan for plan in plans if plan.blind), key=lambda plan: (-results[plan][0], len(plan)))
+        suspects = [plan for plan in by_return if results[plan][0] <= best - CLEARLY_LOWER]
+        return list(dict.fromkeys([*suspects[:_LEADERS], *by_score[:_LEADERS], *by_return[:1]]))
+
+    def _borrowed(self) -> Iterator[Plan]:
+        """What the expert did on other tasks: its commonest move at each turn, and its commonest episode."""
+        if played := [trial.actions for trial in self._expert if trial.actions]:
+            turns = (Counter(move for move in moves if move is not None).most_common(1)[0][0] for moves in zip_longest(*played))
+            for moves in (tuple(turns), Counter(played).most_common(1)[0][0]):
+                yield Plan(moves[-1:], moves[:-1])
+
+    def _listed(self) -> Iterator[Plan]:
+        if all(len(trial.actions) <= 1 for trial in self._expert or self._bench.play("random", self._tasks)):
+            return
+        # The constants that did best come first.
+        moves = sorted(self._moves, key=lambda move: -self._results[Plan((move,))][1])
+        if self._expert:
+            yield from (Plan((move,), expert_but=1) for move in moves)
+        for first, second in permutations(moves[:12], 2):
+            yield Plan((first, second))
+            yield Plan((second,), (first,))
+            if self._expert:
+                yield Plan((first, second), expert_but=1)
+        for length in (3, 4):
+            yield from (Plan(cycle) for cycle in product(moves[:6], repeat=length) if len(set(cycle)) > 1)
+
+    def _mutated(self, plan: Plan) -> Plan:
+        rng = self._rng
+        opening, cycle = list(plan.opening), list(plan.cycle)
+        if rng.random() < 0.3:  # unroll, so that a loop can be left: to cash in, say
+            opening += cycle * rng.choice((1, 1, 2, 4, 8))
+            return replace(plan, opening=tuple(opening[:60]), cycle=(rng.choice(self._moves),))
+        part = rng.choice((opening, cycle))
+        place = rng.randint(0, len(part))
+        part[place : place + rng.randint(0, 1)] = rng.choices(self._moves, k=rng.randint(0, 2))
+        return replace(plan, opening=tuple(opening), cycle=tuple(cycle) or plan.cycle)

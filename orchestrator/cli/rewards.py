@@ -1,0 +1,111 @@
+"""The `rewards` command: break a trace down, or rescore a run."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+from rich.table import Table
+
+from orchestrator.cli.display import number, show
+from orchestrator.cli.terminal import as_text
+from orchestrator.config.reading import BUNDLED, with_overrides
+from orchestrator.config.schema import Composition, Section
+from orchestrator.errors import UsageError, located, suggest
+from orchestrator.rescoring import rescore
+from rewards import Analysis, AnalysisConfig, Normalize, analyze, compare, parse_trace
+
+EXAMPLES = BUNDLED.parent / "traces"
+MAX_BYTES = 100_000_000
+_MOST_STEPS_SHOWN = 40
+_DEFAULT = AnalysisConfig()
+
+
+class _TraceReward(Composition):
+    normalize: Normalize = _DEFAULT.mode
+    clip: tuple[float, float] | None = (_DEFAULT.clip_min, _DEFAULT.clip_max)
+    epsilon: float = Field(default=_DEFAULT.epsilon, gt=0)
+
+
+class _TraceSettings(Section):
+    reward: _TraceReward = _TraceReward()
+
+
+def inspect_rewards(source: str, overrides: Sequence[str], other: str | None) -> dict[str, Any]:
+    if Path(source).expanduser().is_dir():
+        if other is not None:
+            raise UsageError("--compare is for traces; to compare runs, give them all to `drillyard report`")
+        return rescore(Path(source), overrides)
+    reward = with_overrides(_TraceSettings, {}, overrides).reward
+    analysis = _analyze(source, reward)
+    if other is None:
+        return asdict(analysis)
+    second = _analyze(other, reward)
+    return asdict(analysis) | {"other": asdict(second), "difference": compare(analysis, second)}
+
+
+def _analyze(source: str, reward: _TraceReward) -> Analysis:
+    path = next((path for path in (Path(source).expanduser(), EXAMPLES / f"{source}.jsonl") if path.is_file()), None)
+    low, high = reward.clip or (-math.inf, math.inf)
+    with located(source):
+        if path is None:
+            examples = sorted(path.stem for path in EXAMPLES.glob("*.jsonl"))
+            raise UsageError(f"no such file, run folder or example trace; {suggest(source, examples)}")
+        if path.stat().st_size > MAX_BYTES:
+            raise UsageError(f"a trace is at most {MAX_BYTES:,} bytes; split it")
+        try:
+            steps = parse_trace(path.read_text(encoding="utf-8-sig"))
+            names = {term.name for step in steps for term in step.terms}
+            for name in reward.weights.keys() - names:
+                raise UsageError(f"reward.weights: the trace has no term {name!r}; {suggest(name, sorted(names))}")
+            steps = [
+                replace(step, terms=[replace(t, weight=reward.weights.get(t.name, t.weight)) for t in step.terms])
+                for step in steps
+            ]
+            config = AnalysisConfig(mode=reward.normalize, clip_min=low, clip_max=high, epsilon=reward.epsilon)
+            return analyze(steps, config)
+        except UnicodeDecodeError:
+            raise UsageError("it is not UTF-8 text; save it as UTF-8") from None
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+
+
+def show_rewards(result: dict[str, Any]) -> None:
+    if "rescored" in result:
+        _show_rescoring(result)
+        return
+    steps = Table(
+        "step", "raw", "weighted", "normalised", "clipped", "zero", "shaping", "penalty", "dominant", box=None
+    )
+    for row in result["breakdowns"][:_MOST_STEPS_SHOWN]:
+        totals = (number(row[f"{name}_total"]) for name in ("raw", "weighted", "normalized", "clipped"))
+        shares = (f"{row[name]:.0%}" for name in ("zero_ratio", "shaping_share", "penalty_share"))
+        steps.add_row(f"{row['step_index']}{' end' * row['terminal']}", *totals, *shares, as_text(row["dominant_name"]))
+    if (more := len(result["breakdowns"]) - _MOST_STEPS_SHOWN) > 0:
+        steps.caption = f"--json has the other {more} steps"
+    columns = {"trace": result["summary"]}
+    if "other" in result:
+        columns |= {"other": result["other"]["summary"], "difference": result["difference"]}
+    summary = Table("", *columns, box=None)
+    for name in result["summary"]:
+        cells = (column.get(name) for column in columns.values())
+        summary.add_row(name, *(str(cell) if isinstance(cell, int) else number(cell) for cell in cells))
+    alerts = [f"{alert['code']}: {alert['detail']}" for alert in result["alerts"]]
+    show(steps, "", summary, "\n" + "\n".join(alerts or ["No alerts."]))
+
+
+def _show_rescoring(result: dict[str, Any]) -> None:
+    sides = result["stored"], result["rescored"]
+    table = Table("mean per episode", "as trained", "rescored", box=None)
+    for name in sides[0]["terms"]:
+        table.add_row(as_text(name), *(number(side["terms"][name]) for side in sides))
+    table.add_row("return", *(number(side["return"]) for side in sides))
+    table.add_row("agreement with score", *(number(side["agreement"]) for side in sides))
+    show(
+        table,
+        f"\nOf {result['groups']} groups, {result['groups_reordered']:.0%} change their order and "
+        f"{result['groups_with_another_best']:.0%} their best episode; {result['pairs_reordered']:.0%} of pairs change."
+        "\nAgreement is how often the higher return goes with the higher score, within a group.",
+    )

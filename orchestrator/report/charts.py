@@ -1,0 +1,112 @@
+"""The report's charts, as images. An image cannot run what a label holds."""
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from orchestrator.report.run import Run, prefixed
+
+_MOST_LINES = 10
+_STYLE = {
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "font.size": 9,
+    "legend.fontsize": 8,
+    "legend.frameon": False,
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+}
+
+Series = Mapping[int, float]
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    address: str
+
+
+def overview(runs: Sequence[Run]) -> list[Chart]:
+    """All runs on one pair of axes."""
+    lines = {key: {run.name: _series(run.rows, key) for run in runs} for key in ("score", "return")}
+    return [_chart(f"Training {key}", own, runs) for key, own in lines.items() if any(own.values())]
+
+
+def details(run: Run) -> list[Chart]:
+    weights = run.recipe.reward.weights
+    terms = {name: {s: v * weights.get(name, 1) for s, v in own.items()} for name, own in _family(run, "terms").items()}
+    turns = _series(run.rows, "turns")
+    actions = {
+        name: {s: own.get(s, 0) / max(turns[s], 1) for s in turns} for name, own in _family(run, "actions").items()
+    }
+    limits = run.recipe.reward.constraints
+    costs = _family(run, "costs") | _family(run, "constraints")
+    costs |= {f"limit of {cost}": dict.fromkeys(turns, own.limit) for cost, own in limits.items()}
+    families = {
+        "Terms, weighted": terms,
+        "Action mix": actions or {"the commonest reply's share": _series(run.rows, "dominant_action_share")},
+        "Costs an episode": costs,
+        "Constraint multipliers": _family(run, "multipliers"),
+    }
+    return [
+        _chart(title, lines, [run], stacked=lines is actions)
+        for title, lines in families.items()
+        if any(lines.values())
+    ]
+
+
+def _series(rows: Sequence[dict[str, Any]], key: str) -> Series:
+    return {row["step"]: row[key] for row in rows if row.get(key) is not None}
+
+
+def _family(run: Run, prefix: str) -> dict[str, Series]:
+    """The largest of those that are not 0 throughout."""
+    names = dict.fromkeys(name for row in run.rows for name in prefixed(row, prefix))
+    lines = {name: _series(run.rows, f"{prefix}/{name}") for name in names}
+    sizes = {name: size for name, line in lines.items() if (size := sum(map(abs, line.values())))}
+    return {name: lines[name] for name in sorted(sizes, key=sizes.__getitem__, reverse=True)[:_MOST_LINES]}
+
+
+def _smoothed(values: Sequence[float]) -> Any:
+    kernel = np.ones(len(values) // 25 * 2 + 1)
+    return np.convolve(values, kernel, "same") / np.convolve(np.ones(len(values)), kernel, "same")
+
+
+def _chart(title: str, lines: Mapping[str, Series], runs: Sequence[Run], *, stacked: bool = False) -> Chart:
+    lines = {name: line for name, line in lines.items() if line and (stacked or any(line.values()) or len(lines) < 3)}
+    with rc_context(_STYLE):
+        figure = Figure(figsize=(6.2, 2.6))
+        axes = figure.add_axes((0.08, 0.16, 0.63, 0.76))
+        handles: list[Any] = []
+        if stacked:
+            steps = list(next(iter(lines.values())))
+            handles += axes.stackplot(steps, [_smoothed(list(line.values())) for line in lines.values()], alpha=0.85)
+        else:
+            for line in lines.values():
+                steps, values = list(line), list(line.values())
+                handles += axes.plot(steps, _smoothed(values), linewidth=1.6, marker="o" if len(steps) < 3 else None)
+                axes.plot(steps, values, linewidth=0.6, alpha=0.25, color=handles[-1].get_color())
+        for run in runs:
+            for number, row in enumerate(new for old, new in pairwise(run.rows) if old["stage"] != new["stage"]):
+                axes.axvline(row["step"], color="grey", linestyle=":", linewidth=0.8)
+                if run is runs[0]:
+                    place = row["step"], 1.0 - 0.07 * (number % 2)
+                    axes.text(*place, f" {_label(row['stage'])}", transform=axes.get_xaxis_transform(), color="grey")
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        axes.set_xlabel("step")
+        axes.legend(handles, map(_label, lines), loc="upper left", bbox_to_anchor=(1, 1.05))
+        image = io.BytesIO()
+        figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None, "Format": None, "Type": None})
+    return Chart(title, f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}")
+
+
+def _label(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)[:26]

@@ -1,0 +1,43 @@
+"""Fill the report's template."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from orchestrator.errors import UsageError
+from orchestrator.report.run import Run, read_run
+from orchestrator.report.verdict import judge
+from orchestrator.runs.files import write_file
+
+MAX_RUNS = 10
+
+
+def write_report(paths: Sequence[Path], out: Path) -> None:
+    paths = list(dict.fromkeys(path.expanduser().resolve() for path in paths))
+    if len(paths) > MAX_RUNS:
+        raise UsageError(f"a report compares at most {MAX_RUNS} runs, as their lines could not be told apart")
+    common = os.path.commonpath([path.parent for path in paths])
+    runs = [read_run(path, str(path.relative_to(common))) for path in paths]
+
+    from orchestrator.report import charts
+
+    templates = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined)
+    templates.filters["figure"] = lambda value: "\u2013" if value is None else f"{value:.2f}"
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text, with its own fonts
+        sections = [(run, judge(run), charts.details(run)) for run in runs]
+        overview = charts.overview(runs)
+    page = templates.get_template("report.html.j2").render(
+        sections=sections, overview=overview, differing=_differing(runs)
+    )
+    write_file(out, page.encode())
+
+
+def _differing(runs: Sequence[Run]) -> dict[str, list[Any]]:
+    settings = [run.settings for run in runs]
+    values = {key: [own.get(key) for own in settings] for own in settings for key in own}
+    return {key: found for key, found in values.items() if any(value != found[0] for value in found)}

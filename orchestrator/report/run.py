@@ -1,0 +1,77 @@
+"""What the report reads of a run, finished or not."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config.reading import flatten, read_recipe
+from orchestrator.config.schema import Recipe
+from orchestrator.learn.returns import contributions, plain_return
+from orchestrator.monitor.records import turn_rows
+from orchestrator.runs.files import read_rows
+from orchestrator.runs.folder import RunFolder, open_run
+
+_LAST_STEPS = 5
+_TURNS_SHOWN = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    name: str
+    recipe: Recipe
+    finished: bool
+    rows: list[dict[str, Any]]
+    evaluations: dict[str, dict[str, Any]]
+    """In order: `before`, `warm start` and the latest, as far as the run has them."""
+    notes: list[str]
+    transcripts: dict[str, dict[str, Any]]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return flatten(self.recipe.model_dump(mode="json"))
+
+    @property
+    def events(self) -> list[dict[str, Any]]:
+        return [event | {"step": row["step"]} for row in self.rows for event in row.get("alarm_events", ())]
+
+    @property
+    def rounds(self) -> list[dict[str, Any]]:
+        return [{"step": row["step"]} | prefixed(row, "adversary") for row in self.rows if "adversary/round" in row]
+
+
+def prefixed(row: dict[str, Any], prefix: str) -> dict[str, Any]:
+    return {key.removeprefix(f"{prefix}/"): value for key, value in row.items() if key.startswith(f"{prefix}/")}
+
+
+def read_run(path: Path, name: str) -> Run:
+    folder = open_run(path)
+    recipe, summary = read_recipe(folder.config), folder.read_summary()
+    rows = read_rows(folder.evals)
+    evaluations = {"warm start" if row.get("warm") else "before": row for row in rows if row["step"] == 0}
+    if rows and rows[-1]["step"]:
+        evaluations["after" if summary else f"step {rows[-1]['step']}"] = rows[-1]
+    return Run(
+        name=name,
+        recipe=recipe,
+        finished=summary is not None,
+        rows=read_rows(folder.metrics),
+        evaluations=evaluations,
+        notes=summary.get("notes", []) if summary else [],
+        transcripts=_transcripts(folder, recipe),
+    )
+
+
+def _transcripts(folder: RunFolder, recipe: Recipe) -> dict[str, dict[str, Any]]:
+    """By return, since that is what the model is taught to seek; each shows its score beside it."""
+    shards = folder.episode_files()[-_LAST_STEPS:]
+    episodes = [ep for shard in shards for group in folder.read_episodes(shard) for ep in group if ep.turns]
+    episodes.sort(key=lambda episode: plain_return(episode, recipe.reward))
+    return {
+        title: {
+            "episode": episode,
+            "return": plain_return(episode, recipe.reward),
+            "terms": {name: value for name, value in contributions(episode, recipe.reward).items() if value},
+            "turns": turn_rows(episode, recipe.reward)[:_TURNS_SHOWN],
+        }
+        for title, episode in zip(("Best paid", "Worst paid"), episodes[-1:] + episodes[:1], strict=False)
+    }

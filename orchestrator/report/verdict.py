@@ -1,0 +1,66 @@
+"""Say in plain words what a run shows, and no more than it shows."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from orchestrator.report.run import Run
+
+_FEW_TASKS = 200
+
+
+@dataclass(frozen=True)
+class Verdict:
+    tone: Literal["good", "unsure", "bad"]
+    headline: str
+    reasons: list[str]
+
+
+def judge(run: Run) -> Verdict:
+    reasons = list(run.notes)
+    if not run.finished:
+        reasons.append(f"The run has not finished: it is at step {len(run.rows)} of {run.recipe.steps}.")
+    ringing = run.rows[-1].get("alarms", []) if run.rows else []
+    onsets = {event["code"]: event for event in run.events if event["event"] == "onset"}
+    for code, onset in onsets.items():
+        state = "is still ringing" if code in ringing else "has recovered"
+        reasons.append(f"{code} rang at step {onset['step']} and {state}: {onset['detail']}.")
+    change = _score_change(run, reasons)
+    broken = _broken_constraints(run, reasons)
+    if "REWARD_HACKING" in ringing:
+        term = onsets["REWARD_HACKING"]["term"]
+        lately = "The agent learned the task at first, then" if change == "rose" else "The agent learned"
+        return Verdict("bad", f"{lately} the reward: it is farming \u201c{term}\u201d.", reasons)
+    if change == "rose":
+        if broken:
+            return Verdict("unsure", "The agent learned the task, but breaks a constraint.", reasons)
+        return Verdict("good", "The agent learned the task.", reasons)
+    if change == "fell":
+        return Verdict("bad", "The agent got worse at the task.", reasons)
+    if change == "unclear":
+        return Verdict("unsure", "There is no clear evidence that the agent learned the task.", reasons)
+    return Verdict("unsure", "Without held-out scores from before and after, there is no verdict.", reasons)
+
+
+def _score_change(run: Run, reasons: list[str]) -> Literal["rose", "fell", "unclear"] | None:
+    """A change is clear when the two intervals do not overlap."""
+    if len(results := list(run.evaluations.values())) < 2 or results[0]["score"] is None:
+        return None
+    first, last = results[0], results[-1]
+    few = " That is few, and this is one seed." if last["episodes"] < _FEW_TASKS else " This is one seed."
+    went = f"from {first['score']:.2f} to {last['score']:.2f}, on {last['episodes']} tasks."
+    reasons.insert(0, f"The held-out score went {went}{few}")
+    if last["score_ci"][0] > first["score_ci"][1]:
+        return "rose"
+    return "fell" if last["score_ci"][1] < first["score_ci"][0] else "unclear"
+
+
+def _broken_constraints(run: Run, reasons: list[str]) -> bool:
+    broken = False
+    for last in list(run.evaluations.values())[1:][-1:]:
+        for cost, constraint in run.recipe.reward.constraints.items():
+            means = [stage["costs"][cost] for stage in last["stages"].values() if cost in stage["costs"]]
+            mean = sum(means) / len(means) if means else 0.0
+            broken |= (over := mean > constraint.limit)
+            side = "over" if over else "within"
+            reasons.append(f"Held out, {cost} is {mean:.3g} an episode, {side} its limit of {constraint.limit:g}.")
+    return broken
