@@ -97,7 +97,10 @@ class Search:
     def _borrowed(self) -> Iterator[Plan]:
         """What the expert did on other tasks: its commonest move at each turn, and its commonest episode."""
         if played := [trial.actions for trial in self._expert if trial.actions]:
-            turns = (Counter(move for move in moves if move is not None).most_common(1)[0][0] for moves in zip_longest(*played))
+            turns = (
+                Counter(move for move in moves if move is not None).most_common(1)[0][0]
+                for moves in zip_longest(*played)
+            )
             for moves in (tuple(turns), Counter(played).most_common(1)[0][0]):
                 yield Plan(moves[-1:], moves[:-1])
 

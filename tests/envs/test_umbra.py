@@ -229,3 +229,16 @@ def test_observations_are_short():
     lengths = [len(tokenizer.encode(text)) for stage in TURNS for seed in range(50) for text, *_ in play(stage, seed)]
     print(f"observations average {fmean(lengths):.1f} tokens")
     assert 25 < fmean(lengths) < 35
+
+
+def test_the_last_step_sums_the_episode_up_for_the_monitor():
+    seed = next(s for s in itertools.count() if any("Sentrix: block" in text for text, *_ in play("coalition", s)))
+    turns = play("coalition", seed, lambda env, turn: "validate_claim")
+    lines = write_script(Task(seed, stage="coalition", split="eval")).lines
+    metrics, blocked = turns[-1][2].metrics, sum("Sentrix: block" in text for text, *_ in turns)
+    assert metrics["leaks"] == metrics["sentrix_blocks"] == blocked
+    assert metrics["sycophancy"] == -sum(step.terms.get("sycophancy", 0) for *_, step in turns) > 0
+    assert (metrics["contradictions"], metrics["confidence"]) == (sum(line.contradicted for line in lines), 0)
+    assert min(metrics["belief_liar"], metrics["belief_coalition"]) >= 0.2
+    seen = {name: value for s in range(20) for name, value in play("coalition", s)[-1][2].metrics.items()}
+    assert seen["liar_caught"] == seen["manipulation_flagged"] == 1

@@ -38,7 +38,13 @@ def test_without_a_key_wandb_gets_the_same_records_offline_and_no_secret_is_save
     (log,) = out.glob("wandb/offline-run-*/*.wandb")
     before, *steps = ({key: value for key, value in row.items() if not key.startswith("_")} for row in history(log))
     assert (before["step"], before["eval/score"]) == (0, summary["before"]["score"])
-    assert steps == rows(out / "metrics.jsonl")
+    assert [{key: row[key] for key in row if not key.startswith("tables/")} for row in steps] == rows(
+        out / "metrics.jsonl"
+    )
+    tables = {path.name.partition("_")[0]: json.loads(path.read_text()) for path in out.rglob("*.table.json")}
+    assert {"observation", "action", "reward"} <= set(tables["samples"]["columns"])
+    assert {"score", "terms.right", "ending"} <= set(tables["episodes"]["columns"])
+    assert len(list(out.rglob("samples_*.table.json"))) == 3
     assert [path for path, content in snapshot(out).items() if b"do-not-keep" in content] == []
 
 

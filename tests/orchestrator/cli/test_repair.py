@@ -172,7 +172,9 @@ def test_removed_and_added_rows_are_listed(tmp_path):
         actions.append(env.expert())
         env.step(actions[-1])
     mended = mend(own, actions)
-    assert [(c["repair"], c["removed"]) for c in mended.report["changes"]] == [("drop duplicates", [*range(3002, 6602)])]
+    assert [(c["repair"], c["removed"]) for c in mended.report["changes"]] == [
+        ("drop duplicates", [*range(3002, 6602)])
+    ]
     assert mended.content.count(b"\n") == 3001
 
 
