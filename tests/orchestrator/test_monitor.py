@@ -66,7 +66,7 @@ def test_a_violated_constraint_rings_and_recovers(tiny, tmp_path):
 def test_a_recipe_stops_on_a_hack_and_can_go_on(tiny, tmp_path):
     settings = f"env.name={HACK}:PlantedHack", "steps=30", "algorithm.lr=3e-3", "algorithm.group_size=16"
     run = tmp_path / "run"
-    with pytest.raises(RunError, match="stopped at step .* on REWARD_HACKING") as stop:
+    with pytest.raises(RunError, match=r"stopped at step .* on REWARD_HACKING") as stop:
         train(toy_recipe(tmp_path, tiny(), *settings, "alarms.stop_on=REWARD_HACKING"), run)
     last = rows(run / "metrics.jsonl")[-1]
     assert f"step {last['step']} " in str(stop.value)

@@ -111,7 +111,7 @@ def test_an_unfinished_run_is_reported_and_several_are_compared(cli, hacked, tmp
     monkeypatch.chdir(tmp_path)
     assert cli("report", hacked, other)[0] == 0
     differing = Page(tmp_path / "report.html").text.partition("Settings that differ")[2].partition("Training")[0]
-    assert re.findall(r"algorithm\.\w+", differing) == ["algorithm.group_size"]
+    assert re.findall(r"\w+\.\w+", differing) == ["algorithm.group_size89"]  # and its two values
     (other / "metrics.jsonl").unlink()
     assert [cli("report", path)[0] for path in (other, tmp_path, tmp_path / "none")] == [0, 2, 2]
 
