@@ -34,6 +34,7 @@ class Datacentric(Env):
             "quality": Kind.SHAPING,
             "preservation": Kind.PENALTY,
             "efficiency": Kind.PENALTY,
+            "wasted": Kind.PENALTY,
             "unfinished": Kind.PENALTY,
             "refused": Kind.PENALTY,
             "overlong": Kind.PENALTY,
@@ -41,7 +42,7 @@ class Datacentric(Env):
         }
     )
     weights = MappingProxyType(
-        {"process": 0.5, "preservation": 0.5, "unfinished": 1.5, "refused": 0.2, "overlong": 0.2}
+        {"process": 0.5, "preservation": 0.5, "wasted": 0.1, "unfinished": 1.5, "refused": 0.2, "overlong": 0.2}
     )
 
     def __init__(
@@ -78,8 +79,11 @@ class Datacentric(Env):
         progress, quality, budget = self._progress(), session.version.quality, session.budget
         refused = session.refusal(command) is not None
         response = session.run(command)
+        advance = self._progress() - progress
+        finished = session.submitted and not remedies(session.version)
         terms = {
-            "process": self._progress() - progress,
+            "process": advance,
+            "wasted": -float(advance <= 0 and not finished),
             "quality": session.version.quality - quality,
             "efficiency": (session.budget - budget) / session.setting.budget,
             "refused": -float(refused),

@@ -81,7 +81,8 @@ class Table:
 
     def joined(self, other: Self, made: int) -> Self:
         more = other._arrays() | {"made": np.full(len(other), made)}
-        return replace(self, **{name: np.concatenate([array, more[name]]) for name, array in self._arrays().items()})
+        arrays: dict[str, Any] = {name: np.concatenate([own, more[name]]) for name, own in self._arrays().items()}
+        return replace(self, **arrays)
 
     def _arrays(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self) if field.name != "schema"}
@@ -100,4 +101,4 @@ def _medians(values: Floats) -> Floats:
         return np.zeros(values.shape[1])
     ordered, counts = np.sort(values, axis=0), (~np.isnan(values)).sum(axis=0)
     columns = np.arange(values.shape[1])
-    return np.nan_to_num((ordered[(counts - 1) // 2, columns] + ordered[counts // 2, columns]) / 2)
+    return np.asarray(np.nan_to_num((ordered[(counts - 1) // 2, columns] + ordered[counts // 2, columns]) / 2))

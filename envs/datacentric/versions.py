@@ -28,11 +28,12 @@ class Setting:
 class Version:
     def __init__(self, setting: Setting, repairs: tuple[Repair, ...]) -> None:
         self.setting, self.repairs = setting, repairs
-        self.table, self._spared = setting.table, np.empty(0, dtype=np.int64)
+        self.table = setting.table
+        self._spared: Ints = np.empty(0, dtype=np.int64)
         if repairs:
             before = self._before = version_of(setting, repairs[:-1])
             self.table = repairs[-1](before.table, setting.seed)
-            self._spared: Ints = before._spared
+            self._spared = before._spared
             if levels(before.table, repairs[-1]):
                 self._spared = np.union1d(self._spared, np.setdiff1d(before._present, self._present))
 

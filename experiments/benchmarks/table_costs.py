@@ -55,7 +55,8 @@ def main() -> None:
     play(Task(0, stage="tutorial"), 1)  # imports
     for stage in Datacentric.stages:
         tasks = [Task(seed, stage=stage) for seed in range(_TASKS)]
-        costs, fits = defaultdict(list), defaultdict(list)
+        costs: dict[str, list[float]] = defaultdict(list)
+        fits: dict[int, list[float]] = defaultdict(list)
         for task in tasks:
             for name, own in command_costs(task).items():
                 costs[name] += own

@@ -60,7 +60,9 @@ class _StageAudit:
     def play(self, seconds: float, effort: float) -> None:
         started, bench = time.monotonic(), self.bench
         has_expert = type(self._env).expert is not Env.expert
-        tasks, seen, expert = [], [], []
+        tasks: list[Task] = []
+        seen: list[Trial] = []
+        expert: list[Trial] = []
         while len(tasks) < _SEARCH_TASKS[0] or (
             len(tasks) < math.sqrt(effort) * _SEARCH_TASKS[1]
             and time.monotonic() - started < _SHARE_FOR_A_FIRST_LOOK * seconds

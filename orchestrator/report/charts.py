@@ -25,7 +25,7 @@ _STYLE = {
     "text.parse_math": False,
 }
 
-Series = Mapping[int, float]
+Series = dict[int, float]
 
 
 @dataclass(frozen=True)
