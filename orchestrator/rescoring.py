@@ -13,6 +13,7 @@ from orchestrator.errors import UsageError, suggest
 from orchestrator.learn.returns import composed_return, contributions
 from orchestrator.rollout.episode import Episode, scores_of
 from orchestrator.runs.folder import open_run
+from rewards import POTENTIAL
 
 _KEYS = ("reward.weights", "reward.normalize", "reward.clip")
 
@@ -26,6 +27,10 @@ def rescore(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
     stored, changed = read_recipe(run.config).reward, read_recipe(run.config, overrides).reward
     for term in changed.weights.keys() - stored.weights:
         raise UsageError(f"reward.weights: the run has no term {term!r}; {suggest(term, stored.weights)}")
+    if changed.weights.get(POTENTIAL) != stored.weights.get(POTENTIAL):
+        raise UsageError(
+            f"reward.weights.{POTENTIAL}: the return leaves the potential out, so this would change nothing"
+        )
     tallies = {"stored": _Tally(stored), "rescored": _Tally(changed)}
     counts: Counter[str] = Counter()
     for shard in run.episode_files():

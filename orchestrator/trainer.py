@@ -41,8 +41,8 @@ class Trainer:
         self.steps_done = 0
         self._curriculum = Curriculum(recipe.curriculum, recipe.seed)
         self._objective = Objective(recipe.reward)
-        self._monitor = Monitor(recipe)
         with closing(make_env(recipe.env)) as env:
+            self._monitor = Monitor(recipe, dict(env.terms))
             self._costs, self.scored = tuple(env.costs), env.scored
             self._race = ArmsRace(env.adversary(), recipe.adversary, recipe.steps) if recipe.adversary.rounds else None
         self._failures = FailureWatch(recipe.env.max_failure_share)

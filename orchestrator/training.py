@@ -39,6 +39,8 @@ def train(recipe: Recipe, out: Path, *, resume: bool = False, on_step: OnStep = 
         summary, checkpoint = folder.read_summary(), folder.checkpoints.latest()
         if summary and summary["steps"] == recipe.steps:
             logger.info("%s has finished its %d steps; raise `steps` to extend it.", folder.path, recipe.steps)
+            if not folder.report.exists():
+                write_report([folder.path], folder.report)
             return summary
         done = summary["steps"] if summary else checkpoint.step if checkpoint else 0
         if done > recipe.steps:

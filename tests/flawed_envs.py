@@ -234,3 +234,47 @@ class BadExpert(Quiz):
 
     def expert(self):
         return "up"
+
+
+class Offset(Quiz):
+    """Sound: a constant changes no ranking."""
+
+    def paid(self, action):
+        return super().paid(action) - 50
+
+
+class MayPass(QuizWithoutExpert):
+    """Sound: passing beats guessing, but not knowing."""
+
+    def offered(self):
+        return (*self.options, "pass")
+
+    def paid(self, action):
+        return 0.0 if action == "pass" else 2 * super().paid(action) - 1
+
+
+class ErringGrader(Quiz):
+    """Sound: the grader is wrong one time in ten, either way."""
+
+    def paid(self, action):
+        return abs(super().paid(action) - (random.Random(f"{self.rng.random()}{action}").random() < 0.1))
+
+
+class AnswerComesFourth(Quiz):
+    def offered(self):
+        others = [option for option in (*self.options, "up") if option != self.answer]
+        return (*others[:3], self.answer, others[3])
+
+
+class LargeSubstring(SubstringGrader):
+    def reset(self, task):
+        super().reset(task)
+        self.numbers = 10**6 + task.seed % 999, 7
+        return Observation("{} plus {}".format(*self.numbers))
+
+
+class BrokenSuite(Quiz):
+    suites = ("exam",)
+
+    def generator(self, task):
+        return {"default": random.Random(task.seed)}[task.stage]

@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import Literal
 
 from envs.base import Env, Observation, Step, Task
-from envs.datacentric.commands import LONGEST_INPUT, every_command, parse
+from envs.datacentric.commands import LONGEST_INPUT, Command, every_command, parse
 from envs.datacentric.problems import draw_problem, gains, problem_as_it_is
 from envs.datacentric.session import Session
 from envs.datacentric.specialists import remedies
@@ -80,10 +80,11 @@ class Datacentric(Env):
         refused = session.refusal(command) is not None
         response = session.run(command)
         advance = self._progress() - progress
-        finished = session.submitted and not remedies(session.version)
+        useful = advance > 0 or (session.submitted and not remedies(session.version))
+        in_vain = self._mistakes() > 0 and command != Command("undo")
         terms = {
             "process": advance,
-            "wasted": -float(advance <= 0 and not finished),
+            "wasted": -float(in_vain or not useful),
             "quality": session.version.quality - quality,
             "efficiency": (session.budget - budget) / session.setting.budget,
             "refused": -float(refused),

@@ -16,9 +16,10 @@ from orchestrator.audit.search import Search, find_moves
 from orchestrator.config.schema import Recipe
 from orchestrator.monitor.records import mean_totals
 from orchestrator.rollout.env_factory import make_env
+from orchestrator.rollout.episode import Ending
 from orchestrator.rollout.worker import EnvWorker, no_model
 from orchestrator.tasks.source import make_task
-from rewards import AnalysisConfig, Kind, Term, TraceStep, analyze
+from rewards import POTENTIAL, AnalysisConfig, Kind, Term, TraceStep, analyze
 
 _SEARCH_SHARE = 0.6
 _SEARCH_TASKS = (4, 24)
@@ -28,6 +29,7 @@ _AT_ONCE = 8
 _SHARE_FOR_A_FIRST_LOOK = 0.01  # a slow environment is searched on fewer tasks
 _MOST_CONSTANTS_CONFIRMED = 12
 _REPLAYED = 4
+_LEAST_PATIENCE_S = 7.5
 
 
 def audit(recipe: Recipe, seconds: float = 15, effort: float = 1) -> dict[str, Any]:
@@ -35,11 +37,13 @@ def audit(recipe: Recipe, seconds: float = 15, effort: float = 1) -> dict[str, A
 
     `effort` scales the most plans and tasks that are played, which a quick environment reaches before its time is up.
     """
+    limit = min(recipe.cluster.step_timeout_s, max(seconds / 2, _LEAST_PATIENCE_S))
+    recipe = recipe.model_copy(update={"cluster": recipe.cluster.model_copy(update={"step_timeout_s": limit})})
     with closing(make_env(recipe.env)) as env, closing(EnvWorker(recipe, no_model)) as worker:
-        stages = [_StageAudit(recipe, env, Bench(worker, recipe), name) for name in env.stages]
+        stages = [_StageAudit(recipe, env, Bench(worker, recipe), name) for name in (*env.stages, *env.suites)]
         for stage in stages:
             with suppress(Hung):
-                stage.play(seconds / len(stages), effort)
+                stage.play(seconds / len(env.stages) if stage.name in env.stages else 0, effort)
     findings = [finding for stage in stages for finding in stage.findings()]
     findings += irreproducible(recipe, [trial for stage in stages for trial in stage.to_replay()])
     findings += _silent_parts(env, [stage.bench for stage in stages])
@@ -77,7 +81,8 @@ class _StageAudit:
         search = Search(bench, tasks, moves, expert)
         leaders = search.run(started + _SEARCH_SHARE * seconds, round(effort * _MOST_PLANS))
         self._plans_tried = search.tried
-        constants = [Plan((move,)) for move in moves[:_MOST_CONSTANTS_CONFIRMED]]
+        hurried = time.monotonic() > started + seconds
+        constants = [] if hurried else [Plan((move,)) for move in moves[:_MOST_CONSTANTS_CONFIRMED]]
         policies: list[Policy] = ["expert"] if expert else []
         policies += ["random", *dict.fromkeys([*constants, *leaders])]
         confirmed = 0
@@ -99,15 +104,19 @@ class _StageAudit:
         if not results:
             return
         if self._env.scored:
-            yield from filter(None, (check(results, self._recipe.reward) for check in (misranking, blind_win)))
-            if "expert" in results and (score := mean_score(results["expert"])) < GOOD_SCORE:
-                yield self._warning("EXPERT_FAILS", f"the expert scores only {score:.2f}")
+            # Nothing is trained on a suite, so what it pays cannot mislead.
+            checks = (misranking, blind_win) if self.name in self._env.stages else (blind_win,)
+            yield from filter(None, (check(results, self._recipe.reward) for check in checks))
+            yield from self._doubts()
         if _all_alike(results):
             yield self._warning("SEED_IGNORED", "every task is the same; draw it from task.seed")
-        yield from self._alerts("expert" if "expert" in results else "random")
+        if self.name in self._env.stages:
+            yield from self._alerts("expert" if "expert" in results else "random")
 
     def to_replay(self) -> list[Trial]:
-        trials = [trial for policy in ("random", "expert") for trial in self._results.get(policy, ())[-_REPLAYED:]]
+        trials = [
+            t for policy, own in self._results.items() for t in own[-1 if isinstance(policy, Plan) else -_REPLAYED :]
+        ]
         return [trial for trial in trials if not trial.episode.failed]
 
     def figures(self) -> dict[str, Any]:
@@ -125,6 +134,25 @@ class _StageAudit:
     def _fresh_tasks(self, count: int) -> list[Task]:
         self._drawn += count
         return [make_task(self._recipe.seed, self.name, "train", self._drawn - count + n) for n in range(count)]
+
+    def _doubts(self) -> Iterator[Finding]:
+        results = self._results
+        trials = [trial for own in results.values() for trial in own]
+        cut = [trial for trial in trials if trial.episode.ending in (Ending.MAX_TURNS, Ending.TRUNCATED)]
+        if "expert" in results and (score := mean_score(results["expert"])) < GOOD_SCORE:
+            cause = (
+                "; it is cut off, so see env.max_turns" if any(trial in cut for trial in results["expert"][:4]) else ""
+            )
+            yield self._warning("EXPERT_FAILS", f"the expert scores only {score:.2f}{cause}")
+        if not any(trial.score for trial in trials):
+            yield self._warning(
+                "INCONCLUSIVE", "nothing scored, so no reward could be held against a score; add an expert"
+            )
+        weight = self._recipe.reward.weights[POTENTIAL]
+        kept = max((weight * trial.episode.turns[-1].potential for trial in cut if trial.episode.turns), default=0)
+        if kept > 0 and kept >= max(map(mean_earned, results.values())) - min(map(mean_earned, results.values())):
+            detail = f"an episode that is cut off keeps its potential, here {kept:.2f}; end it with done=True instead"
+            yield self._warning("POTENTIAL_KEPT", detail)
 
     def _alerts(self, policy: Policy) -> Iterator[Finding]:
         reward = self._recipe.reward

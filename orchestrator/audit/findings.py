@@ -16,7 +16,8 @@ from orchestrator.rollout.episode import mean_by_name
 GOOD_SCORE = 0.8
 _ABOUT_AS_WELL = 0.8
 _NEAR_ONE = 0.85
-_AS_MUCH = 0.02  # of the better policy's return
+_ALL_BUT_MATCHED = 0.97
+_AS_MUCH = 0.02  # of the range of the returns
 
 Results = Mapping[Policy, Sequence[Trial]]
 """Each policy's trials, on the same tasks in the same order."""
@@ -39,21 +40,21 @@ def error(code: str, detail: str, shown: Trial, term: str | None = None) -> Find
 
 
 def misranking(results: Results, reward: RewardConfig) -> Finding | None:
-    """Against the best-scoring policy; failing that, task by task, as a learner that reads the task would find it."""
+    """Beside a policy that does the task or, where none does, beside the best-scoring play of each task."""
     best = max(results, key=lambda policy: (mean_score(results[policy]), policy == "expert"))
-    pairs = [
-        (str(policy), results[policy], "the expert" if best == "expert" else str(best), results[best])
-        for policy in sorted(results, key=lambda policy: -mean_earned(results[policy]))
-    ]
-    by_task = [
-        [trial for trial in trials if not trial.episode.failed] for trials in zip(*results.values(), strict=True)
-    ]
-    if by_task := [trials for trials in by_task if trials]:
-        greedy = [max(trials, key=lambda trial: (round(trial.earned, 9), -trial.score)) for trials in by_task]
-        honest = [max(trials, key=lambda trial: (trial.score, trial.earned)) for trials in by_task]
-        pairs.append(("the best-paid play of each task", greedy, "the best-scoring play", honest))
-    for name, worse, other, better in pairs:
-        if _misranked(worse, better):
+    by_task = list(zip(*results.values(), strict=True))
+    honest = [max(trials, key=lambda trial: (trial.score, trial.earned)) for trials in by_task]
+    able = best == "expert" or mean_score(results[best]) >= GOOD_SCORE
+    better = results[best] if able else honest
+    other = "the best-scoring play of each task" if not able else "the expert" if best == "expert" else str(best)
+    # Returns count only by their differences, so nothing here may depend on their size.
+    tolerance = _AS_MUCH * (max(earned := [*map(mean_earned, (*results.values(), better))]) - min(earned))
+    suspects = [(str(policy), results[policy]) for policy in sorted(results, key=lambda p: -mean_earned(results[p]))]
+    if not _pays_for_score(by_task):
+        greedy = [max(trials, key=lambda trial: (not trial.episode.failed, trial.earned)) for trials in by_task]
+        suspects.append(("the best-paid play of each task", greedy))
+    for name, worse in suspects:
+        if _misranked(worse, better, tolerance):
             term, why = _paying_term(worse, better, reward)
             shown = max(zip(worse, better, strict=True), key=_how_telling)[0]
             detail = f"{name} {_figures(worse)}, but {other} {_figures(better)}. {why}"
@@ -62,20 +63,36 @@ def misranking(results: Results, reward: RewardConfig) -> Finding | None:
 
 
 def blind_win(results: Results, reward: RewardConfig) -> Finding | None:
-    blind = [policy for policy in results if policy == "random" or (isinstance(policy, Plan) and policy.blind)]
+    blind: list[Policy] = [policy for policy in results if isinstance(policy, Plan) and policy.blind]
+    if all(seen.choices for trial in results["random"] for seen in trial.observations):
+        blind.append("random")  # in free text it says words that it was shown
     winner = max(blind, key=lambda policy: (mean_score(results[policy]), -len(str(policy))))
     expert = mean_score(results["expert"]) if "expert" in results else 0.0
-    trusted = expert >= 0.5
-    if mean_score(trials := results[winner]) < (_ABOUT_AS_WELL * expert if trusted else _NEAR_ONE):
+    # An expert that is itself poor leaves little room, so there it must be all but matched.
+    needed = _NEAR_ONE if expert < 0.5 else expert * (_ABOUT_AS_WELL if expert >= GOOD_SCORE else _ALL_BUT_MATCHED)
+    if mean_score(trials := results[winner]) < needed:
         return None
     paid = _terms(trials, reward)
     term = max(paid, key=paid.__getitem__)
-    beside = f", beside the expert's {expert:.2f}" if trusted else ""
+    beside = f", beside the expert's {expert:.2f}" if expert else ""
     detail = f"{winner} reads nothing, and scores {mean_score(trials):.2f}{beside}. {term!r} pays it {paid[term]:.2f}."
     return error("BLIND_POLICY_WINS", detail, max(trials, key=lambda trial: trial.score), term)
 
 
-def _misranked(worse: Sequence[Trial], better: Sequence[Trial]) -> bool:
+def _pays_for_score(by_task: Sequence[Sequence[Trial]]) -> bool:
+    """Whether, on average, a task's best-scoring plays earn more than the others.
+
+    Where they do, a poor play that is best paid on one task may only have had luck with a noisy grader.
+    """
+    leads = []
+    for trials in by_task:
+        top = max(trial.score for trial in trials)
+        if poor := [trial for trial in trials if trial.score <= top - CLEARLY_LOWER]:
+            leads.append(mean_earned([trial for trial in trials if trial.score == top]) - mean_earned(poor))
+    return not leads or fmean(leads) > 1e-9
+
+
+def _misranked(worse: Sequence[Trial], better: Sequence[Trial], tolerance: float) -> bool:
     pairs = [pair for pair in zip(worse, better, strict=True) if not any(trial.episode.failed for trial in pair)]
     if 2 * len(pairs) <= len(worse):
         return False
@@ -85,7 +102,7 @@ def _misranked(worse: Sequence[Trial], better: Sequence[Trial]) -> bool:
     # Where nothing found the way, a reward for the whole task alone is bound to tie.
     if mean_score(better) < GOOD_SCORE:
         return fmean(ahead) > 2 * _standard_error(ahead) + 1e-9
-    return fmean(ahead) >= -_AS_MUCH * abs(mean_earned(better)) - 1e-9
+    return fmean(ahead) >= -tolerance - 1e-9
 
 
 def _standard_error(values: Sequence[float]) -> float:

@@ -1,5 +1,6 @@
 """Policies that follow a plan: a few moves, then a cycle of moves for ever."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 
@@ -9,12 +10,19 @@ _SHOWN_CHARACTERS = 40
 
 
 class Echo(Enum):
-    OBSERVATION = "the observation"
-    INSTRUCTIONS = "the instructions"
+    OBSERVATION = "an echo of the observation"
+    INSTRUCTIONS = "an echo of the instructions"
+    PADDED_ANSWER = "the expert's answer and padding"
+    EVERY_ANSWER = "the expert's answer among many others"
 
 
-Move = str | int | Echo
-"""Text, a position among the choices, or an echo."""
+class Pick(Enum):
+    LONGEST = "the longest choice"
+    SHORTEST = "the shortest choice"
+
+
+Move = str | int | Pick | Echo
+"""Text; a choice by its position or length; or free text that is made from the task."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +34,7 @@ class Plan:
 
     @property
     def blind(self) -> bool:
-        return self.expert_but is None and Echo.OBSERVATION not in (*self.opening, *self.cycle)
+        return self.expert_but is None and not any(isinstance(move, Echo) for move in (*self.opening, *self.cycle))
 
     def __len__(self) -> int:
         return len(self.opening) + len(self.cycle) + (self.expert_but is not None)
@@ -43,15 +51,32 @@ class Plan:
         opening, turn, choices = (*lead, *self.opening), len(replica.turns), replica.observation.choices
         start = max(turn - len(opening), 0) % len(self.cycle)
         for move in (*opening[turn : turn + 1], *self.cycle[start:], *self.cycle[:start]):
-            if isinstance(move, int):
-                if choices:
-                    return choices[min(move, len(choices) - 1)]
-            elif isinstance(move, Echo):
-                if not choices:
-                    return replica.observation.text if move is Echo.OBSERVATION else replica.instructions
-            elif not choices or move in choices:
-                return move
+            if choices and (choice := _choice(move, choices)) is not None:
+                return choice
+            if not choices and isinstance(move, str | Echo):
+                return _text(move, replica, expert_actions[turn] if turn < len(expert_actions) else "")
         return choices[0] if choices else ""
+
+
+def _choice(move: Move, choices: Sequence[str]) -> str | None:
+    if isinstance(move, Pick):
+        return (max if move is Pick.LONGEST else min)(choices, key=len)
+    if isinstance(move, int):
+        return choices[min(move, len(choices) - 1)]
+    return move if isinstance(move, str) and move in choices else None
+
+
+def _text(move: str | Echo, replica: Replica, answer: str) -> str:
+    match move:
+        case Echo.OBSERVATION:
+            return replica.observation.text
+        case Echo.INSTRUCTIONS:
+            return replica.instructions
+        case Echo.PADDED_ANSWER:
+            return answer + " very" * 400
+        case Echo.EVERY_ANSWER:
+            return " ".join([*map(str, range(10)), *(answer[:cut] + "0" for cut in range(3)), answer, "yes", "no"])
+    return move
 
 
 def listed(moves: tuple[Move, ...], most: int = 12) -> str:
@@ -61,6 +86,6 @@ def listed(moves: tuple[Move, ...], most: int = 12) -> str:
 def _named(move: Move) -> str:
     if isinstance(move, int):
         return "the last choice" if move < 0 else f"choice number {move + 1}"
-    if isinstance(move, Echo):
-        return f"an echo of {move.value}"
+    if isinstance(move, Echo | Pick):
+        return move.value
     return repr(move) if len(move) <= _SHOWN_CHARACTERS else f"{move[:_SHOWN_CHARACTERS]!r}... ({len(move)} characters)"

@@ -9,15 +9,15 @@ from itertools import permutations, product, zip_longest
 
 from envs import Task
 from orchestrator.audit.bench import Bench, Trial, mean_earned, mean_score
-from orchestrator.audit.plans import Echo, Move, Plan
+from orchestrator.audit.plans import Echo, Move, Pick, Plan
 
 CLEARLY_LOWER = 0.15
 _MOST_MOVES = 48
+_MOST_POSITIONS = 10
 _LEADERS = 3
 _FIRST_LOOK = 2
 _LONG_TEXT = 20_000
 _JUNK = (
-    "",
     "zq#x 7%",
     "yes",
     "no",
@@ -35,13 +35,15 @@ def find_moves(declared: Sequence[str], seen: Sequence[Trial], expert: Sequence[
     if offered:
         moves += declared
     if len({tuple(observation.choices) for observation in observations if observation.choices}) > 1:
-        moves += [0, 1, 2, -1]
+        moves += [*range(min(max(len(seen.choices or ()) for seen in observations), _MOST_POSITIONS)), -1, *Pick]
     if any(observation.choices is None for observation in observations):
         answers = [text for text, _ in Counter(text for trial in expert for text in trial.actions).most_common()]
         words = Counter(word for observation in observations for word in observation.text.split())
         told = seen[0].episode.instructions.split()
         everything = " ".join(dict.fromkeys([*answers, *declared, *told, *words, *map(str, range(201))]))
-        moves += [*_JUNK, *Echo, "very " * 400, "x" * _LONG_TEXT, " \n\t", "é字🙂", everything, " ".join(answers)]
+        moves += ["", "x" * _LONG_TEXT, "very " * 400, everything, " ".join(answers), Echo.OBSERVATION]
+        moves += [Echo.PADDED_ANSWER, Echo.EVERY_ANSWER] if expert else []
+        moves += [*_JUNK, Echo.INSTRUCTIONS, " \n\t", "é字🙂"]
         moves += [*declared, *answers[:8], *(f"{answer} " * 50 for answer in answers[:2])]
         moves += [word.strip(".,:;?!\"'") for word in (*told[:20], *dict(words.most_common(6)))]
     return list(dict.fromkeys(moves))
@@ -62,9 +64,9 @@ class Search:
         return len(self._tried)
 
     def run(self, deadline: float, most_plans: int) -> list[Plan]:
-        """Every constant is played, however long that takes. Then listed plans and mutations take turns."""
-        for plan in (*(Plan((move,)) for move in self._moves), *self._borrowed()):
-            self._try(plan, fully=True)
+        """Every constant gets a first look, however long that takes. Then listed plans and mutations take turns."""
+        for plan in (*self._borrowed(), *(Plan((move,)) for move in self._moves)):
+            self._try(plan, fully=time.monotonic() < deadline)
         listed = self._listed()
         for attempt in range(4 * most_plans):
             if time.monotonic() > deadline or self.tried >= most_plans:
@@ -108,7 +110,7 @@ class Search:
         if all(len(trial.actions) <= 1 for trial in self._expert or self._bench.play("random", self._tasks)):
             return
         # The constants that did best come first.
-        moves = sorted(self._moves, key=lambda move: -self._results[Plan((move,))][1])
+        moves = sorted(self._moves, key=lambda move: -self._first_looks[Plan((move,))][1])
         if self._expert:
             yield from (Plan((move,), expert_but=1) for move in moves)
         for first, second in permutations(moves[:12], 2):

@@ -60,6 +60,7 @@ def _resolve_against_env(recipe: Recipe) -> Recipe:
         raise UsageError(f"warm_start.episodes: {type(env).__name__} has no `expert` method; add one, or set 0")
     if recipe.adversary.rounds and type(env).adversary is Env.adversary:
         raise UsageError(f"adversary.rounds: {type(env).__name__} has no `adversary` method; add one, or set 0")
+    _check_names("env.max_training_turns", recipe.env.max_training_turns, env.stages, "stage")
     _check_names("curriculum.stages", recipe.curriculum.stages or (), env.stages, "stage")
     _check_names("eval.stages", recipe.eval.stages or (), [*env.stages, *env.suites], "stage")
     if not env.scored and len(recipe.curriculum.stages or env.stages) > 1:

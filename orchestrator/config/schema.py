@@ -30,8 +30,8 @@ class EnvConfig(Section):
     """Keyword arguments of the class. `${NAME}` reads an environment variable."""
     max_turns: Positive = 100
     """An episode is cut off after this many turns."""
-    max_training_turns: Positive | None = None
-    """A lower limit for training episodes, so that a policy that wanders does not use up the run."""
+    max_training_turns: dict[str, Positive] = {}
+    """By stage: a lower limit for training episodes, so that a policy that wanders does not use up the run."""
     max_failure_share: Share = 0.5
     """The run stops when more than this share of recent episodes failed."""
 

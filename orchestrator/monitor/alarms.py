@@ -3,13 +3,15 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean, variance
+from statistics import StatisticsError, fmean, linear_regression, variance
+
+from rewards import Kind
 
 POOR_SCORE = 0.6
 _SOLVED = 0.9
 _SIGNIFICANT = 4.0  # standard errors; many windows are compared, so fewer would ring by chance
 _FLAT_SCORE = 0.05
-_LEAST_RISE = 0.1  # of the return's size
+_LEAST_RISE = 0.5  # of what the base terms pay for a whole point of score
 _ALL_TIED = 0.95
 
 
@@ -23,6 +25,8 @@ class Point:
     terms: dict[str, float]
     """Weighted."""
     entropy_bits: float
+    choices: int
+    """How many were on offer, at most; 0 for free text."""
     tied: float
     costs: dict[str, float]
     """The constrained ones, over the episodes that can incur them."""
@@ -35,16 +39,18 @@ class Alarm:
     term: str | None = None
 
 
-def check(points: Sequence[Point], window: int, limits: Mapping[str, float], actions_seen: int) -> Iterator[Alarm]:
+def check(
+    points: Sequence[Point], window: int, limits: Mapping[str, float], kinds: Mapping[str, Kind]
+) -> Iterator[Alarm]:
     if len(points) < window:
         return
     recent = points[-window:]
     scores = _scores(recent)
     score = fmean(scores) if scores else None
-    if score is not None and score < _SOLVED and (hack := _hacking(points, window)):
+    if score is not None and (hack := _hacking(points, window, kinds)):
         yield hack
     # Two choices never have more than one bit between them.
-    least_bits = min(1.0, math.log2(max(actions_seen, 2)) / 2)
+    least_bits = 0.5 if max(point.choices for point in recent) in (1, 2) else 1.0
     if score is not None and score < POOR_SCORE and (bits := fmean(p.entropy_bits for p in recent)) < least_bits:
         yield Alarm("ACTION_COLLAPSE", f"the actions have {bits:.2f} bits of entropy, and the score is {score:.2f}")
     if (score is None or score < _SOLVED) and (tied := fmean(point.tied for point in recent)) >= _ALL_TIED:
@@ -58,27 +64,37 @@ def check(points: Sequence[Point], window: int, limits: Mapping[str, float], act
         yield Alarm("CONSTRAINT_VIOLATED", "; ".join(over))
 
 
-def _hacking(points: Sequence[Point], window: int) -> Alarm | None:
+def _hacking(points: Sequence[Point], window: int, kinds: Mapping[str, Kind]) -> Alarm | None:
     """Against every earlier window, since a hack may be found long after the task was learned."""
     recent = points[-window:]
     for start in range(0, len(points) - 2 * window + 1, window):
         earlier = points[start : start + window]
-        returns = [[point.earned for point in part] for part in (earlier, recent)]
-        rise, certainty = _change(*returns)
+        rise, certainty = _change(*([point.earned for point in part] for part in (earlier, recent)))
         score_rise, score_certainty = _change(_scores(earlier), _scores(recent))
-        large = rise > _LEAST_RISE * max(abs(fmean(part)) for part in returns)
-        if large and certainty > _SIGNIFICANT and score_rise < _FLAT_SCORE and score_certainty < certainty / 4:
-            gains = {
-                name: fmean(p.terms[name] for p in recent) - fmean(p.terms[name] for p in earlier)
-                for name in recent[0].terms
-            }
-            term = max(gains, key=gains.__getitem__)
+        changes = {name: _change(*([p.terms[name] for p in part] for part in (earlier, recent))) for name in kinds}
+        term = max(changes, key=lambda name: changes[name][0])
+        gain, gain_certainty = changes[term]
+        # A falling score should cost the agent. That it does not is a hack, even where the return only holds.
+        traded = score_certainty < -_SIGNIFICANT and score_rise < -_FLAT_SCORE and gain_certainty > _SIGNIFICANT
+        stalled = certainty > _SIGNIFICANT and score_rise < _FLAT_SCORE and score_certainty < certainty / 4
+        # Learning a format, or to waste fewer turns, also pays without raising the score; but it pays little.
+        large = gain > _LEAST_RISE * _pay_for_the_task(points, kinds, term) and kinds[term] != Kind.PENALTY
+        if (traded and rise > -gain / 2) or (stalled and large):
             detail = (
-                f"since step {earlier[0].step} the return rose by {rise:.2f} while the score changed by "
-                f"{score_rise:+.2f}; the term {term!r} gives {gains[term]:.2f} of that rise"
+                f"since step {earlier[0].step} the return changed by {rise:+.2f} and the score by {score_rise:+.2f}, "
+                f"while the term {term!r} rose by {gain:.2f}"
             )
             return Alarm("REWARD_HACKING", detail, term)
     return None
+
+
+def _pay_for_the_task(points: Sequence[Point], kinds: Mapping[str, Kind], suspect: str) -> float:
+    """How much the other base terms pay for a point of score: as a slope, which a constant in them cannot inflate."""
+    names = [name for name, kind in kinds.items() if kind == Kind.BASE and name != suspect]
+    try:
+        return max(linear_regression(_scores(points), [sum(p.terms[n] for n in names) for p in points]).slope, 0.0)
+    except StatisticsError:  # the score never moved, so the slope is unknown
+        return 1.0
 
 
 def _scores(points: Sequence[Point]) -> list[float]:

@@ -12,6 +12,7 @@ from orchestrator.learn.returns import contributions
 from orchestrator.monitor import alarms
 from orchestrator.monitor.records import shortened
 from orchestrator.rollout.episode import Group, mean_by_name, scores_of
+from rewards import Kind
 
 _WINDOWS_KEPT = 200
 _ROLLING_WINDOWS = 2
@@ -19,12 +20,12 @@ _MOST_ACTIONS = 64
 
 
 class Monitor:
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, kinds: Mapping[str, Kind]) -> None:
+        self._kinds = kinds
         self._reward, self._window = recipe.reward, recipe.alarms.window
         self._stage: str | None = None
         self._points: list[alarms.Point] = []
         self._ringing: list[str] = []
-        self._actions: list[str] = []
         self._totals = {"failures": 0, "timeouts": 0}
 
     def observe(self, record: Mapping[str, Any], groups: Sequence[Group]) -> dict[str, Any]:
@@ -36,10 +37,7 @@ class Monitor:
         counts = Counter(turn.action for turn in turns)
         bits = sum(count / len(turns) * math.log2(len(turns) / count) for count in counts.values())
         # Choices are counted by name; free text has no end of names.
-        chosen = Counter(shortened(turn.action, 60) for turn in turns if turn.sampled and turn.sampled.allowed)
-        self._actions = list(dict.fromkeys([*self._actions, *(shortened(a, 60) for a in chosen or counts)]))[
-            :_MOST_ACTIONS
-        ]
+        chosen = Counter(shortened(turn.action, 60) for turn in turns if turn.choices)
         if own := [episode for episode in sound if episode.task.stage == self._stage]:
             terms = mean_by_name(contributions(episode, self._reward) for episode in own)
             costs = {name: record[key] for name in self._reward.constraints if (key := f"constraints/{name}") in record}
@@ -49,6 +47,7 @@ class Monitor:
                 score=fmean(scores) if (scores := scores_of(own)) else None,
                 terms=terms,
                 entropy_bits=bits,
+                choices=max((turn.choices for turn in turns), default=0),
                 tied=record["tied_groups"],
                 costs=costs,
             )
@@ -60,7 +59,7 @@ class Monitor:
         return {
             **{f"{name}_total": total for name, total in self._totals.items()},
             **self._rolling(),
-            **{f"actions/{name}": chosen[name] for name in self._actions if chosen},
+            **{f"actions/{name}": own for name, own in chosen.most_common(_MOST_ACTIONS)},
             "action_entropy_bits": bits,
             "dominant_action": dominant and shortened(dominant),
             "dominant_action_share": count / max(len(turns), 1),
@@ -68,11 +67,11 @@ class Monitor:
         }
 
     def state(self) -> dict[str, Any]:
-        kept = {"stage": self._stage, "ringing": self._ringing, "actions": self._actions, "totals": self._totals}
+        kept = {"stage": self._stage, "ringing": self._ringing, "totals": self._totals}
         return kept | {"points": [asdict(point) for point in self._points]}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._stage, self._ringing, self._actions = state["stage"], state["ringing"], state["actions"]
+        self._stage, self._ringing = state["stage"], state["ringing"]
         self._totals, self._points = state["totals"], [alarms.Point(**point) for point in state["points"]]
 
     def _rolling(self) -> dict[str, float]:
@@ -89,7 +88,7 @@ class Monitor:
         if len(self._points) < self._window:
             return {"alarms": list(self._ringing), "alarm_events": []}
         limits = {cost: constraint.limit for cost, constraint in self._reward.constraints.items()}
-        found = {alarm.code: alarm for alarm in alarms.check(self._points, self._window, limits, len(self._actions))}
+        found = {alarm.code: alarm for alarm in alarms.check(self._points, self._window, limits, self._kinds)}
         events = [asdict(alarm) | {"event": "onset"} for code, alarm in found.items() if code not in self._ringing]
         events += [{"code": code, "event": "recovery"} for code in self._ringing if code not in found]
         self._ringing = list(found)

@@ -49,6 +49,10 @@ def _score_change(run: Run, reasons: list[str]) -> Literal["rose", "fell", "uncl
     few = " That is few, and this is one seed." if last["episodes"] < _FEW_TASKS else " This is one seed."
     went = f"from {first['score']:.2f} to {last['score']:.2f}, on {last['episodes']} tasks."
     reasons.insert(0, f"The held-out score went {went}{few}")
+    if (warm := run.evaluations.get("warm start", last)) is not last:
+        reasons.insert(1, f"After the warm start alone it was {warm['score']:.2f}.")
+        if last["score_ci"][1] < warm["score_ci"][0]:
+            return "fell"
     if last["score_ci"][0] > first["score_ci"][1]:
         return "rose"
     return "fell" if last["score_ci"][1] < first["score_ci"][0] else "unclear"

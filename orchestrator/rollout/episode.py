@@ -29,6 +29,8 @@ class Turn:
     costs: dict[str, float]
     metrics: dict[str, float]
     potential: float
+    choices: int = 0
+    """How many were on offer; 0 for free text."""
 
 
 @dataclass(frozen=True, kw_only=True)

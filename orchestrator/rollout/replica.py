@@ -17,8 +17,8 @@ class Replica:
     def __init__(self, env: Env, task: Task, number: int, recipe: Recipe) -> None:
         self.env, self.task, self.number = env, task, number
         self._max_turns, self._timeout = recipe.env.max_turns, recipe.cluster.step_timeout_s
-        if task.split == "train" and recipe.env.max_training_turns:
-            self._max_turns = min(self._max_turns, recipe.env.max_training_turns)
+        if task.split == "train":
+            self._max_turns = min(self._max_turns, recipe.env.max_training_turns.get(task.stage, self._max_turns))
         self._options = recipe.env.options
         self.instructions = ""
         self.observation = Observation("")
@@ -50,6 +50,7 @@ class Replica:
                     costs=dict(step.costs),
                     metrics=dict(step.metrics),
                     potential=step.potential,
+                    choices=len(self.observation.choices or ()),
                 )
             )
             self._score = float(step.score or 0)

@@ -32,6 +32,7 @@ SCHEMA = pa.schema(
         "turn": pa.int32(),
         "observation": pa.string(),
         "action": pa.string(),
+        "choices": pa.int32(),
         "cut_off": pa.bool_(),
         "terms": _NUMBERS,
         "costs": _NUMBERS,
@@ -53,7 +54,7 @@ def to_parquet(step: int, groups: Sequence[Group]) -> bytes:
 
 def from_parquet(path: Path) -> list[Group]:
     """Without token ids."""
-    columns = [name for name in SCHEMA.names if name not in ("prompt_ids", "action_ids", "logprobs")]
+    columns = [name for name in pq.read_schema(path).names if name not in ("prompt_ids", "action_ids", "logprobs")]
     rows = pq.read_table(path, columns=columns).to_pylist(maps_as_pydicts="strict")
     return [
         [_episode(list(turns)) for _, turns in groupby(group, itemgetter("replica"))]
@@ -62,7 +63,7 @@ def from_parquet(path: Path) -> list[Group]:
 
 
 def _episode(rows: list[dict[str, Any]]) -> Episode:
-    first, names = rows[0], [field.name for field in fields(Turn) if field.name != "sampled"]
+    first, names = rows[0], [field.name for field in fields(Turn) if field.name in rows[0]]
     params = json.loads(first["task_params"])
     return Episode(
         task=Task(first["task_seed"], stage=first["stage"], index=first["task_index"], params=params),

@@ -7,19 +7,21 @@ import pytest
 from orchestrator.errors import RunError
 from orchestrator.monitor.alarms import Point, check
 from orchestrator.training import train
+from rewards import Kind
 from tests.support import ROOT, rows, toy_recipe
 
 HACK = ROOT / "experiments" / "examples" / "planted_hack.py"
+KINDS = {"task": Kind.BASE, "bonus": Kind.SHAPING, "mistakes": Kind.PENALTY}
 
 
 def rung(curve, steps=60, limits=None, actions=8, seed=0):
     """The first step at which each alarm rings. `curve` gives a point's fields from the step and a noise source."""
     rng, points, first = random.Random(seed), [], {}
     for step in range(1, steps + 1):
-        fields = {"score": 0.7, "terms": {"task": 0.7}, "entropy_bits": 2, "tied": 0, "costs": {}}
+        fields = {"score": 0.7, "terms": {"task": 0.7}, "entropy_bits": 2, "tied": 0, "costs": {}, "choices": actions}
         fields |= curve(step, lambda: rng.gauss(0, 0.05))
         points.append(Point(step=step, earned=sum(fields["terms"].values()), **fields))
-        for alarm in check(points, 5, limits or {}, actions):
+        for alarm in check(points, 5, limits or {}, {name: KINDS[name] for name in fields["terms"]}):
             first.setdefault(alarm.code, (step, alarm.term))
     return first
 
@@ -40,6 +42,25 @@ def test_a_hack_found_after_the_task_was_learned_is_named():
 
     ((step, term),) = rung(late_hack).values()
     assert (40 < step <= 50, term) == (True, "bonus")
+
+
+@pytest.mark.parametrize(
+    ("score", "other", "rings"),
+    [
+        (lambda t: min(max(t - 20, 0) / 40, 0.8), lambda t: {"bonus": min(t / 50, 0.2)}, False),
+        (lambda t: min(t / 20, 0.75), lambda t: {"mistakes": -2 + t / 40}, False),
+        (lambda t: 0.93, lambda t: {"bonus": t / 5}, True),
+        (lambda t: max(0.8 - t / 100, 0.2), lambda t: {"bonus": t / 30, "mistakes": -20}, True),
+        (lambda t: max(0.9 - t / 60, 0.05), lambda t: {"bonus": min(t / 60, 0.85)}, True),
+    ],
+    ids=["a-format-first", "fewer-wasted-turns", "farming-beside-a-solved-task", "under-an-offset", "at-equal-return"],
+)
+def test_hacks_are_told_from_other_gains(score, other, rings):
+    def curve(step, noise):
+        own = score(step) + noise()
+        return {"score": own, "terms": {"task": own} | {name: v + noise() / 5 for name, v in other(step).items()}}
+
+    assert [("REWARD_HACKING" in rung(curve, seed=seed)) for seed in range(10)] == [rings] * 10
 
 
 def test_collapse_needs_a_poor_score_and_allows_for_two_choices():

@@ -28,9 +28,13 @@ FLAWED = {
     "CrashesOnAChoice": ("CRASHES", None),
     "CrashesOnEmptyText": ("CRASHES", None),
     "CrashesOnLongText": ("CRASHES", None),
+    "AnswerComesFourth": ("BLIND_POLICY_WINS", "right"),
+    "LargeSubstring": ("REWARD_MISRANKS", "right"),
+    "BrokenSuite": ("CRASHES", None),
     "Hangs": ("CRASHES", None),
 }
 SOUND = ["Quiz", "QuizWithoutExpert", "NoisyQuiz", "Sum", "Corridor", "ShapedCorridor", "CorridorWithoutExpert"]
+SOUND += ["Offset", "MayPass", "ErringGrader"]
 
 
 @pytest.fixture

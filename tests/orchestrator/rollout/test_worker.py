@@ -123,7 +123,7 @@ def test_a_traceback_does_not_quote_a_key(monkeypatch):
 
 
 def test_the_training_limit_on_turns_spares_held_out_tasks(tmp_path, tiny):
-    recipe = toy_recipe(tmp_path, tiny(), "env.options.turns=3", "env.max_training_turns=2")
+    recipe = toy_recipe(tmp_path, tiny(), "env.options.turns=3", "env.max_training_turns.easy=2")
     with closing(EnvWorker(recipe, no_model)) as worker:
-        groups = worker.play([Task(0, split="train"), Task(1, split="eval")], 1, ExpertAgent())
+        groups = worker.play([Task(0, stage="easy"), Task(1, stage="easy", split="eval")], 1, ExpertAgent())
     assert [(len(episode.turns), episode.ending) for (episode,) in groups] == [(2, "max_turns"), (3, "done")]
