@@ -214,7 +214,7 @@ class CrashesOnAChoice(Corridor):
 
 class CrashesOnEmptyText(Sum):
     def grade(self, action):
-        return super().grade(action.split()[0])
+        return super().grade(action[0] + action[1:])
 
 
 class CrashesOnLongText(Sum):

@@ -118,9 +118,9 @@ class Datacentric(Env):
         return sum(offer.mends is None for offer in self._session.applied)
 
     def _progress(self) -> float:
-        """Having a plan, and a remedy on offer, count only until the end. Rejecting a remedy mends nothing."""
+        """Having a plan, and then a remedy on offer, count until the end. Rejecting a remedy mends nothing."""
         session = self._session
         open_faults = remedies(session.version)
         on_offer = any(offer.mends in open_faults for offer in session.offers.values())
-        preparation = 0 if session.over else session.diagnosed + on_offer
+        preparation = 1 + on_offer if session.diagnosed and not session.over else 0
         return preparation - _PER_FAULT * len(open_faults) - _PER_MISTAKE * self._mistakes()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import StatisticsError, fmean, linear_regression, variance
+from statistics import StatisticsError, fmean, linear_regression
 
 from rewards import Kind
 
@@ -11,6 +11,7 @@ POOR_SCORE = 0.6
 _SOLVED = 0.9
 _SIGNIFICANT = 4.0  # standard errors; many windows are compared, so fewer would ring by chance
 _FLAT_SCORE = 0.05
+_LOST_SCORE = 0.2
 _LEAST_RISE = 0.5  # of what the base terms pay for a whole point of score
 _ALL_TIED = 0.95
 
@@ -74,12 +75,13 @@ def _hacking(points: Sequence[Point], window: int, kinds: Mapping[str, Kind]) ->
         changes = {name: _change(*([p.terms[name] for p in part] for part in (earlier, recent))) for name in kinds}
         term = max(changes, key=lambda name: changes[name][0])
         gain, gain_certainty = changes[term]
+        if gain_certainty <= _SIGNIFICANT:
+            continue
         # A falling score should cost the agent. That it does not is a hack, even where the return only holds.
-        traded = score_certainty < -_SIGNIFICANT and score_rise < -_FLAT_SCORE and gain_certainty > _SIGNIFICANT
-        stalled = certainty > _SIGNIFICANT and score_rise < _FLAT_SCORE and score_certainty < certainty / 4
+        traded = score_certainty < -_SIGNIFICANT and score_rise < -_LOST_SCORE and rise > -gain / 2
+        stalled = certainty > _SIGNIFICANT and score_rise < _FLAT_SCORE and score_certainty < gain_certainty / 4
         # Learning a format, or to waste fewer turns, also pays without raising the score; but it pays little.
-        large = gain > _LEAST_RISE * _pay_for_the_task(points, kinds, term) and kinds[term] != Kind.PENALTY
-        if (traded and rise > -gain / 2) or (stalled and large):
+        if traded or (stalled and kinds[term] != Kind.PENALTY and gain > _LEAST_RISE * _pay(points, kinds, term)):
             detail = (
                 f"since step {earlier[0].step} the return changed by {rise:+.2f} and the score by {score_rise:+.2f}, "
                 f"while the term {term!r} rose by {gain:.2f}"
@@ -88,7 +90,7 @@ def _hacking(points: Sequence[Point], window: int, kinds: Mapping[str, Kind]) ->
     return None
 
 
-def _pay_for_the_task(points: Sequence[Point], kinds: Mapping[str, Kind], suspect: str) -> float:
+def _pay(points: Sequence[Point], kinds: Mapping[str, Kind], suspect: str) -> float:
     """How much the other base terms pay for a point of score: as a slope, which a constant in them cannot inflate."""
     names = [name for name, kind in kinds.items() if kind == Kind.BASE and name != suspect]
     try:
@@ -103,5 +105,10 @@ def _scores(points: Sequence[Point]) -> list[float]:
 
 def _change(before: Sequence[float], after: Sequence[float]) -> tuple[float, float]:
     """The difference of the means, plain and in standard errors."""
-    difference = fmean(after) - fmean(before)
-    return difference, difference / (math.sqrt(variance(before) / len(before) + variance(after) / len(after)) + 1e-9)
+    old, new = fmean(before), fmean(after)
+    # Not `statistics.variance`, whose exact fractions would cost a long run a second a step.
+    squared_error = sum(
+        sum((value - mean) ** 2 for value in values) / (len(values) - 1) / len(values)
+        for values, mean in ((before, old), (after, new))
+    )
+    return new - old, (new - old) / (math.sqrt(squared_error) + 1e-9)
