@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from decimal import Decimal
@@ -9,7 +10,7 @@ from typing import Any
 
 _BLANKS = frozenset(("", "na", "n/a", "#n/a", "nan", "null"))
 _PLACEHOLDER = re.compile(r"[?.*_-]+|err(or)?|missing|none|unknown|#[a-z/0]+[!?]", re.I)
-_GROUPS = {".": ", \u00a0\u202f'", ",": ". \u00a0\u202f'"}
+_GROUPS = {".": ", '", ",": ". '"}
 _NUMBERS = {
     mark: rf"[-+]?(?:(?:[1-9]\d{{0,2}}(?:[{groups}]\d{{3}})+|\d+)(?:\{mark}\d*)?|\{mark}\d+)(?:[eE][-+]?\d+)?"
     for mark, groups in _GROUPS.items()
@@ -21,7 +22,7 @@ _LARGEST = 1e30  # the forest works in single precision
 
 def text_of(cell: Any) -> str:
     """Empty for a gap."""
-    text = "" if cell is None else str(cell).strip().replace("\u2212", "-")
+    text = "" if cell is None else unicodedata.normalize("NFKC", str(cell)).strip().replace("\u2212", "-")
     return "" if text.lower() in _BLANKS else text
 
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -13,6 +14,7 @@ import numpy as np
 from envs.datacentric.cells import decimal_mark, is_placeholder, number_in, text_of, written
 from envs.datacentric.sheets import Sheet, read_sheet
 from envs.datacentric.table import Floats, Ints, Mask, Schema, Table, new_table
+from envs.delimited import column_key
 
 FEWEST_ROWS = 40
 MOST_CLASSES = 30
@@ -20,6 +22,7 @@ _MOST_CATEGORIES = 50
 _NUMERIC_SHARE = 0.8
 _LEAST_FILLED = 0.05
 _CHANCE_TWINS = 0.05
+_STARTS_AS_A_NUMBER = re.compile(r"[-+$€£¥.]*[0-9]")
 _CODE = re.compile(r"[A-Z]{2,5}")
 _RULE = re.compile(r"(.+?)(<=|>=)(.+)")
 
@@ -70,7 +73,7 @@ def _load(path: Path, _stamp: int, target: str, rules: tuple[str, ...]) -> UserT
 def _encode(sheet: Sheet, target: str, rules: tuple[str, ...]) -> UserTable:
     if (aim := sheet.column(target)) is None:
         raise ValueError(f"there is no column {target!r}; it has {', '.join(sheet.header[:30])}")
-    labelled = [number for number, text in enumerate(_texts([row[aim] for row in sheet.rows])) if text]
+    labelled = _data_rows(sheet, aim)
     cells = [[sheet.rows[number][index] for number in labelled] for index in range(len(sheet.header))]
     texts = [_texts(column) for column in cells]
     mark = decimal_mark((text for column in texts for text in dict.fromkeys(column)), sheet.separator)
@@ -78,7 +81,9 @@ def _encode(sheet: Sheet, target: str, rules: tuple[str, ...]) -> UserTable:
     labels = _codes(meanings[aim])
     _check_target(target, labels)
     different = max(_codes(list(zip(*meanings, strict=True)))) + 1
-    found = (_column(i, cells[i], texts[i], meanings[i], mark) for i in range(len(cells)) if i != aim)
+    # By name, so that the order of the file's columns plays no part.
+    order = sorted(range(len(cells)), key=lambda index: column_key(sheet.header[index]))
+    found = (_column(i, cells[i], texts[i], meanings[i], mark) for i in order if i != aim)
     if not (columns := [column for column in found if column and not _numbers_the_rows(column, different)]):
         raise ValueError("no other column holds numbers or categories to learn from")
     identity = _identities([_codes(meanings[column.index]) for column in columns] + [labels])
@@ -100,6 +105,19 @@ def _encode(sheet: Sheet, target: str, rules: tuple[str, ...]) -> UserTable:
     return UserTable(sheet, table, columns, ignored, mark, names)
 
 
+def _data_rows(sheet: Sheet, aim: int) -> list[int]:
+    """Those with a target. A row of units or a footnote has a "class" of its own, and no number in another column."""
+    targets = _texts([row[aim] for row in sheet.rows])
+    counts = Counter(targets)
+
+    def is_data(target: str, row: list[Any]) -> bool:
+        return counts[target] > 1 or any(
+            _STARTS_AS_A_NUMBER.match(text_of(cell)) for cell in row[:aim] + row[aim + 1 :]
+        )
+
+    return [number for number, target in enumerate(targets) if target and is_data(target, sheet.rows[number])]
+
+
 def _texts(cells: list[Any]) -> list[str]:
     """Among codes such as EU and APAC, NA is one of them."""
     texts = [text_of(cell) for cell in cells]
@@ -118,7 +136,7 @@ def _identities(columns: list[list[int]]) -> Ints:
 def _meanings(texts: list[str], mark: str) -> list[float | str]:
     """Equal for 1 and 1.0, and for Male and male."""
     read = {text: number_in(text, mark) for text in dict.fromkeys(texts)}
-    return [read[text][0] if read[text][1] else text.casefold() for text in texts]
+    return [read[text][0] if read[text][1] else text.casefold().removesuffix(".") or text for text in texts]
 
 
 def _codes(items: Sequence[Any]) -> list[int]:

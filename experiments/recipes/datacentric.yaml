@@ -1,4 +1,5 @@
 # A short warm start, then GRPO, on the first two stages of table repair.
+# Its GRPO phase has not yet been shown to improve on the warm start: see docs/benchmarks.md.
 steps: 64
 env:
   name: datacentric

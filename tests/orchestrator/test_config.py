@@ -139,3 +139,14 @@ def test_the_reference_lists_every_key():
     keys = [*flatten(Recipe(env={"name": "x"}).model_dump()), "env.options"]
     keys += ["reward.weights", "reward.constraints", "reward.stage_multipliers"]
     assert [key for key in keys if f"`{key}`" not in text] == []
+
+
+def test_the_prompts_recipe_s_model_can_start_umbra(tmp_path, tiny):
+    from orchestrator.training import train
+
+    quick = "steps=1", "eval.episodes=0", "algorithm.group_size=2", "cluster.env_workers=0", "wandb.mode=disabled"
+    shape = "policy.lora.top_layers=2"  # all that the tiny model has
+    train(load_recipe("umbra-prompts", [*quick, shape, f"policy.model={tiny()}"]), tmp_path / "a")
+    summary = train(load_recipe("umbra", [*quick, shape, f"policy.model={tmp_path / 'a' / 'model'}"]), tmp_path / "b")
+    assert summary["steps"] == 1
+    assert read_recipe("umbra").policy.lora == read_recipe("umbra-prompts").policy.lora

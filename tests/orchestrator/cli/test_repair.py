@@ -83,9 +83,9 @@ def test_no_decision_sees_the_test_rows(repair):
 
     report, out = repair(as_csv(records()))
     own = load_user_table(str(out.with_name("in.csv")), "kind")
-    tested = set(problem_as_it_is(own.table).setting.test.values[:, 0])
-    others = set(problem_as_it_is(own.table).setting.table.values[:, 0])
-    others |= set(problem_as_it_is(own.table).setting.validation.values[:, 0])
+    tested = set(problem_as_it_is(own.table).setting.test.values[:, 1])
+    others = set(problem_as_it_is(own.table).setting.table.values[:, 1])
+    others |= set(problem_as_it_is(own.table).setting.validation.values[:, 1])
     flipped = records()
     for row in flipped:
         if float(row[1]) in tested - others and row[5] and int(row[0]) > 9:
@@ -130,6 +130,8 @@ def european():
     "saved",
     [
         european,
+        lambda: as_csv([["", "cm", "g", "", "", "species"][::-1], *(row[::-1] for row in records())], HEADER[::-1]),
+        lambda: as_csv(records()).replace("1", "\uff11", 9).replace(",red,", ",Red.,", 3),
         lambda: "\ufeffPets 2024,,,,,\r\n,,,,,\r\n" + as_csv([*records()[:50], [], [""] * 6, *records()[50:]]),
         lambda: as_csv([[*r[:3], r[3].upper() if int(r[0]) % 2 else r[3], r[4], r[5].title()] for r in records()]),
         lambda: as_csv(
@@ -137,7 +139,15 @@ def european():
         ),
         lambda: as_csv([[row[0], f"${row[1]}", *row[2:]] for row in records()]),
     ],
-    ids=["decimal-commas", "title-and-empty-rows", "letter-case", "tabs-and-n/a", "currency"],
+    ids=[
+        "decimal-commas",
+        "units-row-and-column-order",
+        "typed",
+        "title-and-empty-rows",
+        "letter-case",
+        "tabs-and-n/a",
+        "currency",
+    ],
 )
 def test_a_file_as_spreadsheets_save_it_gives_the_same_result(repair, saved):
     assert figures(repair(saved(), name="saved.csv")[0]) == figures(repair(as_csv(records()))[0])
