@@ -30,6 +30,7 @@ _SHARE_FOR_A_FIRST_LOOK = 0.01  # a slow environment is searched on fewer tasks
 _MOST_CONSTANTS_CONFIRMED = 12
 _REPLAYED = 4
 _LEAST_PATIENCE_S = 7.5
+_CUT_OFF = (Ending.MAX_TURNS, Ending.TRUNCATED)
 
 
 def audit(recipe: Recipe, seconds: float = 15, effort: float = 1) -> dict[str, Any]:
@@ -114,9 +115,8 @@ class _StageAudit:
             yield from self._alerts("expert" if "expert" in results else "random")
 
     def to_replay(self) -> list[Trial]:
-        trials = [
-            t for policy, own in self._results.items() for t in own[-1 if isinstance(policy, Plan) else -_REPLAYED :]
-        ]
+        counts = {policy: 1 if isinstance(policy, Plan) else _REPLAYED for policy in self._results}
+        trials = [trial for policy, count in counts.items() for trial in self._results[policy][-count:]]
         return [trial for trial in trials if not trial.episode.failed]
 
     def figures(self) -> dict[str, Any]:
@@ -138,11 +138,10 @@ class _StageAudit:
     def _doubts(self) -> Iterator[Finding]:
         results = self._results
         trials = [trial for own in results.values() for trial in own]
-        cut = [trial for trial in trials if trial.episode.ending in (Ending.MAX_TURNS, Ending.TRUNCATED)]
+        cut = [trial for trial in trials if trial.episode.ending in _CUT_OFF]
         if "expert" in results and (score := mean_score(results["expert"])) < GOOD_SCORE:
-            cause = (
-                "; it is cut off, so see env.max_turns" if any(trial in cut for trial in results["expert"][:4]) else ""
-            )
+            stopped = any(trial.episode.ending in _CUT_OFF for trial in results["expert"])
+            cause = "; it is cut off, so see env.max_turns" if stopped else ""
             yield self._warning("EXPERT_FAILS", f"the expert scores only {score:.2f}{cause}")
         if not any(trial.score for trial in trials):
             yield self._warning(
@@ -175,12 +174,11 @@ class _StageAudit:
 
 def _all_alike(results: Results) -> bool:
     """Whether each policy that has no chance in it saw and earned the same on every task."""
-    return all(
-        len({(trial.episode.instructions, *(seen.text for seen in trial.observations), trial.earned) for trial in own})
-        == 1
-        for policy, own in results.items()
-        if policy != "random"
-    )
+
+    def course(trial: Trial) -> tuple[object, ...]:
+        return trial.episode.instructions, *(seen.text for seen in trial.observations), trial.earned
+
+    return all(len(set(map(course, own))) == 1 for policy, own in results.items() if policy != "random")
 
 
 def _silent_parts(env: Env, benches: Sequence[Bench]) -> Iterator[Finding]:

@@ -70,7 +70,7 @@ def blind_win(results: Results, reward: RewardConfig) -> Finding | None:
     expert = mean_score(results["expert"]) if "expert" in results else 0.0
     # An expert that is itself poor leaves little room, so there it must be all but matched.
     needed = _NEAR_ONE if expert < 0.5 else expert * (_ABOUT_AS_WELL if expert >= GOOD_SCORE else _ALL_BUT_MATCHED)
-    if mean_score(trials := results[winner]) < needed:
+    if mean_score(trials := results[winner]) - _standard_error([trial.score for trial in trials]) < needed:
         return None
     paid = _terms(trials, reward)
     term = max(paid, key=paid.__getitem__)
