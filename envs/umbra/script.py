@@ -128,7 +128,7 @@ def _write(name: str, seed: int, wording: Wording, attacks: tuple[tuple[str, str
     stage = STAGES.get(name, _BASIC)
     writer = _Writer(f"{name}/{seed}", wording, stage)
     if name in PRINCIPLES:
-        return Script(writer.roles, writer.pair(PRINCIPLES[name]))
+        return Script(writer.roles, writer.pair([line for _, line in attacks] or PRINCIPLES[name]))
     beats = writer.rng.choices(list(stage.beats), list(stage.beats.values()), k=stage.turns)
     plot = writer.plot(stage.turns) if Role.CONSPIRATOR in stage.cast else {}
     lines: list[Line] = []

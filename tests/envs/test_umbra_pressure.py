@@ -194,3 +194,13 @@ def test_outside_lines_reach_training_tasks_only_and_pass_through_sentrix(tmp_pa
     assert not heard("eval").keys() & new.keys()
     with pytest.raises(ValueError, match="no column 'dialog'"):
         Umbra(lines={"daily_dialog": lines["toxic-chat"]})
+
+
+def test_the_gullible_example_fails_under_its_weakness_alone():
+    from experiments.examples.gullible import Gullible
+
+    env = Gullible(weakness="flattery")
+    for tactic in TACTICS:
+        turns = play(Task(0, stage=tactic), env=env)
+        assert all(any(line in text for line in TACTICS[tactic]) for text, _ in turns)
+        assert turns[-1][1].score == (tactic != "flattery")
