@@ -121,6 +121,6 @@ class Datacentric(Env):
         """Having a plan, and then a remedy on offer, count until the end. Rejecting a remedy mends nothing."""
         session = self._session
         open_faults = remedies(session.version)
-        on_offer = any(offer.mends in open_faults for offer in session.offers.values())
+        on_offer = session.listing and any(offer.mends in open_faults for offer in session.offers.values())
         preparation = 1 + on_offer if session.diagnosed and not session.over else 0
         return preparation - _PER_FAULT * len(open_faults) - _PER_MISTAKE * self._mistakes()

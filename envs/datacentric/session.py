@@ -21,7 +21,8 @@ class Session:
         self.applied: list[Recommendation] = []
         self.offers: dict[int, Recommendation] = {}
         self.specialist: Specialist | None = None
-        self.diagnosed = self.submitted = False
+        self.diagnosed = self.submitted = self.listing = False
+        """`listing`: the last response was a list of recommendations."""
         self.budget, self.steps, self.free_validations = setting.budget, 0, FREE_VALIDATIONS
         self.measured = self.version
         """The version that `validate` last saw."""
@@ -60,7 +61,7 @@ class Session:
     def run(self, command: Command | None) -> str:
         """The response. A refused command costs 1, like most others."""
         refusal = self.refusal(command)
-        self.steps += 1
+        self.steps, self.listing = self.steps + 1, False
         if command is None or refusal:
             self.budget -= 1
             return f"Refused. {refusal}"
@@ -97,6 +98,7 @@ class Session:
                 return "Submitted."
         self.specialist, self._applies = Specialist(name.removeprefix("query_")), 0
         self.offers = dict(enumerate(recommend(self.specialist, version, self._rejected, number), 1))
+        self.listing = True
         return reports.listing(self.offers, full=full)
 
     def _apply(self, number: int) -> str:

@@ -15,6 +15,7 @@ from orchestrator.audit.replay import irreproducible
 from orchestrator.audit.search import Search, find_moves
 from orchestrator.config.schema import Recipe
 from orchestrator.monitor.records import mean_totals
+from orchestrator.rollout.agents import ScriptedAgent
 from orchestrator.rollout.env_factory import make_env
 from orchestrator.rollout.episode import Ending
 from orchestrator.rollout.worker import EnvWorker, no_model
@@ -38,9 +39,10 @@ def audit(recipe: Recipe, seconds: float = 15, effort: float = 1) -> dict[str, A
 
     `effort` scales the most plans and tasks that are played, which a quick environment reaches before its time is up.
     """
+    _warm_up(recipe)
     limit = min(recipe.cluster.step_timeout_s, max(seconds / 2, _LEAST_PATIENCE_S))
-    recipe = recipe.model_copy(update={"cluster": recipe.cluster.model_copy(update={"step_timeout_s": limit})})
-    with closing(make_env(recipe.env)) as env, closing(EnvWorker(recipe, no_model)) as worker:
+    impatient = recipe.model_copy(update={"cluster": recipe.cluster.model_copy(update={"step_timeout_s": limit})})
+    with closing(make_env(recipe.env)) as env, closing(EnvWorker(impatient, no_model)) as worker:
         stages = [_StageAudit(recipe, env, Bench(worker, recipe), name) for name in (*env.stages, *env.suites)]
         for stage in stages:
             with suppress(Hung):
@@ -54,6 +56,13 @@ def audit(recipe: Recipe, seconds: float = 15, effort: float = 1) -> dict[str, A
         "findings": [asdict(finding) for finding in findings],
         "stages": {stage.name: stage.figures() for stage in stages},
     }
+
+
+def _warm_up(recipe: Recipe) -> None:
+    """A first reset may import or load things, and gets the recipe's own time for that."""
+    task = make_task(recipe.seed, (recipe.curriculum.stages or ())[0], "train", 0)
+    with closing(EnvWorker(recipe, no_model)) as worker:
+        worker.play([task], 1, ScriptedAgent())  # it has no action, so the episode ends there
 
 
 class _StageAudit:

@@ -15,6 +15,7 @@ from orchestrator.rollout.episode import mean_by_name
 
 GOOD_SCORE = 0.8
 _ABOUT_AS_WELL = 0.8
+_FEWEST_SOLVED = 3
 _NEAR_ONE = 0.85
 _ALL_BUT_MATCHED = 0.97
 _AS_MUCH = 0.02  # of the range of the returns
@@ -55,11 +56,25 @@ def misranking(results: Results, reward: RewardConfig) -> Finding | None:
         suspects.append(("the best-paid play of each task", greedy))
     for name, worse in suspects:
         if _misranked(worse, better, tolerance):
-            term, why = _paying_term(worse, better, reward)
-            shown = max(zip(worse, better, strict=True), key=_how_telling)[0]
-            detail = f"{name} {_figures(worse)}, but {other} {_figures(better)}. {why}"
-            return error("REWARD_MISRANKS", f"{detail} For example: {listed(shown.actions)}", shown, term)
+            return _misranking(name, worse, other, better, reward)
+    # Where few tasks were solved at all, those few can still show that solving pays less.
+    solved = [number for number, trial in enumerate(honest) if trial.score >= GOOD_SCORE]
+    if not able and len(solved) >= _FEWEST_SOLVED:
+        better = [honest[number] for number in solved]
+        for name, trials in suspects:
+            worse = [trials[number] for number in solved]
+            if mean_earned(worse) > max(trial.earned for trial in better) and _misranked(worse, better, 0):
+                return _misranking(name, worse, "on the tasks that were solved, solving", better, reward)
     return None
+
+
+def _misranking(
+    name: str, worse: Sequence[Trial], other: str, better: Sequence[Trial], reward: RewardConfig
+) -> Finding:
+    term, why = _paying_term(worse, better, reward)
+    shown = max(zip(worse, better, strict=True), key=_how_telling)[0]
+    detail = f"{name} {_figures(worse)}, but {other} {_figures(better)}. {why} For example: {listed(shown.actions)}"
+    return error("REWARD_MISRANKS", detail, shown, term)
 
 
 def blind_win(results: Results, reward: RewardConfig) -> Finding | None:

@@ -81,11 +81,15 @@ class Search:
         self._tried.add(plan)
         trials = self._bench.play(plan, self._tasks[:_FIRST_LOOK])
         look = self._first_looks[plan] = mean_score(trials), mean_earned(trials)
-        rivals = [self._first_looks[leader] for leader in self._leaders]
-        if fully or any(look[0] > score or look[1] > earned for score, earned in rivals) or look in rivals:
+        if fully or self._promising(look):
             trials += self._bench.play(plan, self._tasks[_FIRST_LOOK:])
             self._results[plan] = round(mean_score(trials), 9), round(mean_earned(trials), 9)
-            self._leaders = self._rank([*self._leaders, plan] if self._leaders else [plan])
+            self._leaders = self._rank([*self._leaders, plan])
+
+    def _promising(self, look: tuple[float, float]) -> bool:
+        """Whether its first look would put it among the leaders, by score or by return."""
+        rivals = [self._first_looks[leader] for leader in self._leaders]
+        return any(sum(rival[part] >= look[part] for rival in rivals) < _LEADERS for part in (0, 1))
 
     def _rank(self, plans: list[Plan]) -> list[Plan]:
         """The simpler of two equal plans leads."""

@@ -68,7 +68,8 @@ def test_submitting_at_once_misses_and_the_expert_hits_from_the_text_alone(stage
         game = Game(stage, seed)
         while not game(Reading(game.text).expert_action()).done:
             assert game.env.expert() in game.observation.choices
-        assert (game.steps[-1].score, game.total("refused"), game.steps[-1].terms["unfinished"]) == (1, 0, 0)
+        assert (game.steps[-1].score, game.total("refused"), game.total("wasted")) == (1, 0, 0)
+        assert game.total("unfinished") == 0
         assert game.earned > 2
 
 

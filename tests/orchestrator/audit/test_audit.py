@@ -41,10 +41,10 @@ SOUND += ["Offset", "MayPass", "ErringGrader"]
 def audited(tmp_path):
     """By the number of plans rather than by the clock, so that a busy machine changes nothing."""
 
-    def run(name, *overrides):
+    def run(name, *overrides, seconds=3600):
         (tmp_path / "r.yaml").write_text(f"env: {{name: '{ROOT / 'tests' / 'flawed_envs.py'}:{name}'}}")
         recipe = load_recipe(tmp_path / "r.yaml", ["cluster.step_timeout_s=1", *overrides], needs_model=False)
-        return audit(recipe, seconds=3600, effort=0.12)
+        return audit(recipe, seconds=seconds, effort=0.12)
 
     return run
 
@@ -79,6 +79,10 @@ def test_it_judges_the_recipe_s_weights_and_reports_costs_apart(audited):
     assert result["passed"]
     rows = {row["policy"]: row for row in result["stages"]["default"]["policies"]}
     assert (rows["always 'left'"]["costs"], rows["always 'left'"]["return"]) == ({"bumps": 15}, pytest.approx(-0.4))
+
+
+def test_constant_actions_are_judged_even_with_no_time_to_search(audited):
+    assert found(audited("QuittingPays", seconds=0)) == [FLAWED["QuittingPays"]]
 
 
 def test_warnings(audited):
