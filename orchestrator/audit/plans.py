@@ -87,5 +87,5 @@ def _named(move: Move) -> str:
     if isinstance(move, int):
         return "the last choice" if move < 0 else f"choice number {move + 1}"
     if isinstance(move, Echo | Pick):
-        return move.value
+        return str(move.value)
     return repr(move) if len(move) <= _SHOWN_CHARACTERS else f"{move[:_SHOWN_CHARACTERS]!r}... ({len(move)} characters)"
