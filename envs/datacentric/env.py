@@ -77,10 +77,13 @@ class Datacentric(Env):
     def step(self, action: str) -> Step:
         session, command = self._session, parse(action[:LONGEST_INPUT])
         progress, quality, budget = self._progress(), session.version.quality, session.budget
+        faults = remedies(session.version).keys()
         refused = session.refusal(command) is not None
         response = session.run(command)
         advance = self._progress() - progress
-        useful = advance > 0 or (session.submitted and not remedies(session.version))
+        left = remedies(session.version).keys()
+        # Mending one fault may bring another to light, and is useful all the same.
+        useful = advance > 0 or bool(faults - left) or (session.submitted and not left)
         in_vain = self._mistakes() > 0 and command != Command("undo")
         terms = {
             "process": advance,
@@ -98,7 +101,7 @@ class Datacentric(Env):
         terms |= {
             "accuracy": earned + hit,
             "preservation": kept - 1,
-            "unfinished": -float(bool(remedies(session.version))),
+            "unfinished": -float(bool(left)),
             "data_loss": -float(session.lost_half),
         }
         metrics = {"refused": float(refused), "gain": gain, "rows_kept": kept, "mistakes_kept": self._mistakes()}
