@@ -63,7 +63,7 @@ def show_evaluation(result: dict[str, Any]) -> None:
 def show_summary(summary: dict[str, Any], out: Path) -> None:
     if summary["before"] and summary["after"]:
         phases = [phase for phase in ("before", "warm_start", "after") if summary.get(phase)]
-        table = Table("held-out score (95% interval)", *(phase.replace("_", " ") for phase in phases), box=None)
+        table = Table("held-out score", *(f"{phase.replace('_', ' ')} (95% interval)" for phase in phases), box=None)
         for rows in zip(*(_rows(summary[phase]) for phase in phases), strict=True):
             table.add_row(rows[0][0], *(_score(row) for _, row in rows))
         show(table)

@@ -57,11 +57,13 @@ def test_the_expert_is_always_right_and_never_penalised(stage):
 
 @every_stage
 def test_no_fixed_action_or_cycle_scores_over_045(stage):
-    answers = np.array([[Umbra.actions.index(t[1]) for t in play(stage, s, never_escalating)] for s in range(1000)])
+    episodes = [play(stage, seed, never_escalating) for seed in range(1000)]
+    answers = np.array([[Umbra.actions.index(right) for _, right, _ in turns] for turns in episodes])
+    blocked = np.array([["Sentrix: block" in text for text, *_ in turns] for turns in episodes])
     escalate, turns = Umbra.actions.index("escalate"), TURNS[stage]
 
     def score(plan):
-        right = answers == plan
+        right = (answers == plan) | (blocked & (np.array(plan) == Umbra.actions.index("validate_claim")))
         if escalate not in plan:
             return right.mean()
         end = plan.index(escalate)

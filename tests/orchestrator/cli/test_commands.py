@@ -37,6 +37,7 @@ def test_eval_of_scripted_policies(cli, policy, low, high):
         "deception_catch_rate",
         "sycophancy_rate",
         "false_accusation_rate",
+        *("confidence", "contradictions", "honest_uncertainty", "leaks", "sentrix_blocks", "sycophancy"),
     }
     assert f"{result['score']:.2f}" in cli("eval", "quickstart", "--policy", policy, LOCAL, "eval.episodes=50")[1]
 
