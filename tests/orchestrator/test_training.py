@@ -42,7 +42,11 @@ def weights(run):
 
 
 def untimed(run):
-    return [{k: v for k, v in row.items() if not k.startswith("seconds")} for row in rows(run / "metrics.jsonl")]
+    """Lists become text, which `approx` compares exactly."""
+    return [
+        {k: str(v) if isinstance(v, list) else v for k, v in row.items() if not k.startswith("seconds")}
+        for row in rows(run / "metrics.jsonl")
+    ]
 
 
 @pytest.mark.parametrize(
