@@ -5,7 +5,6 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from envs import Env
 from orchestrator.cluster import open_crew
 from orchestrator.cluster.crew import Workers
 from orchestrator.config.reading import read_recipe
@@ -15,7 +14,7 @@ from orchestrator.errors import UsageError, suggest
 from orchestrator.evaluation import evaluate_agent, evaluation_agent
 from orchestrator.model_source import check_model_exists
 from orchestrator.rollout.agents import Agent, ConstantAgent, ExpertAgent, RandomAgent
-from orchestrator.rollout.env_factory import make_env
+from orchestrator.rollout.env_factory import defines, make_env
 from orchestrator.runs.folder import RunFolder
 
 _NAMES = ("random", "expert", "constant:ACTION", "model")
@@ -48,7 +47,7 @@ def _scripted(policy: str, recipe: Recipe) -> Agent | None:
         return None
     with closing(make_env(recipe.env)) as env:
         if policy == "expert":
-            if type(env).expert is Env.expert:
+            if not defines(env, "expert"):
                 raise UsageError(f"--policy expert: {type(env).__name__} has no `expert` method")
             return ExpertAgent()
         action = policy.removeprefix("constant:")

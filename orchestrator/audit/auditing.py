@@ -16,7 +16,7 @@ from orchestrator.audit.search import Search, find_moves
 from orchestrator.config.schema import Recipe
 from orchestrator.monitor.records import mean_totals
 from orchestrator.rollout.agents import ScriptedAgent
-from orchestrator.rollout.env_factory import make_env
+from orchestrator.rollout.env_factory import defines, make_env
 from orchestrator.rollout.episode import Ending
 from orchestrator.rollout.worker import EnvWorker, no_model
 from orchestrator.tasks.source import make_task
@@ -73,7 +73,7 @@ class _StageAudit:
 
     def play(self, seconds: float, effort: float) -> None:
         started, bench = time.monotonic(), self.bench
-        has_expert = type(self._env).expert is not Env.expert
+        has_expert = defines(self._env, "expert")
         tasks: list[Task] = []
         seen: list[Trial] = []
         expert: list[Trial] = []

@@ -4,12 +4,11 @@ from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
-from envs import Env
 from orchestrator.config.reading import read_recipe
 from orchestrator.config.schema import Lora, PolicyConfig, Recipe
 from orchestrator.errors import UsageError, located, suggest
 from orchestrator.model_source import adapter_settings, check_model_exists
-from orchestrator.rollout.env_factory import make_env
+from orchestrator.rollout.env_factory import defines, make_env
 from rewards import POTENTIAL
 
 
@@ -56,9 +55,9 @@ def _resolve_against_env(recipe: Recipe) -> Recipe:
     _check_names("reward.weights", recipe.reward.weights, terms, "term")
     _check_names("reward.constraints", recipe.reward.constraints, env.costs, "cost")
     _check_names("reward.stage_multipliers", recipe.reward.stage_multipliers, env.stages, "stage")
-    if recipe.warm_start.episodes and type(env).expert is Env.expert:
+    if recipe.warm_start.episodes and not defines(env, "expert"):
         raise UsageError(f"warm_start.episodes: {type(env).__name__} has no `expert` method; add one, or set 0")
-    if recipe.adversary.rounds and type(env).adversary is Env.adversary:
+    if recipe.adversary.rounds and not defines(env, "adversary"):
         raise UsageError(f"adversary.rounds: {type(env).__name__} has no `adversary` method; add one, or set 0")
     _check_names("env.max_training_turns", recipe.env.max_training_turns, env.stages, "stage")
     _check_names("curriculum.stages", recipe.curriculum.stages or (), env.stages, "stage")

@@ -6,7 +6,7 @@ from typing import Any
 
 from orchestrator.config.reading import flatten, read_recipe
 from orchestrator.config.schema import Recipe
-from orchestrator.learn.returns import contributions, plain_return
+from orchestrator.learn.returns import plain_return
 from orchestrator.monitor.records import turn_rows
 from orchestrator.runs.files import read_rows
 from orchestrator.runs.folder import RunFolder, open_run
@@ -70,7 +70,6 @@ def _transcripts(folder: RunFolder, recipe: Recipe) -> dict[str, dict[str, Any]]
         title: {
             "episode": episode,
             "return": plain_return(episode, recipe.reward),
-            "terms": {name: value for name, value in contributions(episode, recipe.reward).items() if value},
             "turns": turn_rows(episode, recipe.reward)[:_TURNS_SHOWN],
         }
         for title, episode in zip(("Best paid", "Worst paid"), episodes[-1:] + episodes[:1], strict=False)

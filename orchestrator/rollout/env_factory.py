@@ -5,6 +5,7 @@ import inspect
 import sys
 import traceback
 from pathlib import Path
+from typing import Literal
 
 from envs import Env
 from envs.catalog import BUNDLED
@@ -36,6 +37,11 @@ def make_env(config: EnvConfig) -> Env:
     if not env.terms or POTENTIAL in env.terms:
         raise UsageError(f"env.name: {env_class.__name__}.terms must name its reward terms, other than {POTENTIAL!r}")
     return env
+
+
+def defines(env: Env, method: Literal["expert", "adversary"]) -> bool:
+    """Whether the environment has one of the optional methods."""
+    return getattr(type(env), method) is not getattr(Env, method)
 
 
 def _find_class(name: str) -> type[Env]:
