@@ -10,6 +10,7 @@ from orchestrator.cluster import Crew
 from orchestrator.config.schema import Recipe
 from orchestrator.evaluation import evaluate_agent, evaluation_agent
 from orchestrator.learn.advantages import build_batch
+from orchestrator.learn.gae import build_ppo_batch
 from orchestrator.learn.objective import Objective
 from orchestrator.learn.schedule import learning_rate
 from orchestrator.monitor.monitor import Monitor
@@ -45,6 +46,7 @@ class Trainer:
             self._monitor = Monitor(recipe, dict(env.terms))
             self._costs, self.scored = tuple(env.costs), env.scored
             self._race = ArmsRace(env.adversary(), recipe.adversary, recipe.steps) if recipe.adversary.rounds else None
+        self._credit = build_ppo_batch if recipe.algorithm.name == "ppo" else build_batch
         self._failures = FailureWatch(recipe.env.max_failure_share)
         policy = recipe.policy
         self._agent = ModelAgent(
@@ -63,7 +65,7 @@ class Trainer:
         self._failures.check(groups)
         played = time.perf_counter()
 
-        batch = build_batch(groups, algorithm, self._objective)
+        batch = self._credit(groups, algorithm, self._objective)
         lr = learning_rate(algorithm, step, recipe.steps)
         learned = self._crew.model.update(batch.examples, lr)
         self._curriculum.observe(groups)

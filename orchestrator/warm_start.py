@@ -6,7 +6,7 @@ from typing import Any
 from orchestrator.cluster import Crew
 from orchestrator.config.schema import Recipe
 from orchestrator.errors import RunError
-from orchestrator.learn.advantages import Example
+from orchestrator.learn.batch import Example
 from orchestrator.learn.schedule import learning_rate
 from orchestrator.rollout.agents import ShownAgent
 from orchestrator.rollout.episode import scores_of

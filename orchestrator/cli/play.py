@@ -9,6 +9,7 @@ from orchestrator.cluster import open_crew
 from orchestrator.config.schema import Recipe
 from orchestrator.errors import RunError, UsageError, suggest
 from orchestrator.learn.returns import plain_return
+from orchestrator.rollout.agents import Agent
 from orchestrator.rollout.env_factory import make_env
 from orchestrator.rollout.episode import Turn
 from orchestrator.rollout.messages import Reply, Sample
@@ -36,7 +37,7 @@ def play_episode(recipe: Recipe, stage: str | None, index: int) -> None:
     print(f"\nEnded ({episode.ending}): {score}, return {plain_return(episode, recipe.reward):.2f}")
 
 
-class _Person:
+class _Person(Agent):
     async def act(self, replicas: list[Replica], sample: Sample) -> list[Reply | None]:
         (replica,) = replicas
         if replica.turns:

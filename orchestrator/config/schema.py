@@ -47,7 +47,9 @@ class Lora(Section):
 
 class PolicyConfig(Section):
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """A hub id, a model folder, or a trained adapter."""
+    """A hub id, a model folder, a trained adapter, or `mlp`."""
+    hidden: tuple[Annotated[Positive, Field(le=8192)], ...] = Field(default=(64, 64), max_length=16)
+    """`mlp`: the widths of its layers."""
     history: Literal["full", "last"] = "full"
     """`last` shows only the instructions and the current observation."""
     temperature: float = Field(default=1.0, gt=0)
@@ -67,12 +69,16 @@ class PolicyConfig(Section):
     """The learner reads the frozen layers' outputs from the sampler instead of computing them again."""
     gradient_checkpointing: bool = False
 
+    @property
+    def is_mlp(self) -> bool:
+        return self.model == "mlp"
+
 
 class AlgorithmConfig(Section):
-    name: Literal["grpo"] = "grpo"
+    name: Literal["grpo", "ppo"] = "grpo"
     groups: Positive = Field(default=8, le=10_000)
     """Tasks in a step."""
-    group_size: int = Field(default=8, ge=2, le=4096, strict=True)
+    group_size: Positive = Field(default=8, le=4096)
     """Replicas of each task."""
     optimizer: Literal["adam", "muon"] = "adam"
     """`muon` needs LoRA, and learns sooner from very small batches."""
@@ -97,6 +103,16 @@ class AlgorithmConfig(Section):
     epochs: Positive = 1
     """Updates on each batch."""
     max_grad_norm: float = Field(default=1.0, gt=0)
+    gae_lambda: Share = 0.95
+    """PPO: 0 trusts the critic after one turn, 1 not until the episode's end."""
+    value_lr: float = Field(default=0.01, gt=0)
+    """PPO: the value head's own learning rate."""
+    value_clip: float = Field(default=0.2, gt=0)
+    """PPO: how far one batch's epochs may move a value."""
+    value_weight: Coefficient = 0.5
+    """PPO: weight of the value loss in the gradient of the weights that policy and critic share."""
+    minibatch: Positive = 256
+    """`mlp`: turns in an update."""
 
 
 class WarmStartConfig(Section):

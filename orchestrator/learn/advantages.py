@@ -7,33 +7,11 @@ from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 
 from orchestrator.config.schema import AlgorithmConfig
+from orchestrator.learn.batch import EPSILON, Batch, Example
 from orchestrator.learn.objective import Objective
-from orchestrator.learn.returns import returns_to_go, training_rewards
+from orchestrator.learn.returns import returns_to_go
 from orchestrator.rollout.episode import Episode, Group
 from orchestrator.rollout.messages import Sampled, Tokens
-from rewards import constrained_advantage
-
-_EPSILON = 1e-4
-
-
-@dataclass(frozen=True)
-class Example:
-    """A turn as the learner sees it."""
-
-    sampled: Sampled
-    advantage: float
-    episode: int
-    """Turns with the same number make one sequence."""
-    restraint: float = 1.0
-    """Weighs the entropy, exploration and KL terms. Under constraints they shrink as the reward does."""
-
-
-@dataclass(frozen=True)
-class Batch:
-    examples: list[Example]
-    tied_share: float
-    """The share of groups in which every advantage is 0."""
-
 
 _Returns = tuple[float, ...]
 """From one turn on: the reward, then each constrained cost."""
@@ -53,15 +31,9 @@ def build_batch(groups: Sequence[Group], algorithm: AlgorithmConfig, objective: 
     credited: list[tuple[int, Sampled, _Credit]] = []
     compared: list[_Credit] = []
     tied: list[bool] = []
-    multipliers = objective.multipliers
     number = 0
-
-    def joined(credit: _Credit) -> float:
-        reward, *costs = credit.centred
-        return constrained_advantage(reward, dict(zip(multipliers, costs, strict=True)), multipliers)
-
     for group in groups:
-        episodes = [episode for episode in group if episode.turns and not episode.failed]
+        episodes = [episode for episode in group if episode.trainable]
         if not episodes:
             continue
         turns = [[turn.sampled for turn in episode.turns if turn.sampled] for episode in episodes]
@@ -73,7 +45,7 @@ def build_batch(groups: Sequence[Group], algorithm: AlgorithmConfig, objective: 
             distinct = _centre([own[0] for own in returns])
             credits = [[credit] * len(own) for credit, own in zip(distinct, turns, strict=True)]
         compared += distinct
-        tied.append(not any(map(joined, distinct)))
+        tied.append(not any(objective.joined(credit.centred) for credit in distinct))
         for own_turns, own_credits in zip(turns, credits, strict=True):
             credited += [(number, *pair) for pair in zip(own_turns, own_credits, strict=True)]
             number += 1
@@ -81,20 +53,16 @@ def build_batch(groups: Sequence[Group], algorithm: AlgorithmConfig, objective: 
     batch_spread = math.sqrt(squares / max(len(compared) - 1, 1))
 
     def advantage(credit: _Credit) -> float:
-        if algorithm.scale == "none":
-            return joined(credit)
         divisors = {"batch": batch_spread, "group": credit.spread, "success": credit.success}
-        return joined(credit) / (divisors[algorithm.scale] + _EPSILON)
+        divisor = 1.0 if algorithm.scale == "none" else divisors[algorithm.scale] + EPSILON
+        return objective.joined(credit.centred) / divisor
 
-    restraint = 1 / (1 + sum(multipliers.values()))
-    examples = [Example(sampled, advantage(credit), episode, restraint) for episode, sampled, credit in credited]
+    examples = [Example(own, advantage(credit), episode, objective.restraint) for episode, own, credit in credited]
     return Batch(examples, fmean(tied) if tied else 0.0)
 
 
 def _returns(episode: Episode, objective: Objective, gamma: float) -> list[_Returns]:
-    rewards = training_rewards(episode, objective.reward, gamma, objective.bonus(episode))
-    costs = [[turn.costs.get(cost, 0.0) for turn in episode.turns] for cost in objective.multipliers]
-    return list(zip(*(returns_to_go(signal, gamma) for signal in (rewards, *costs)), strict=True))
+    return list(zip(*(returns_to_go(signal, gamma) for signal in objective.signals(episode, gamma)), strict=True))
 
 
 def _centre(returns: list[_Returns]) -> list[_Credit]:

@@ -1,5 +1,6 @@
 """Lay a batch out for the learner: chunks under the token budget, and slices whose logits fit in memory."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from orchestrator.learn.advantages import Example
+from orchestrator.learn.batch import Example
 from orchestrator.learn.losses import token_shares
 from orchestrator.policy.model import PolicyModel
 from orchestrator.policy.paths import Spot
@@ -35,48 +36,87 @@ class Slice:
 
 
 @dataclass(frozen=True)
+class Valued:
+    """A row for each turn that the critic learns from."""
+
+    spots: list[int]
+    sampled_values: Tensor
+    targets: Tensor
+    share: float
+
+
+@dataclass(frozen=True)
 class Chunk:
     sequences: list[Tokens]
     spots: list[Spot]
-    """The distinct positions at which a token was chosen."""
+    """The distinct positions at which a token was chosen or a value read."""
     slices: list[Slice]
+    valued: Valued | None
+    idle: bool = False
+    """It adds nothing to the gradient, and is computed for its figures alone."""
 
 
 _Choice = tuple[int, float, float, float, float]
 """A sampled token's column, log-probability, advantage, restraint and share of the loss."""
 
 
-def lay_out(examples: Sequence[Example], model: PolicyModel, average: Literal["token", "sequence"]) -> list[Chunk]:
-    """Forced tokens count in no loss, and those after a turn's last decision are not even computed."""
-    examples = [example for example in examples if example.sampled.decisions]
-    if not examples:
-        return []
+def lay_out(
+    examples: Sequence[Example], model: PolicyModel, average: Literal["token", "sequence"], *, linear: bool = False
+) -> list[Chunk]:
+    """Forced tokens count in no loss, and those after a turn's last decision are not even computed.
+
+    `linear` says that the gradient is linear in the advantages. Sequences on which they cancel then go in idle chunks.
+    """
     episodes = [example.episode for example in examples for _ in example.sampled.decisions]
     share = dict(zip(episodes, token_shares(episodes, average), strict=True))
     by_sequence: dict[Tokens, list[Example]] = defaultdict(list)
     for example in examples:
         sampled = example.sampled
-        by_sequence[sampled.prompt + sampled.action[: sampled.decisions[-1]]].append(example)
-    sequences = list(by_sequence)
-    chunks = split_by_budget(sequences, model.config.token_budget, shared=model.path.shares_prefixes)
+        if sampled.decisions or example.targets:
+            by_sequence[sampled.prompt + sampled.action[: max(sampled.decisions, default=0)]].append(example)
+    by_idleness: dict[bool, list[Tokens]] = defaultdict(list)
+    for sequence, own in by_sequence.items():
+        by_idleness[linear and _cancel(own, share)].append(sequence)
     device = model.network.device
-    return [_chunk({sequences[i]: by_sequence[sequences[i]] for i in chunk}, share, device) for chunk in chunks]
+    return [
+        _chunk({sequences[i]: by_sequence[sequences[i]] for i in chunk}, share, len(examples), device, idle=idle)
+        for idle, sequences in by_idleness.items()
+        for chunk in split_by_budget(sequences, model.config.token_budget, shared=model.path.shares_prefixes)
+    ]
 
 
-def _chunk(by_sequence: dict[Tokens, list[Example]], share: dict[int, float], device: torch.device) -> Chunk:
+def _cancel(examples: list[Example], share: dict[int, float]) -> bool:
+    """As when a whole set of turns took one action."""
+    pushes = defaultdict(list)
+    for example in examples:
+        sampled = example.sampled
+        pushes[len(sampled.prompt), sampled.action, sampled.allowed].append(example.advantage * share[example.episode])
+    return all(abs(math.fsum(own)) <= 1e-9 * math.fsum(map(abs, own)) for own in pushes.values())
+
+
+def _chunk(
+    by_sequence: dict[Tokens, list[Example]], share: dict[int, float], turns: int, device: torch.device, *, idle: bool
+) -> Chunk:
     tree = PrefixTree()
     spot_of_node: dict[int, int] = {}
     spots: list[Spot] = []
     chosen: dict[Tokens | None, dict[int, list[_Choice]]] = defaultdict(lambda: defaultdict(list))
+    valued: list[tuple[int, tuple[float, ...], tuple[float, ...]]] = []
+
+    def spot_at(row: int, path: list[int], position: int) -> int:
+        spot = spot_of_node.setdefault(path[position], len(spots))
+        if spot == len(spots):
+            spots.append((row, position))
+        return spot
+
     for row, (sequence, examples) in enumerate(by_sequence.items()):
         path = tree.insert(sequence)
         for example in examples:
             sampled = example.sampled
+            if example.targets:
+                valued.append((spot_at(row, path, len(sampled.prompt) - 1), sampled.values, example.targets))
             for index in sampled.decisions:
-                position = len(sampled.prompt) + index - 1
-                spot = spot_of_node.setdefault(path[position], len(spots))
-                if spot == len(spots):
-                    spots.append((row, position))
+                spot = spot_at(row, path, len(sampled.prompt) + index - 1)
                 allowed = sampled.allowed[index] if sampled.allowed else None
                 column = allowed.index(sampled.action[index]) if allowed else sampled.action[index]
                 chosen[allowed][spot].append(
@@ -90,4 +130,8 @@ def _chunk(by_sequence: dict[Tokens, list[Example]], share: dict[int, float], de
             entries = [(row, *choice) for row, spot in enumerate(own) for choice in by_spot[spot]]
             tensors = (torch.tensor(values, device=device) for values in zip(*entries, strict=True))
             slices.append(Slice(own, allowed, *tensors))
-    return Chunk(list(by_sequence), spots, slices)
+    if not valued:
+        return Chunk(list(by_sequence), spots, slices, None, idle)
+    at, values, targets = zip(*valued, strict=True)
+    critics = Valued(list(at), torch.tensor(values, device=device), torch.tensor(targets, device=device), 1 / turns)
+    return Chunk(list(by_sequence), spots, slices, critics, idle)

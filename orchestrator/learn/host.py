@@ -6,7 +6,7 @@ import torch
 
 from orchestrator.config.schema import Recipe
 from orchestrator.errors import RunError
-from orchestrator.learn.advantages import Example
+from orchestrator.learn.batch import Example
 from orchestrator.learn.learner import Learner
 from orchestrator.policy.model import PolicyModel
 from orchestrator.policy.sampler import Sampler
@@ -21,7 +21,8 @@ class ModelHost:
             raise RunError("cluster.device: torch finds no CUDA device; install a CUDA build of torch, or set cpu")
         device = "cuda" if cluster.device != "cpu" and torch.cuda.is_available() else "cpu"
         self._deterministic = cluster.deterministic
-        self._model = PolicyModel(recipe.policy, recipe.seed, device)
+        values = 1 + len(recipe.reward.constraints) if recipe.algorithm.name == "ppo" else 0
+        self._model = PolicyModel(recipe.policy, recipe.seed, device, values)
         self._sampler = Sampler(self._model)
         self._learner = Learner(self._model, recipe.algorithm)
         self._tokens_before = self._model.path.tokens_computed

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 import torch
 from safetensors.torch import load, save
-from torch import Tensor
+from torch import Tensor, nn
 
 from orchestrator.config.schema import AlgorithmConfig
 from orchestrator.errors import RunError
 from orchestrator.learn import losses
-from orchestrator.learn.advantages import Example
-from orchestrator.learn.chunks import Chunk, Slice, lay_out
+from orchestrator.learn.batch import Example
+from orchestrator.learn.chunks import Chunk, Slice, Valued, lay_out
+from orchestrator.learn.moments import moments_of, restore_moments
 from orchestrator.learn.muon import Muon
 from orchestrator.policy.model import PolicyModel
 
@@ -24,12 +25,17 @@ class Learner:
         self._model, self._config = model, config
         weights = model.trainable.values()
         self._optimizer = Muon(weights) if config.optimizer == "muon" else torch.optim.Adam(weights, betas=(0.9, 0.99))
+        # Apart, so that neither's gradient norm clips the other's.
+        critic = model.critic_weights.values()
+        self._critic_optimizer = torch.optim.Adam(critic, betas=(0.9, 0.99)) if critic else None
         self._reference = {name: weight.detach().clone() for name, weight in model.trainable.items() if config.kl}
         self._batches = 0
 
     def update(self, examples: Sequence[Example], lr: float) -> dict[str, float]:
         """One optimizer step for each epoch. A batch without a decision changes nothing."""
-        chunks = lay_out(examples, self._model, self._config.average)
+        config = self._config
+        linear = config.name == "grpo" and config.epochs == 1 and not (config.entropy or config.explore or config.kl)
+        chunks = lay_out(examples, self._model, config.average, linear=linear)
         if not chunks:
             return {"logprob_gap": 0.0, "updates": 0}
         self._batches += 1
@@ -46,60 +52,72 @@ class Learner:
     @torch.no_grad()
     def start_afresh(self) -> None:
         """Forget the optimizer's moments, and take the present policy as the KL reference."""
-        self._optimizer.state.clear()
+        for optimizer, _ in self._optimizers():
+            optimizer.state.clear()
         for name, reference in self._reference.items():
             reference.copy_(self._model.trainable[name])
 
     def accumulate_gradient(self, chunks: Sequence[Chunk], *, imitating: bool = False) -> dict[str, float]:
         """Leave the batch's gradient on the trainable weights."""
         loss = self._imitation_loss if imitating else self._loss
-        self._optimizer.zero_grad()
-        totals: dict[str, float] = defaultdict(float)
+        for weight in self._model.weights.values():
+            weight.grad = torch.zeros_like(weight)  # not None, with which the optimizer would pass a weight over
+        totals: dict[str, float] = defaultdict(float, {} if imitating else {"logprob_gap": 0.0})
         for chunk in chunks:
-            if self._reference and not imitating and chunk.slices[0].reference_logprobs is None:
+            if self._reference and not imitating and any(part.reference_logprobs is None for part in chunk.slices):
                 self._score_under_reference(chunk)
-            hidden = self._model.path.read(chunk.sequences, chunk.spots)
+            with torch.set_grad_enabled(not chunk.idle):
+                hidden = self._model.path.read(chunk.sequences, chunk.spots)
             # The loss goes back to these a slice at a time, so only one slice's logits exist at once.
             leaves = hidden.detach().requires_grad_()
             for part in chunk.slices:
                 loss(leaves, part, totals).backward()
-            if hidden.requires_grad:  # not when only the output layer is trained
+            if chunk.valued:
+                self._value_loss(leaves, chunk.valued, totals).backward()
+            if hidden.requires_grad:  # not when idle, or when only the output layer is trained
                 hidden.backward(leaves.grad)
         return dict(totals)
 
     def state(self) -> dict[str, bytes]:
         """The files of a checkpoint."""
-        moments = {
-            f"{name}/{key}": value
-            for name, weight in self._model.trainable.items()
-            for key, value in self._optimizer.state.get(weight, {}).items()
-        }
-        files = {"weights": self._model.trainable, "optimizer": moments, "reference": self._reference}
+        moments = {key: value for own in self._optimizers() for key, value in moments_of(*own).items()}
+        files = {"weights": self._model.weights, "optimizer": moments, "reference": self._reference}
         return {f"{name}.safetensors": save(dict(tensors)) for name, tensors in files.items()}
 
     @torch.no_grad()
     def restore(self, files: dict[str, bytes]) -> None:
-        weights = load(files["weights.safetensors"])
-        for name, weight in self._model.trainable.items():
-            weight.copy_(weights[name])
+        self._model.set_weights(load(files["weights.safetensors"]))
         for name, value in load(files["reference.safetensors"]).items():
             self._reference[name].copy_(value)
-        index = {name: number for number, name in enumerate(self._model.trainable)}
-        moments: dict[int, dict[str, Tensor]] = defaultdict(dict)
-        for key, value in load(files["optimizer.safetensors"]).items():
-            name, _, moment = key.rpartition("/")
-            moments[index[name]][moment] = value
-        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": dict(moments)})
-        self._model.path.forget()
+        for own in self._optimizers():
+            restore_moments(*own, load(files["optimizer.safetensors"]))
+
+    def _optimizers(self) -> list[tuple[torch.optim.Optimizer, dict[str, nn.Parameter]]]:
+        policy = (self._optimizer, self._model.trainable)
+        return [policy, (self._critic_optimizer, self._model.critic_weights)] if self._critic_optimizer else [policy]
 
     def _descend(self, lr: float) -> dict[str, float]:
-        norm = torch.nn.utils.clip_grad_norm_(self._model.trainable.values(), self._config.max_grad_norm)
-        if not norm.isfinite():
-            raise RunError("the gradient is not finite; lower algorithm.lr, or the largest reward weights")
-        self._optimizer.param_groups[0]["lr"] = lr
-        self._optimizer.step()
+        """The critic's learning rate follows the policy's schedule."""
+        config, norms = self._config, []
+        rates = (lr, lr * config.value_lr / config.lr)
+        for (optimizer, weights), rate in zip(self._optimizers(), rates, strict=False):
+            norms.append(torch.nn.utils.clip_grad_norm_(weights.values(), config.max_grad_norm))
+            if not norms[-1].isfinite():
+                raise RunError("the gradient is not finite; lower algorithm.lr, or the largest reward weights")
+            optimizer.param_groups[0]["lr"] = rate
+            optimizer.step()
         self._model.path.forget()
-        return {"grad_norm": float(norm)}
+        return {"grad_norm": float(norms[0])}
+
+    def _value_loss(self, hidden: Tensor, valued: Valued, totals: dict[str, float]) -> Tensor:
+        """`value_weight` scales what reaches the shared weights; the head learns at its own rate regardless."""
+        assert self._model.critic is not None
+        states = hidden[valued.spots]
+        values = self._model.critic(torch.lerp(states.detach(), states, self._config.value_weight))
+        loss = losses.clipped_value_loss(values, valued.sampled_values, valued.targets, self._config.value_clip)
+        totals["value_loss"] += float(loss.detach().sum()) * valued.share
+        totals["value"] += float(values.detach()[:, 0].sum()) * valued.share
+        return loss.sum() * valued.share
 
     def _imitation_loss(self, hidden: Tensor, part: Slice, totals: dict[str, float]) -> Tensor:
         loss = -(self._distributions(hidden, part)[part.rows, part.columns] * part.shares).sum()
@@ -139,6 +157,8 @@ class Learner:
     @torch.no_grad()
     def _recomputed_gap(self, examples: Sequence[Example]) -> float:
         decided = [example for example in examples if example.sampled.decisions]
+        if not decided:
+            return 0.0
         shortest = min(decided, key=lambda example: len(example.sampled.prompt) + len(example.sampled.action))
         (chunk,) = lay_out([shortest], self._model, "token")
         hidden = self._model.padded.read(chunk.sequences, chunk.spots)

@@ -13,6 +13,12 @@ def clipped_loss(logprobs: Tensor, sampled_logprobs: Tensor, advantages: Tensor,
     return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
 
 
+def clipped_value_loss(values: Tensor, sampled_values: Tensor, targets: Tensor, clip: float) -> Tensor:
+    """A value that has moved `clip` towards its target is pushed no further."""
+    bounded = values.clamp(sampled_values - clip, sampled_values + clip)
+    return 0.5 * torch.maximum((values - targets).square(), (bounded - targets).square()).sum(dim=-1)
+
+
 def kl_estimate(logprobs: Tensor, sampled_logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
     """The k3 estimator. The importance ratio makes its gradient that of the true KL divergence."""
     difference = reference_logprobs - logprobs
@@ -27,6 +33,6 @@ def entropy(distributions: Tensor) -> Tensor:
 def token_shares(episodes: Sequence[int], average: Literal["token", "sequence"]) -> list[float]:
     """From the episode of each token. Fixed for the whole batch, so splitting it cannot change the gradient."""
     if average == "token":
-        return [1 / len(episodes)] * len(episodes)
+        return [1 / len(episodes) for _ in episodes]
     lengths = Counter(episodes)
     return [1 / (lengths[episode] * len(lengths)) for episode in episodes]

@@ -6,9 +6,9 @@ from statistics import fmean
 from typing import Any
 
 from orchestrator.config.schema import RewardConfig
-from orchestrator.learn.returns import plain_return
+from orchestrator.learn.returns import plain_return, training_rewards
 from orchestrator.rollout.episode import Episode, Group
-from rewards import Constraint, momentum_bonus, moving_average
+from rewards import Constraint, constrained_advantage, momentum_bonus, moving_average
 
 
 class Objective:
@@ -22,6 +22,20 @@ class Objective:
     @property
     def multipliers(self) -> dict[str, float]:
         return {cost: constraint.multiplier for cost, constraint in self._constraints.items()}
+
+    @property
+    def restraint(self) -> float:
+        """The factor by which the multipliers shrink the reward."""
+        return 1 / (1 + sum(self.multipliers.values()))
+
+    def signals(self, episode: Episode, gamma: float) -> list[list[float]]:
+        """By turn: the training reward, then each constrained cost."""
+        costs = [[turn.costs.get(cost, 0.0) for turn in episode.turns] for cost in self._constraints]
+        return [training_rewards(episode, self.reward, gamma, self.bonus(episode)), *costs]
+
+    def joined(self, by_signal: Sequence[float]) -> float:
+        reward, *costs = by_signal
+        return constrained_advantage(reward, dict(zip(self._constraints, costs, strict=True)), self.multipliers)
 
     def bonus(self, episode: Episode) -> float:
         average = self._averages.get(episode.task.stage)

@@ -20,6 +20,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from orchestrator.config.schema import PolicyConfig
 from orchestrator.errors import RunError
+from orchestrator.policy.critic import Critic
 from orchestrator.policy.frozen import FrozenLayers
 from orchestrator.policy.head import Head
 from orchestrator.policy.loading import load_network
@@ -31,7 +32,8 @@ _PROBE = [(5, 6, 7, 8, 9), (5, 6, 10, 11, 12)]
 
 
 class PolicyModel:
-    def __init__(self, config: PolicyConfig, seed: int = 0, device: str = "cpu") -> None:
+    def __init__(self, config: PolicyConfig, seed: int = 0, device: str = "cpu", values: int = 0) -> None:
+        """`values` is the number of signals for a critic to estimate; 0 for no critic."""
         self.config = config
         self.network, self.tokenizer = load_network(config, seed, device)
         self.trainable: dict[str, nn.Parameter] = {
@@ -44,9 +46,25 @@ class PolicyModel:
         positions = getattr(self._architecture, "max_position_embeddings", None) or config.max_context
         self.max_context = min(config.max_context, positions)
         self.head, self.padded = self._split_off_head()
+        self.critic = Critic(self._width(), values).to(device) if values else None
         self.path: ComputePath = (config.prefix_tree and self._tree_if_exact()) or self._probed_padded()
         if config.gradient_checkpointing:
             self._checkpoint_layers()
+
+    @property
+    def critic_weights(self) -> dict[str, nn.Parameter]:
+        return dict(self.critic.named_parameters("critic")) if self.critic else {}
+
+    @property
+    def weights(self) -> dict[str, nn.Parameter]:
+        """All that training changes."""
+        return self.trainable | self.critic_weights
+
+    @torch.no_grad()
+    def set_weights(self, values: Mapping[str, Tensor]) -> None:
+        for name, weight in self.weights.items():
+            weight.copy_(values[name])
+        self.path.forget()
 
     @contextmanager
     def swapped(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
@@ -94,6 +112,10 @@ class PolicyModel:
     def _point_at(self, weights: Mapping[str, Tensor]) -> None:
         for name, value in weights.items():
             self.trainable[name].data = value
+
+    @torch.no_grad()
+    def _width(self) -> int:
+        return self.padded.read(_PROBE[:1], [(0, 0)]).shape[-1]
 
     @torch.no_grad()
     def _split_off_head(self) -> tuple[Head, PaddedPath]:

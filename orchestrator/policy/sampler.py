@@ -39,6 +39,7 @@ class _Row:
     action: Tokens = ()
     logprobs: list[float] = field(default_factory=list)
     allowed: list[Tokens] = field(default_factory=list)
+    values: tuple[float, ...] = ()
 
     @property
     def options(self) -> Tokens | None:
@@ -110,8 +111,10 @@ class Sampler:
     @torch.no_grad()
     def _generate(self, rows: list[_Row]) -> None:
         for_learner = any(row.request.for_learner for row in rows)
+        # The critic reads the prompt's last token, so the first pass must end there even if the next is forced.
+        critic = self._model.critic if for_learner else None
         while True:
-            for row in rows:
+            for row in () if critic else rows:
                 row.take_forced()
             if not (rows := [row for row in rows if not self._finished(row)]):
                 return
@@ -121,12 +124,18 @@ class Sampler:
                 context = contexts.setdefault(row.prompt + row.action, len(contexts))
                 alike[row.options, row.request.temperature][context].append(row)
             hidden = self._model.path.advance(list(contexts), for_learner=for_learner)
+            if critic:
+                values, critic = critic(hidden).tolist(), None
+                for row in rows:
+                    row.values = tuple(values[contexts[row.prompt]])
             for (options, temperature), by_context in alike.items():
                 logprobs = self._model.head.logprobs(hidden[list(by_context)], options, temperature or 1.0)
                 for distribution, same in zip(logprobs.cpu(), by_context.values(), strict=True):
                     _draw(distribution, same, options, greedy=temperature == 0)
 
     def _finished(self, row: _Row) -> bool:
+        if row.request.values_only and row.values:
+            return True
         if row.choices:
             return not row.options
         return len(row.action) >= row.limit or self._stopped(row)
@@ -135,7 +144,10 @@ class Sampler:
         return bool(row.action) and row.action[-1] in self._model.format.stop_ids
 
     def _reply(self, row: _Row) -> Reply:
-        sampled = Sampled(row.prompt, row.action, tuple(row.logprobs), tuple(row.allowed) if row.choices else None)
+        if row.request.values_only:
+            return Reply("", Sampled(row.prompt, (), (), values=row.values))
+        allowed = tuple(row.allowed) if row.choices else None
+        sampled = Sampled(row.prompt, row.action, tuple(row.logprobs), allowed, row.values)
         text = row.choices.texts[row.action] if row.choices else self._model.format.decode(row.action)
         return Reply(text, sampled, cut_off=not self._stopped(row))
 
@@ -144,8 +156,9 @@ def _draw(logprobs: torch.Tensor, rows: list[_Row], options: Tokens | None, *, g
     cumulative = logprobs.exp().numpy().cumsum(dtype=np.float64)
     if not np.isfinite(cumulative[-1]):
         raise RunError("the model's probabilities are not finite; if training diverged, lower algorithm.lr")
+    certain = greedy or len(cumulative) == 1
     for row in rows:
         index = int(
-            logprobs.argmax() if greedy else cumulative.searchsorted(row.rng.random() * cumulative[-1], "right")
+            logprobs.argmax() if certain else cumulative.searchsorted(row.rng.random() * cumulative[-1], "right")
         )
         row.append(index if options is None else options[index], float(logprobs[index]))

@@ -31,9 +31,10 @@ def checked_step(step: object, env: Env) -> Step:
         raise ContractError("the last Step must carry a score from 0 to 1")
     if step.score is not None and not 0 <= step.score <= 1:
         raise ContractError(f"score is {step.score}; it must be from 0 to 1")
+    unseen = step.done or (step.truncated and step.observation is None)
     return replace(
         step,
-        observation=None if step.done or step.truncated else checked_observation(step.observation),
+        observation=None if unseen else checked_observation(step.observation),
         terms=_numbers("term", step.terms, env.terms),
         costs=_numbers("cost", step.costs, env.costs),
         metrics=_numbers("metric", step.metrics, step.metrics),

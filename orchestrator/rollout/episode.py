@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from statistics import fmean
+from typing import Any
 
 from envs import Task
 from orchestrator.rollout.messages import Sampled
@@ -44,10 +45,18 @@ class Episode:
     """None from an environment that is not `scored`."""
     error: str | None = None
     """The traceback of a failed episode, which is counted but never trained on."""
+    final_values: tuple[float, ...] = ()
+    """The critic's, for the observation at which the episode was cut off."""
+    trace: Any = None
+    """The episode as another library recorded it for its own learner. It is not stored."""
 
     @property
     def failed(self) -> bool:
         return self.error is not None
+
+    @property
+    def trainable(self) -> bool:
+        return bool(self.turns) and not self.failed
 
     @property
     def terms(self) -> dict[str, float]:

@@ -19,6 +19,8 @@ class Request:
     for_learner: bool = False
     shown: str | None = None
     """Give this reply, with the ids that sampling it would have had. The model does not run."""
+    values_only: bool = False
+    """Read the critic's values, and stop."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class Sampled:
     logprobs: tuple[float, ...]
     allowed: tuple[Tokens, ...] | None = None
     """For each action token, the tokens that it was drawn from. None for free text."""
+    values: tuple[float, ...] = ()
+    """The critic's, at the prompt's last token: of the reward, then of each constrained cost."""
 
     @property
     def decisions(self) -> list[int]:

@@ -24,6 +24,9 @@ class Replica:
         self.observation = Observation("")
         self.turns: list[Turn] = []
         self.ending: Ending | None = None
+        self.cut_short = False
+        """The episode ended from outside, at `observation`."""
+        self.final_values: tuple[float, ...] = ()
         self._score = 0.0
         self._error: str | None = None
 
@@ -54,12 +57,12 @@ class Replica:
                 )
             )
             self._score = float(step.score or 0)
-            if step.observation is None:
+            self.observation = step.observation or self.observation
+            if step.done or step.truncated:
                 self.ending = Ending.DONE if step.done else Ending.TRUNCATED
             elif len(self.turns) >= self._max_turns:
                 self.ending = Ending.MAX_TURNS
-            else:
-                self.observation = step.observation
+            self.cut_short = self.ending is not None and step.observation is not None
 
     def expert_action(self) -> str:
         action, choices = self.env.expert(), self.observation.choices
@@ -77,6 +80,7 @@ class Replica:
             ending=self.ending,
             score=(0.0 if self._error else self._score) if self.env.scored else None,
             error=self._error,
+            final_values=self.final_values,
         )
 
     @contextmanager

@@ -55,6 +55,7 @@ class EnvWorker:
             while playing := [replica for replica in replicas if replica.ending is None]:
                 replies = await agent.act(playing, sample)
                 await asyncio.gather(*(replica.step(reply) for replica, reply in zip(playing, replies, strict=True)))
+            await agent.finish(replicas, sample)
             return [replica.episode() for replica in replicas]
         finally:
             for replica in replicas:

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from orchestrator.config.schema import AlgorithmConfig
-from orchestrator.learn.advantages import Example
+from orchestrator.learn.batch import Example
 from orchestrator.learn.chunks import lay_out
 from orchestrator.learn.learner import Learner
 from orchestrator.learn.muon import orthogonalised

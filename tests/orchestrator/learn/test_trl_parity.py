@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
 
 from orchestrator.config.schema import AlgorithmConfig
-from orchestrator.learn.advantages import Example
+from orchestrator.learn.batch import Example
 from orchestrator.learn.chunks import lay_out
 from orchestrator.learn.learner import Learner
 from orchestrator.rollout.messages import Sampled
