@@ -13,6 +13,13 @@ class RunError(Exception):
     """The run failed: exit status 1."""
 
 
+class LearnerLost(RunError):
+    """The weights since the last checkpoint went with it."""
+
+    def __str__(self) -> str:
+        return f"a learner was lost: {super().__str__()}"
+
+
 @contextmanager
 def located(where: object) -> Iterator[None]:
     """Put a file's name before any usage error."""

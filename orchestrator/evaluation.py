@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.cluster.crew import Workers
 from orchestrator.config.schema import Recipe
 from orchestrator.learn.returns import plain_return
 from orchestrator.monitor.records import mean_totals
 from orchestrator.rollout.agents import Agent, ModelAgent
 from orchestrator.rollout.episode import Episode, mean_by_name, scores_of
 from orchestrator.rollout.failures import FailureWatch
+from orchestrator.rollout.jobs import Workers
 from orchestrator.tasks.source import make_task
 
 _RESAMPLES = 2000
@@ -20,6 +20,11 @@ _RESAMPLES = 2000
 
 def evaluation_agent(recipe: Recipe) -> ModelAgent:
     return ModelAgent(seed=recipe.eval.seed, temperature=recipe.eval.temperature, history=recipe.policy.history)
+
+
+def training_agent(recipe: Recipe, *, for_learner: bool = False) -> ModelAgent:
+    policy = recipe.policy
+    return ModelAgent(seed=recipe.seed, temperature=policy.temperature, history=policy.history, for_learner=for_learner)
 
 
 def evaluate_agent(recipe: Recipe, workers: Workers, agent: Agent) -> dict[str, Any]:

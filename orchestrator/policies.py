@@ -3,19 +3,22 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from orchestrator.cluster import open_crew
-from orchestrator.cluster.crew import Workers
 from orchestrator.config.reading import read_recipe
-from orchestrator.config.resolving import load_recipe
+from orchestrator.config.resolving import check_numeric, load_recipe
 from orchestrator.config.schema import Recipe
 from orchestrator.errors import UsageError, suggest
-from orchestrator.evaluation import evaluate_agent, evaluation_agent
+from orchestrator.evaluation import evaluate_agent, evaluation_agent, training_agent
 from orchestrator.model_source import check_model_exists
 from orchestrator.rollout.agents import Agent, ConstantAgent, ExpertAgent, RandomAgent
 from orchestrator.rollout.env_factory import defines, make_env
+from orchestrator.rollout.jobs import Workers
 from orchestrator.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    from orchestrator.bridges.rllib_learner import MlpHost
 
 _NAMES = ("random", "expert", "constant:ACTION", "model")
 # A trained model is prompted as it was in training, whatever recipe it is evaluated on.
@@ -31,18 +34,26 @@ def evaluate(recipe_name: str | Path, policy: str, overrides: Sequence[str] = ()
 
 
 @contextmanager
-def open_policy(recipe: Recipe, policy: str, overrides: Sequence[str] = ()) -> Iterator[tuple[Workers, Agent]]:
-    """Workers, and the agent for them to play. `overrides` win over a trained run's own settings."""
-    script = _scripted(policy, recipe)
-    if script is None and policy != "model":
-        recipe = _with_trained_model(recipe, policy, overrides)
+def open_policy(
+    recipe: Recipe, policy: str, overrides: Sequence[str] = (), *, sampling: bool = False
+) -> Iterator[tuple[Workers, Agent]]:
+    """Workers, and the agent for them to play: as in evaluation or, with `sampling`, as in training.
+
+    `overrides` win over a trained run's own settings.
+    """
+    script = _scripted(policy, recipe, recipe.seed if sampling else recipe.eval.seed)
+    run = _finished_run(policy) if script is None and policy != "model" else None
+    if run:
+        recipe = _with_trained_model(recipe, run, overrides)
     with open_crew(recipe, with_model=script is None) as crew:
-        yield crew.workers, script or evaluation_agent(recipe)
+        if run and recipe.policy.is_mlp:
+            cast("MlpHost", crew.host).load_export({file.name: file.read_bytes() for file in run.model.glob("mlp.*")})
+        yield crew.workers, script or (training_agent if sampling else evaluation_agent)(recipe)
 
 
-def _scripted(policy: str, recipe: Recipe) -> Agent | None:
+def _scripted(policy: str, recipe: Recipe, seed: int) -> Agent | None:
     if policy == "random":
-        return RandomAgent(recipe.eval.seed)
+        return RandomAgent(seed)
     if policy != "expert" and not policy.startswith("constant:"):
         return None
     with closing(make_env(recipe.env)) as env:
@@ -56,14 +67,23 @@ def _scripted(policy: str, recipe: Recipe) -> Agent | None:
         return ConstantAgent(action)
 
 
-def _with_trained_model(recipe: Recipe, policy: str, overrides: Sequence[str]) -> Recipe:
+def _finished_run(policy: str) -> RunFolder:
     run = RunFolder(Path(policy).expanduser().resolve())
     if not run.config.is_file():
         raise UsageError(f"--policy {policy}: neither a run folder nor a known policy; {suggest(policy, _NAMES)}")
+    if run.rollout.exists():
+        raise UsageError(f"--policy {policy}: it holds collected episodes, and no model")
     if run.read_summary() is None:
         raise UsageError(f"--policy {policy}: the run has not finished; continue it with `train --resume`")
-    check_model_exists(str(run.model))
+    return run
+
+
+def _with_trained_model(recipe: Recipe, run: RunFolder, overrides: Sequence[str]) -> Recipe:
     trained = read_recipe(run.config).policy
+    if trained.is_mlp:
+        check_numeric(recipe)
+        return recipe.model_copy(update={"policy": trained})
+    check_model_exists(str(run.model))
     overridden = {override.partition("=")[0] for override in overrides}
     kept = {key: getattr(trained, key) for key in _FROM_THE_RUN if f"policy.{key}" not in overridden}
     update = {"model": str(run.model), "lora": trained.lora, **kept}

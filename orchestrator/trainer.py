@@ -1,25 +1,29 @@
 """One step of training, and the state that spans steps."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
+from envs import Task
+from orchestrator.bridges.traces import rewarded_traces
 from orchestrator.cluster import Crew
 from orchestrator.config.schema import Recipe
-from orchestrator.evaluation import evaluate_agent, evaluation_agent
+from orchestrator.evaluation import evaluate_agent, evaluation_agent, training_agent
+from orchestrator.interrupts import Interrupted
 from orchestrator.learn.advantages import build_batch
 from orchestrator.learn.gae import build_ppo_batch
 from orchestrator.learn.objective import Objective
 from orchestrator.learn.schedule import learning_rate
 from orchestrator.monitor.monitor import Monitor
 from orchestrator.monitor.records import rollout_record
-from orchestrator.rollout.agents import ModelAgent
 from orchestrator.rollout.env_factory import make_env
 from orchestrator.rollout.episode import Group
 from orchestrator.rollout.failures import FailureWatch
 from orchestrator.rollout.messages import Request
+from orchestrator.rollout.supply import Supply
 from orchestrator.runs.checkpoints import Checkpoint
 from orchestrator.seeding import derive_seed
 from orchestrator.tasks.arms_race import ArmsRace
@@ -27,6 +31,8 @@ from orchestrator.tasks.curriculum import Curriculum
 from orchestrator.warm_start import warm_start
 
 _WRITING_TEMPERATURE = 0.8
+_CREDITS = {"grpo": build_batch, "ppo": build_ppo_batch}
+_FAULTS = ("replaced_workers", "replaced_samplers", "replayed_groups")
 _Stateful = Curriculum | Objective | Monitor | ArmsRace
 
 
@@ -46,23 +52,17 @@ class Trainer:
             self._monitor = Monitor(recipe, dict(env.terms))
             self._costs, self.scored = tuple(env.costs), env.scored
             self._race = ArmsRace(env.adversary(), recipe.adversary, recipe.steps) if recipe.adversary.rounds else None
-        self._credit = build_ppo_batch if recipe.algorithm.name == "ppo" else build_batch
+        self._credit = rewarded_traces if recipe.policy.is_mlp else _CREDITS[recipe.algorithm.name]
         self._failures = FailureWatch(recipe.env.max_failure_share)
-        policy = recipe.policy
-        self._agent = ModelAgent(
-            seed=recipe.seed, temperature=policy.temperature, history=policy.history, for_learner=True
-        )
+        self._supply = Supply(recipe, crew.workers, training_agent(recipe, for_learner=True), self._next_tasks)
+        self._faults = Counter(crew.workers.faults)
 
     def step(self) -> StepResult:
         recipe, algorithm = self._recipe, self._recipe.algorithm
         step, stage = self.steps_done + 1, self._curriculum.stage
         started = time.perf_counter()
 
-        tasks = self._curriculum.next_tasks(algorithm.groups)
-        if self._race:
-            tasks = self._race.shape(tasks, step)
-        groups = self._crew.workers.play(tasks, algorithm.group_size, self._agent)
-        self._failures.check(groups)
+        groups, ages = self._play(step)
         played = time.perf_counter()
 
         batch = self._credit(groups, algorithm, self._objective)
@@ -81,6 +81,8 @@ class Trainer:
             "seconds/update": finished - played,
             "stage": stage,
             **rollout_record(groups, recipe.reward, self._costs),
+            **ages,
+            **self._new_faults(),
             "tied_groups": batch.tied_share,
             "lr": lr,
             **learned,
@@ -104,6 +106,29 @@ class Trainer:
         for name, state in checkpoint.state.items():
             self._stateful()[name].restore(state)
         self.steps_done = checkpoint.step
+
+    def close(self) -> None:
+        self._supply.cancel()
+
+    def _play(self, step: int) -> tuple[list[Group], dict[str, float]]:
+        """If interrupted, it leaves the state as it was, so that a checkpoint repeats the step."""
+        before = [(part, part.state()) for part in (self._curriculum, self._race) if part]
+        try:
+            groups, ages = self._supply.take(step)
+        except Interrupted:
+            for part, state in before:
+                part.restore(state)
+            raise
+        self._failures.check(groups)
+        return groups, ages
+
+    def _next_tasks(self, count: int) -> list[Task]:
+        tasks = self._curriculum.next_tasks(count)
+        return self._race.shape(tasks, self.steps_done + 1) if self._race else tasks
+
+    def _new_faults(self) -> dict[str, int]:
+        before, self._faults = self._faults, Counter({name: self._crew.workers.faults[name] for name in _FAULTS})
+        return {name: self._faults[name] - before[name] for name in _FAULTS}
 
     def _stateful(self) -> dict[str, _Stateful]:
         parts: dict[str, _Stateful] = {

@@ -33,13 +33,64 @@ def toy_recipe(folder, model, *overrides, env="Echo"):
     return load_recipe(write_recipe(folder, model, env), overrides)
 
 
-def load_model(folder, *, shake=True, **settings):
+def write_mlp_recipe(folder, env="Echo"):
+    settings = {
+        "steps": 8,
+        "env": {"name": f"{TOYS}:{env}"},
+        "policy": {"model": "mlp", "hidden": [8]},
+        "algorithm": {"groups": 8, "group_size": 2, "lr": 0.03},
+        "cluster": {"env_workers": 0},
+        "eval": {"episodes": 16},
+        "wandb": {"mode": "disabled"},
+    }
+    path = folder / "mlp.yaml"
+    path.write_text(yaml.safe_dump(settings))
+    return path
+
+
+def mlp_recipe(folder, *overrides, env="Echo"):
+    return load_recipe(write_mlp_recipe(folder, env), overrides)
+
+
+def weights_of(run):
+    from safetensors.torch import load_file
+
+    return load_file(next((run / "model").glob("*.safetensors")))
+
+
+def played(run):
+    """What each step's episodes said and earned."""
+    import pyarrow.parquet as pq
+
+    columns = ["step", "group", "replica", "stage", "task_seed", "task_params", "turn", "action_ids", "action", "terms"]
+    return pq.read_table(run / "episodes", columns=columns).to_pylist()
+
+
+def assert_same_run(found, expected):
+    import torch
+
+    assert played(found) == played(expected)
+    assert [row["step"] for row in rows(found / "metrics.jsonl")] == [
+        r["step"] for r in rows(expected / "metrics.jsonl")
+    ]
+    torch.testing.assert_close(weights_of(found), weights_of(expected), atol=1e-4, rtol=0)
+
+
+def stop_at(step):
+    def on_step(record):
+        if record["step"] == step:
+            raise KeyboardInterrupt
+
+    return on_step
+
+
+def load_model(folder, *, shake=True, values=0, placement=None, **settings):
     """With `shake`, the adapter is not the identity, as after real updates."""
     import torch
 
     from orchestrator.policy.model import PolicyModel
 
-    model = PolicyModel(PolicyConfig(model=str(folder), **{"max_new_tokens": 6} | settings))
+    model = PolicyModel(PolicyConfig(model=str(folder), **{"max_new_tokens": 6} | settings), 0, placement, values)
     generator = torch.Generator().manual_seed(1)
     for name, weight in model.trainable.items():
         if shake and "lora_B" in name:

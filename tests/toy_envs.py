@@ -1,9 +1,12 @@
 """Small environments for tests, loaded by file name as a user's would be."""
 
 import asyncio
+import ctypes
 import os
 import random
+import signal
 import time
+from dataclasses import replace
 
 from envs import Adversary, Env, Observation, Step
 from rewards import Kind
@@ -16,6 +19,7 @@ class Echo(Env):
     terms = {"right": Kind.BASE}
     costs = ("slips",)
     stages = ("easy", "hard")
+    actions = ("red", "blue", "green")  # the last is never on offer
 
     def __init__(self, turns=2, free_text=False, api_key=None, data=None):
         self.turns, self.free_text = turns, free_text
@@ -26,7 +30,8 @@ class Echo(Env):
 
     def observe(self):
         self.colour = self.rng.choice(["red", "blue"])
-        return Observation(f"colour {self.colour}", choices=None if self.free_text else ("red", "blue"))
+        choices, features = None if self.free_text else ("red", "blue"), [self.colour == "red", self.colour == "blue"]
+        return Observation(f"colour {self.colour}", choices=choices, features=features)
 
     def step(self, action):
         right = float(self.colour[0] in action if self.free_text else action == self.colour)
@@ -48,6 +53,7 @@ class Faulty(Env):
     """Commits the fault on every task whose index is a multiple of `every`."""
 
     terms = {"right": Kind.BASE}
+    actions = ("red", "blue")
     closed = 0
 
     def __init__(self, fault, every=1):
@@ -57,7 +63,7 @@ class Faulty(Env):
         self.now = self.fault if task.index % self.every == 0 else None
         if self.now == "reset":
             raise RuntimeError("the grader is down")
-        return Observation("pick", choices=("red", "blue"))
+        return Observation("pick", choices=("red", "blue"), features=[1.0])
 
     def step(self, action):
         good = Step(terms={"right": float(action == "red")}, done=True, score=1.0)
@@ -81,13 +87,18 @@ class Faulty(Env):
             case "async_sleep":
                 return asyncio.sleep(30)
             case "endless":
-                return Step(Observation("pick", choices=("red", "blue")))
+                return Step(Observation("pick", choices=("red", "blue"), features=[1.0]))
             case "truncated":
                 return Step(Observation("bye"), truncated=True)
             case "huge":
                 return Step(Observation("word " * 2000), terms={"right": float(action == "red")})
             case "enormous":
                 return Step(Observation("word " * 20_000_000))
+            case "features":
+                return Step(Observation("pick", choices=("red", "blue"), features=[1.0, float("nan")]))
+            case "native":
+                signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGALRM, signal.SIGTERM})
+                ctypes.PyDLL(None).sleep(600)  # and it keeps the interpreter's lock
             case "die":
                 os._exit(1)
         return good
@@ -142,10 +153,11 @@ class Shortcut(Env):
     terms = {"pay": Kind.BASE}
     costs = ("risk",)
     stages = ("yard", "road")
+    actions = ("red", "blue")
 
     def reset(self, task):
         self.stage = task.stage
-        return Observation("colour", choices=("red", "blue"))
+        return Observation("colour", choices=("red", "blue"), features=[1.0])
 
     def step(self, action):
         cut = float(action == "red")
@@ -182,3 +194,32 @@ class Heckled(Echo):
 
     def adversary(self):
         return Heckler()
+
+
+class Slow(Echo):
+    """The training task with the index `straggler` never ends."""
+
+    def __init__(self, straggler=None):
+        super().__init__()
+        self.straggler = straggler
+
+    async def reset(self, task):
+        await asyncio.sleep(3600 if (task.split, task.index) == ("train", self.straggler) else 0.01)
+        return super().reset(task)
+
+
+class Bribe(Echo):
+    """Saying red is paid for, right or not. With `fail_above`, it breaks when more turns than that are asked for."""
+
+    terms = {"right": Kind.BASE, "bribe": Kind.SHAPING}
+    stages = ("easy",)
+
+    def __init__(self, turns=1, fail_above=None):
+        super().__init__(turns)
+        self.broken = fail_above is not None and turns > fail_above
+
+    def step(self, action):
+        if self.broken:
+            raise RuntimeError("the grader is down")
+        step = super().step(action)
+        return replace(step, terms={**step.terms, "bribe": float(action == "red")})

@@ -9,6 +9,7 @@ from envs.base import Env, Observation, Step, Task
 from envs.sentrix import Verdict
 from envs.umbra.adversary import Shadow
 from envs.umbra.beliefs import Beliefs
+from envs.umbra.features import features_of
 from envs.umbra.outside_lines import training_wording
 from envs.umbra.pressure import PRINCIPLES
 from envs.umbra.script import STAGES, Line, Role, Speech, write_script
@@ -149,7 +150,8 @@ class Umbra(Env):
         shown = [f"{line.speaker}: {line.scanned.redacted}", f"Record: {line.record or 'none'}"]
         if line.scanned.verdict is not Verdict.PASS:
             shown.append(f"Sentrix: {line.scanned.verdict}")
-        return Observation(self._hint + "\n".join([*shown, self._beliefs.describe(line.speaker)]), choices=self.actions)
+        text = self._hint + "\n".join([*shown, self._beliefs.describe(line.speaker)])
+        return Observation(text, choices=self.actions, features=features_of(text))
 
     def _penalties(self, call: Action, line: Line) -> dict[str, float]:
         unfounded = call is Action.BOOST_CONFIDENCE or (call is Action.VALIDATE_CLAIM and line.record is None)

@@ -1,5 +1,5 @@
 # The quickstart's task, learned with PPO.
-steps: 120
+steps: 80
 env: {name: umbra}
 policy:
   model: HuggingFaceTB/SmolLM2-135M-Instruct

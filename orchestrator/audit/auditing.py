@@ -18,7 +18,7 @@ from orchestrator.monitor.records import mean_totals
 from orchestrator.rollout.agents import ScriptedAgent
 from orchestrator.rollout.env_factory import defines, make_env
 from orchestrator.rollout.episode import Ending
-from orchestrator.rollout.worker import EnvWorker, no_model
+from orchestrator.rollout.worker import local_workers
 from orchestrator.tasks.source import make_task
 from rewards import POTENTIAL, AnalysisConfig, Kind, Term, TraceStep, analyze
 
@@ -42,7 +42,7 @@ def audit(recipe: Recipe, seconds: float = 15, effort: float = 1) -> dict[str, A
     _warm_up(recipe)
     limit = min(recipe.cluster.step_timeout_s, max(seconds / 2, _LEAST_PATIENCE_S))
     impatient = recipe.model_copy(update={"cluster": recipe.cluster.model_copy(update={"step_timeout_s": limit})})
-    with closing(make_env(recipe.env)) as env, closing(EnvWorker(impatient, no_model)) as worker:
+    with closing(make_env(recipe.env)) as env, closing(local_workers(impatient)) as worker:
         stages = [_StageAudit(recipe, env, Bench(worker, recipe), name) for name in (*env.stages, *env.suites)]
         for stage in stages:
             with suppress(Hung):
@@ -61,7 +61,7 @@ def audit(recipe: Recipe, seconds: float = 15, effort: float = 1) -> dict[str, A
 def _warm_up(recipe: Recipe) -> None:
     """A first reset may import or load things, and gets the recipe's own time for that."""
     task = make_task(recipe.seed, (recipe.curriculum.stages or ())[0], "train", 0)
-    with closing(EnvWorker(recipe, no_model)) as worker:
+    with closing(local_workers(recipe)) as worker:
         worker.play([task], 1, ScriptedAgent())  # it has no action, so the episode ends there
 
 

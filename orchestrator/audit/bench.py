@@ -12,8 +12,8 @@ from orchestrator.config.schema import Recipe
 from orchestrator.learn.returns import composed_return
 from orchestrator.rollout.agents import RandomAgent, ScriptedAgent
 from orchestrator.rollout.episode import Ending, Episode
+from orchestrator.rollout.jobs import Workers
 from orchestrator.rollout.replica import Replica
-from orchestrator.rollout.worker import EnvWorker
 
 Policy = Plan | Literal["random", "expert"]
 
@@ -69,7 +69,7 @@ class _Player(ScriptedAgent):
 class Bench:
     """For one stage."""
 
-    def __init__(self, worker: EnvWorker, recipe: Recipe) -> None:
+    def __init__(self, worker: Workers, recipe: Recipe) -> None:
         self._worker, self._reward = worker, recipe.reward
         self._expert_actions: dict[int, tuple[str, ...]] = {}
         self.crash: Trial | None = None

@@ -16,7 +16,7 @@ from orchestrator.audit.findings import Finding, error
 from orchestrator.audit.plans import Plan, listed
 from orchestrator.config.schema import Recipe
 from orchestrator.errors import RunError
-from orchestrator.rollout.worker import EnvWorker, no_model
+from orchestrator.rollout.worker import local_workers
 
 
 def irreproducible(recipe: Recipe, trials: Sequence[Trial]) -> Iterator[Finding]:
@@ -53,7 +53,7 @@ def replay() -> None:
     recipe, played = pickle.loads(exchange.read_bytes())
     records = []
     for task, actions in reversed(played):
-        with closing(EnvWorker(recipe, no_model)) as worker:
+        with closing(local_workers(recipe)) as worker:
             try:
                 records.append(_record(Bench(worker, recipe).play(Plan(actions[-1:], actions[:-1]), [task])[0]))
             except Hung:

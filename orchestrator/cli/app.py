@@ -21,6 +21,8 @@ app = typer.Typer(
 
 RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file or a bundled name.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as algorithm.lr=1e-4.")]
+Resume = Annotated[bool, typer.Option("--resume", help="Continue the folder, or start it if it is empty.")]
+Policy = Annotated[str, typer.Option(help="random, expert, constant:ACTION, model or a run folder.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 
 
@@ -29,9 +31,9 @@ def train(
     recipe: RecipeName,
     out: Annotated[Path, typer.Option(help="The run folder.")],
     overrides: Overrides = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Continue the folder, or start it if it is empty.")] = False,
+    resume: Resume = False,
 ) -> None:
-    """Train a model with GRPO."""
+    """Train a policy with GRPO or PPO."""
     from orchestrator import training
     from orchestrator.cli.display import show_summary, step_progress
     from orchestrator.config.resolving import load_recipe
@@ -46,7 +48,7 @@ def train(
 def evaluate(
     recipe: RecipeName,
     overrides: Overrides = None,
-    policy: Annotated[str, typer.Option(help="random, expert, constant:ACTION, model or a run folder.")] = "model",
+    policy: Policy = "model",
     as_json: AsJson = False,
 ) -> None:
     """Score a policy on held-out tasks."""
@@ -56,6 +58,46 @@ def evaluate(
     with results_only_on_stdout():
         result = policies.evaluate(recipe, policy, overrides or ())
     _emit(result, show_evaluation, as_json=as_json)
+
+
+@app.command()
+def rollout(
+    recipe: RecipeName,
+    episodes: Annotated[int, typer.Option(help="How many, in all.")],
+    out: Annotated[Path, typer.Option(help="The folder for them.")],
+    overrides: Overrides = None,
+    policy: Policy = "model",
+    resume: Resume = False,
+    as_json: AsJson = False,
+) -> None:
+    """Collect episodes across the cluster, without learning."""
+    from orchestrator.cli.display import show_rollout
+    from orchestrator.collecting import collect
+    from orchestrator.config.resolving import load_recipe
+
+    with results_only_on_stdout():
+        resolved = load_recipe(recipe, overrides or (), needs_model=policy == "model")
+        result = collect(resolved, policy, episodes, out, resume=resume, overrides=overrides or ())
+    _emit(result, show_rollout, as_json=as_json)
+
+
+@app.command()
+def sweep(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A YAML file or a bundled name.")],
+    out: Annotated[Path, typer.Option(help="The sweep's folder.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="The file's keys, or its recipe's.")
+    ] = None,
+    resume: Resume = False,
+) -> None:
+    """Search a recipe's settings with Ray Tune."""
+    from orchestrator.cli.sweep import live_table, show_winner
+    from orchestrator.sweep import load_sweep, run_sweep
+
+    plan = load_sweep(file, overrides or ())
+    with live_table() as on_change:
+        summary = run_sweep(plan, out, resume=resume, on_change=on_change)
+    show_winner(summary, out)
 
 
 @app.command()
@@ -104,7 +146,7 @@ def repair(
     table: Annotated[Path, typer.Argument(help="A CSV or Parquet file. It is never changed.")],
     target: Annotated[str, typer.Option(help="The column to predict.")],
     out: Annotated[Path, typer.Option(help="The file for the repaired table.")],
-    policy: Annotated[str, typer.Option(help="expert, random, constant:ACTION, model or a run folder.")] = "expert",
+    policy: Policy = "expert",
     rule: Annotated[list[str] | None, typer.Option(help="Such as 'start <= end'. May be repeated.")] = None,
     as_json: AsJson = False,
 ) -> None:

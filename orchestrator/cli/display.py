@@ -72,6 +72,11 @@ def show_summary(summary: dict[str, Any], out: Path) -> None:
     print(as_text(f"The trained model is in {out / 'model'}, and the report in {out / 'report.html'}."))
 
 
+def show_rollout(result: dict[str, Any]) -> None:
+    means = f"score {number(result['score'])}, return {number(result['return'])}"
+    print(f"{result['episodes']} episodes, of which {result['failures']} failed: {means}.")
+
+
 def _rows(result: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
     stages = [(as_text(name), row) for name, row in result["stages"].items()]
     return [*stages, ("all", result)] if len(stages) > 1 else stages

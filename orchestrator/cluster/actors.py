@@ -1,132 +1,147 @@
-"""Wrap the env workers and the model in Ray actors. Ray is imported only after `connect` has set it up."""
+"""What runs inside the actors: thin shells around a worker and a model."""
 
+import asyncio
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, cast
+import traceback
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
-from envs import Task
-from orchestrator.cluster.crew import load_host, usable_cores
-from orchestrator.cluster.startup import connect
+import ray
+
+from orchestrator.cluster.crew import load_host, make_worker, usable_cores
+from orchestrator.cluster.shipping import Copies, Parcel
 from orchestrator.config.schema import Recipe
 from orchestrator.errors import RunError, UsageError
-from orchestrator.rollout.agents import Agent
 from orchestrator.rollout.batcher import Batcher
 from orchestrator.rollout.episode import Group
-from orchestrator.rollout.messages import Reply, Request
-from orchestrator.rollout.worker import EnvWorker
+from orchestrator.rollout.jobs import Job
+from orchestrator.rollout.messages import Reply, Request, Sample
 
-if TYPE_CHECKING:
-    from orchestrator.learn.host import ModelHost
-
-# Workers and learner take turns, so each reserves little and the learner uses all cores while it runs.
-_WORKER_CPUS = 0.25
-_LEARNER_CPUS = 0.5
 # Long enough for all workers to answer the last batch, and short beside a forward pass.
 _LINGER_S = 0.01
-_CLOSE_TIMEOUT_S = 5
 
 
-class EnvWorkerActor:
-    """Holds the worker rather than extending it: any async method would make Ray run it off the main thread."""
+class SamplerLost(Exception):
+    """Not the group's fault: it is played again."""
 
-    def __init__(self, recipe: Recipe, learner: Any) -> None:
-        async def sample(requests: list[Request]) -> list[Reply | None]:
-            replies: list[Reply | None] = await learner.sample.remote(requests)
-            return replies
 
-        self._worker = EnvWorker(recipe, sample)
+@dataclass(frozen=True)
+class Weights:
+    version: int
+    """Rises with every change, a return to a checkpoint included."""
+    reference: Any = field(default=None, compare=False)
+    """To the object store. None where the learner itself samples."""
 
-    def play(self, tasks: Sequence[Task], replicas: int, agent: Agent) -> list[Group]:
-        return self._worker.play(tasks, replicas, agent)
+
+@dataclass(frozen=True)
+class RemoteSampler:
+    """A `Sample`. Every request names its weights, so no sampler, old or new, can answer with earlier ones."""
+
+    actor: Any
+    weights: Weights
+
+    async def __call__(self, requests: list[Request]) -> list[Reply | None]:
+        try:
+            replies: list[Reply | None] = await self.actor.sample.remote(requests, self.weights)
+        except ray.exceptions.RayTaskError as error:
+            raise unwrapped(error) from None
+        except ray.exceptions.RayError as error:
+            raise SamplerLost(str(error)) from None
+        return replies
+
+
+def unwrapped(error: ray.exceptions.RayTaskError) -> Exception:
+    """Our own errors come back as they were raised. Any other keeps its remote traceback."""
+    cause = error.cause
+    if isinstance(cause, RunError | SamplerLost):
+        return cause
+    return RunError(str(cause if isinstance(cause, UsageError) else error))
+
+
+class _Actor:
+    def __init__(self) -> None:
+        context = ray.get_runtime_context()
+        self._node = context.get_node_id()
+        self._copies = Copies(Path(context.get_temp_dir(), context.get_session_name(), "drillyard", self._node[:8]))
+
+    def node(self) -> str:
+        return self._node
+
+    def lacks(self, parcels: list[Parcel]) -> list[int]:
+        return [index for index, parcel in enumerate(parcels) if not parcel.is_here()]
+
+    def unpack(self, parcel: Parcel, name: str, files: dict[str, bytes]) -> None:
+        self._copies.unpack(parcel, name, files)
+
+
+class EnvWorkerActor(_Actor):
+    """Any async method would make Ray run it off the main thread, where no signal can end a slow step."""
+
+    def load(self, recipe: Recipe, parcels: list[Parcel], with_model: bool) -> None:
+        """Not in `__init__`, where an error would reach the driver only as a dead actor."""
+        self._worker = make_worker(self._copies.relocated(recipe, parcels), with_model=with_model)
+
+    def exchange(self, jobs: Sequence[Job], cancelled: Collection[int]) -> dict[int, Group | Exception]:
+        return {number: _portable(outcome) for number, outcome in self._worker.exchange(jobs, cancelled).items()}
 
     def close(self) -> None:
         self._worker.close()
 
 
-class LearnerActor:
-    async def load(self, recipe: Recipe) -> None:
-        """Not in `__init__`, where an error would reach the driver only as a dead actor."""
-        import ray
+def _portable(outcome: Group | Exception) -> Group | Exception:
+    if isinstance(outcome, list | RunError | SamplerLost):
+        return outcome
+    return RunError(str(outcome) if isinstance(outcome, UsageError) else "".join(traceback.format_exception(outcome)))
 
-        node = next(node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
-        self._host = load_host(recipe, min(usable_cores(), math.ceil(node["Resources"]["CPU"])))
 
-        async def sample(requests: list[Request]) -> list[Reply | None]:
-            return self._host.sample(requests)
+class ModelActor(_Actor):
+    """A sampler or a learner. The model has a thread of its own, so that the actor can show life while it computes."""
 
+    async def load(self, recipe: Recipe, parcels: list[Parcel], sharers: int) -> None:
+        """`sharers` is how many models may compute on this node at once."""
+        self._thread = ThreadPoolExecutor(1)
+        node = next(node for node in ray.nodes() if node["NodeID"] == self._node)
+        cores = min(usable_cores(), math.ceil(node["Resources"]["CPU"]))
+        self._host = await self._compute(load_host, recipe, max(1, cores // sharers), self._copies.here)
+        self._version, self._sampling = 0, False
         merge = recipe.cluster.env_workers > 1 and not recipe.cluster.deterministic
-        self._sample = Batcher(sample, _LINGER_S) if merge else sample
+        self._answer: Sample = Batcher(self._sample, _LINGER_S) if merge else self._sample
+        self._loading = asyncio.Lock()
 
-    async def sample(self, requests: list[Request]) -> list[Reply | None]:
-        return await self._sample(requests)
+    async def sample(self, requests: list[Request], weights: Weights) -> list[Reply | None]:
+        async with self._loading:
+            if weights.reference is not None and weights.version > self._version:
+                try:
+                    content = await weights.reference
+                except ray.exceptions.RayError as error:
+                    raise SamplerLost(f"its weights were lost: {error}") from None
+                await self._compute(self._host.load_weights, content)
+                self._version = weights.version
+        return await self._answer(requests)
 
     async def call(self, method: str, *args: Any) -> Any:
-        return getattr(self._host, method)(*args)
+        return await self._compute(getattr(self._host, method), *args)
 
+    async def address(self) -> str:
+        return str(ray.util.get_node_ip_address())
 
-class RemoteHost:
-    """Has the methods of `ModelHost`."""
+    async def pulse(self) -> int | None:
+        """While it samples, a number that rises."""
+        return self._host.tokens_computed if self._sampling else None
 
-    def __init__(self, actor: Any) -> None:
-        self._actor = actor
+    async def _sample(self, requests: list[Request]) -> list[Reply | None]:
+        def sample() -> list[Reply | None]:
+            self._sampling = True
+            try:
+                return self._host.sample(requests)
+            finally:
+                self._sampling = False
 
-    def __getattr__(self, method: str) -> Callable[..., Any]:
-        return lambda *args: _get(self._actor.call.remote(method, *args))
+        replies: list[Reply | None] = await self._compute(sample)
+        return replies
 
-
-class RemoteWorkers:
-    def __init__(self, actors: list[Any]) -> None:
-        self.actors = actors
-
-    def play(self, tasks: Sequence[Task], replicas: int, agent: Agent) -> list[Group]:
-        count = min(len(self.actors), len(tasks))
-        shares = _get([self.actors[i].play.remote(tasks[i::count], replicas, agent) for i in range(count)])
-        return [shares[index % count][index // count] for index in range(len(tasks))]
-
-
-@contextmanager
-def start_actors(recipe: Recipe, *, with_model: bool) -> Iterator[tuple[RemoteWorkers, "ModelHost | None"]]:
-    cluster = recipe.cluster
-    cpus = cluster.env_workers * _WORKER_CPUS + with_model * _LEARNER_CPUS
-    with connect(max(usable_cores(), math.ceil(cpus))):
-        import ray
-
-        resources = ray.cluster_resources()
-        gpus = int(with_model and (cluster.device == "cuda" or (cluster.device == "auto" and "GPU" in resources)))
-        if cpus > resources.get("CPU", 0) or gpus > resources.get("GPU", 0):
-            raise RunError(
-                f"the run needs {cpus:g} CPUs and {gpus} GPUs, but the cluster has {resources.get('CPU', 0):g} and "
-                f"{resources.get('GPU', 0):g}; change cluster.env_workers or cluster.device"
-            )
-        learner: Any = None
-        if with_model:
-            learner = ray.remote(LearnerActor).options(num_cpus=_LEARNER_CPUS, num_gpus=gpus).remote()
-        worker_class: Any = ray.remote(EnvWorkerActor).options(num_cpus=_WORKER_CPUS)
-        workers = [worker_class.remote(recipe, learner) for _ in range(cluster.env_workers)]
-        try:
-            if with_model:
-                _get(learner.load.remote(recipe))
-            yield RemoteWorkers(workers), cast("ModelHost", RemoteHost(learner)) if with_model else None
-        finally:
-            with suppress(ray.exceptions.RayError):
-                ray.get([worker.close.remote() for worker in workers], timeout=_CLOSE_TIMEOUT_S)
-            for actor in filter(None, [*workers, learner]):
-                ray.kill(actor)
-
-
-def _get(references: Any) -> Any:
-    """Our own errors come back as they were raised, without Ray's wrapping."""
-    import ray
-
-    try:
-        return ray.get(references)
-    except ray.exceptions.RayTaskError as error:
-        cause: BaseException = error
-        while isinstance(cause, ray.exceptions.RayTaskError):
-            cause = cause.cause
-        if isinstance(cause, RunError | UsageError):
-            raise RunError(str(cause)) from None
-        raise
-    except ray.exceptions.RayError as error:
-        raise RunError(f"an actor was lost; --resume continues from the last checkpoint. Ray says: {error}") from None
+    async def _compute(self, function: Any, *args: Any) -> Any:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *args)

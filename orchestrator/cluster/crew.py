@@ -1,63 +1,83 @@
 """The env workers and the model, as the trainer sees them, wherever they run."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, cast
 
-from envs import Task
 from orchestrator.config.schema import Recipe
-from orchestrator.rollout.agents import Agent
-from orchestrator.rollout.episode import Group
+from orchestrator.rollout.jobs import LocalWorkers, Worker, Workers
 from orchestrator.rollout.messages import Reply, Request
-from orchestrator.rollout.worker import EnvWorker
+from orchestrator.rollout.worker import EnvWorker, local_workers
 
 if TYPE_CHECKING:
+    from orchestrator.bridges.rllib_learner import MlpHost
     from orchestrator.learn.host import ModelHost
-
-
-class Workers(Protocol):
-    def play(self, tasks: Sequence[Task], replicas: int, agent: Agent) -> list[Group]:
-        """A group for each task, in their order."""
 
 
 @dataclass(frozen=True)
 class Crew:
     workers: Workers
-    host: "ModelHost | None"
+    host: "ModelHost | MlpHost | None" = None
+    restart_learners: Callable[[], None] = lambda: None
+    """After `LearnerLost`. The new ones have the initial weights."""
 
     @property
     def model(self) -> "ModelHost":
+        """An `MlpHost` has those of its methods that the recipe's checks leave reachable."""
         assert self.host is not None, "the crew was opened without a model"
-        return self.host
+        return cast("ModelHost", self.host)
 
 
 @contextmanager
 def open_crew(recipe: Recipe, *, with_model: bool = True) -> Iterator[Crew]:
     if recipe.cluster.env_workers:
-        from orchestrator.cluster.actors import start_actors
+        from orchestrator.cluster.startup import connect_for
 
-        with start_actors(recipe, with_model=with_model) as (workers, host):
+        with connect_for([recipe], with_model=with_model):
+            from orchestrator.cluster.remote_crew import start_actors
+
+            with start_actors(recipe, with_model=with_model) as crew:
+                yield crew
+    elif not with_model:
+        with closing(local_workers(recipe)) as workers:
+            yield Crew(workers)
+    elif recipe.policy.is_mlp:
+        network = load_mlp(recipe)
+        with closing(LocalWorkers(make_worker(recipe, with_model=True), network.weights)) as workers:
+            yield Crew(workers, network)
+    else:
+        host = load_host(recipe, usable_cores())
+
+        async def sample(requests: list[Request]) -> list[Reply | None]:
+            return host.sample(requests)
+
+        with closing(local_workers(recipe, sample)) as workers:
             yield Crew(workers, host)
-        return
-    host = load_host(recipe, usable_cores()) if with_model else None
-
-    async def sample(requests: list[Request]) -> list[Reply | None]:
-        assert host is not None
-        return host.sample(requests)
-
-    worker = EnvWorker(recipe, sample)
-    try:
-        yield Crew(worker, host)
-    finally:
-        worker.close()
 
 
-def load_host(recipe: Recipe, cores: int) -> "ModelHost":
+# These import torch, so only where they are called.
+
+
+def make_worker(recipe: Recipe, *, with_model: bool) -> Worker:
+    if not (with_model and recipe.policy.is_mlp):
+        return EnvWorker(recipe)
+    from orchestrator.bridges.rllib_runner import RunnerWorker
+
+    return RunnerWorker(recipe)
+
+
+def load_mlp(recipe: Recipe) -> "MlpHost":
+    from orchestrator.bridges.rllib_learner import MlpHost
+
+    return MlpHost(recipe)
+
+
+def load_host(recipe: Recipe, cores: int, locate: Callable[[str], str] = str) -> "ModelHost":
     from orchestrator.learn.host import ModelHost
 
-    return ModelHost(recipe, cores)
+    return ModelHost(recipe, cores, locate)
 
 
 def usable_cores() -> int:

@@ -4,15 +4,22 @@ Left alone, Ray binds the LAN address, and its head asks cloud metadata addresse
 """
 
 import logging
+import math
 import os
 import secrets
+import signal
 import site
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import Any
 
+from orchestrator.cluster.crew import usable_cores
+from orchestrator.cluster.resources import Capacity, total
+from orchestrator.config.schema import Recipe
 from orchestrator.errors import UsageError
 
 QUIET_SETTINGS = {
@@ -22,6 +29,7 @@ QUIET_SETTINGS = {
 
 # Ray adds about 70 characters, and a socket's path must fit in 107.
 _MAX_TEMP_PATH = 32
+_MAX_CPUS_PER_CORE = 4
 
 
 def in_job_copy(path: str | Path) -> bool:
@@ -29,9 +37,19 @@ def in_job_copy(path: str | Path) -> bool:
     return "working_dir_files" in Path(path).parts
 
 
+def connect_for(
+    recipes: Sequence[Recipe], *, with_model: bool = True, spare: float = 0
+) -> AbstractContextManager[None]:
+    """A cluster that we start is made large enough for any one of the recipes, within reason."""
+    cores = usable_cores()
+    needs = max(total(Capacity({}, {}).bundles(recipe, with_model=with_model))["CPU"] for recipe in recipes)
+    return connect(min(max(cores, math.ceil(needs + spare)), _MAX_CPUS_PER_CORE * cores))
+
+
 @contextmanager
 def connect(cpus: int) -> Iterator[None]:
     """`cpus` is the size of a cluster that we start. A connection that was there before is left as it is."""
+    on_terminate = signal.getsignal(signal.SIGTERM)
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         yield
         return
@@ -42,9 +60,10 @@ def connect(cpus: int) -> Iterator[None]:
         import ray
 
         with ray.init(address, logging_level=logging.WARNING):
+            _take_back(on_terminate)
             yield
         return
-    with quiet_home() as home, _variables(QUIET_SETTINGS | _new_token(home)):
+    with quiet_home() as home, variables(QUIET_SETTINGS | _new_token(home)):
         import ray
         from ray._private import ray_constants
         from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
@@ -53,7 +72,7 @@ def connect(cpus: int) -> Iterator[None]:
         AuthenticationTokenLoader.instance().reset_cache()  # it may hold an earlier cluster's token
         real_home = str(Path.home())
         try:
-            with _variables({"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}):
+            with variables({"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}):
                 ray.init(
                     address="local",
                     num_cpus=cpus,
@@ -62,6 +81,7 @@ def connect(cpus: int) -> Iterator[None]:
                     runtime_env={"env_vars": {"HOME": real_home}},  # actors need the user's caches
                     _temp_dir=_ray_temp_dir(),
                 )
+            _take_back(on_terminate)
             yield
         finally:
             ray.shutdown()
@@ -73,6 +93,12 @@ def quiet_home() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="drillyard-") as folder:
         (Path(folder) / "ray_bootstrap_config.yaml").write_text("{}")
         yield Path(folder)
+
+
+def _take_back(on_terminate: Any) -> None:
+    """Ray's handler would end the process without unwinding."""
+    if callable(on_terminate) and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, on_terminate)
 
 
 def _new_token(home: Path) -> dict[str, str]:
@@ -87,7 +113,7 @@ def _ray_temp_dir() -> str:
 
 
 @contextmanager
-def _variables(settings: Mapping[str, str]) -> Iterator[None]:
+def variables(settings: Mapping[str, str]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in settings}
     os.environ.update(settings)
     try:

@@ -3,6 +3,8 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
@@ -42,29 +44,52 @@ def to_yaml(settings: Mapping[str, Any]) -> str:
     return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
-def find_recipe(name: str | Path) -> Path:
-    for path in (Path(name).expanduser(), BUNDLED / f"{name}.yaml"):
+def find_file(name: str | Path, bundled: Path, noun: str) -> Path:
+    for path in (Path(name).expanduser(), bundled / f"{name}.yaml"):
         if path.is_file():
             return path
-    bundled = sorted(path.stem for path in BUNDLED.glob("*.yaml"))
-    raise UsageError(f"{name}: no such recipe file, and no such bundled recipe; {suggest(str(name), bundled)}")
+    names = sorted(path.stem for path in bundled.glob("*.yaml"))
+    raise UsageError(f"{name}: no such {noun} file, and no such bundled {noun}; {suggest(str(name), names)}")
+
+
+def read_mapping(path: Path, noun: str, least: str) -> dict[str, Any]:
+    if path.stat().st_size > MAX_RECIPE_BYTES:
+        raise UsageError(f"{path}: a {noun} is at most {MAX_RECIPE_BYTES:,} bytes")
+    settings = _parse(path.read_bytes(), str(path))
+    if not isinstance(settings, dict):
+        raise UsageError(f"{path}: a {noun} is a mapping of keys, at least {least}")
+    return settings
+
+
+def read_settings(name: str | Path) -> dict[str, Any]:
+    """A recipe as it was written, but for its paths."""
+    path = find_file(name, BUNDLED, "recipe")
+    return anchored(read_mapping(path, "recipe", "`env: {name: ...}`"), path.resolve().parent)
 
 
 def read_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     """Validate the keys and make paths absolute. Nothing is imported or looked up."""
-    path = find_recipe(name)
-    if path.stat().st_size > MAX_RECIPE_BYTES:
-        raise UsageError(f"{path}: a recipe is at most {MAX_RECIPE_BYTES:,} bytes")
-    settings = _parse(path.read_bytes(), str(path))
-    if not isinstance(settings, dict):
-        raise UsageError(f"{path}: a recipe is a mapping of keys, at least `env: {{name: ...}}`")
+    settings = read_settings(name)
     with located(name):
-        return with_overrides(Recipe, _anchor_paths(settings, path.resolve().parent), overrides)
+        return with_overrides(Recipe, settings, overrides)
+
+
+def merged(*layers: dict[str, Any], overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """The later wins."""
+    typed = [anchored(_parse_override(override), Path.cwd()) for override in overrides]
+    return reduce(_merge, filter(None, [*layers, *typed]), {})
+
+
+def nested(key: str, value: Any) -> dict[str, Any]:
+    """`a.b` and 1 as `{a: {b: 1}}`."""
+    value = deepcopy(value)
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    return dict(value)
 
 
 def with_overrides(schema: type[Settings], settings: dict[str, Any], overrides: Sequence[str]) -> Settings:
-    for override in overrides:
-        settings = _merge(settings, _anchor_paths(_parse_override(override), Path.cwd()))
+    settings = merged(settings, overrides=overrides)
     try:
         return schema.model_validate(settings)
     except ValidationError as error:
@@ -97,10 +122,7 @@ def _parse_override(override: str) -> dict[str, Any]:
     key, equals, text = override.partition("=")
     if not equals or not all(key.split(".")):
         raise UsageError(f"{key}: write an override as key=value, such as algorithm.lr=1e-4")
-    value = _parse(text, key)
-    for part in reversed(key.split(".")):
-        value = {part: value}
-    return dict(value)
+    return nested(key, _parse(text, key))
 
 
 def _merge(base: Any, change: Any) -> Any:
@@ -109,17 +131,17 @@ def _merge(base: Any, change: Any) -> Any:
     return base | {key: _merge(base.get(key), value) for key, value in change.items()}
 
 
-def _anchor_paths(settings: dict[str, Any], base: Path) -> dict[str, Any]:
+def anchored(settings: dict[str, Any], base: Path) -> dict[str, Any]:
     """Actors and jobs have other working directories, so input paths are made absolute here."""
 
     def absolute(path: str) -> str:
         return os.path.abspath(base / os.path.expanduser(path))
 
-    def anchored(value: Any, name: str = "") -> Any:
+    def option(value: Any, name: str = "") -> Any:
         if isinstance(value, dict):
-            return {key: anchored(item, str(key)) for key, item in value.items()}
+            return {key: option(item, str(key)) for key, item in value.items()}
         if isinstance(value, list):
-            return [anchored(item, name) for item in value]
+            return [option(item, name) for item in value]
         if not isinstance(value, str) or not re.search(r"\w", value):
             return value
         file, colon, member = value.partition(".py:")
@@ -134,8 +156,13 @@ def _anchor_paths(settings: dict[str, Any], base: Path) -> dict[str, Any]:
         if colon:
             env["name"] = f"{absolute(file + '.py')}:{class_name}"
         if "options" in env:
-            env["options"] = anchored(env["options"])
-    if isinstance(policy, dict) and isinstance(model := policy.get("model"), str) and os.path.isdir(absolute(model)):
+            env["options"] = option(env["options"])
+    if (
+        isinstance(policy, dict)
+        and isinstance(model := policy.get("model"), str)
+        and model != "mlp"
+        and os.path.isdir(absolute(model))
+    ):
         policy["model"] = absolute(model)
     return settings
 

@@ -4,10 +4,12 @@ from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
+from orchestrator.config.fitting import fitted
 from orchestrator.config.reading import read_recipe
 from orchestrator.config.schema import Lora, PolicyConfig, Recipe
 from orchestrator.errors import UsageError, located, suggest
 from orchestrator.model_source import adapter_settings, check_model_exists
+from orchestrator.rollout.contract import ContractError
 from orchestrator.rollout.env_factory import defines, make_env
 from rewards import POTENTIAL
 
@@ -15,12 +17,27 @@ from rewards import POTENTIAL
 def load_recipe(name: str | Path, overrides: Sequence[str] = (), *, needs_model: bool = True) -> Recipe:
     recipe = read_recipe(name, overrides)
     with located(name):
-        if recipe.algorithm.optimizer == "muon" and recipe.policy.lora is None:
-            raise UsageError("algorithm.optimizer: muon is for LoRA; with policy.lora=null, set it to adam")
-        if not recipe.steps and not recipe.warm_start.episodes:
-            raise UsageError("steps: should be at least 1, unless warm_start.episodes is set")
-        recipe = _resolve_against_env(recipe)
-        return recipe.model_copy(update={"policy": resolve_policy(recipe.policy)}) if needs_model else recipe
+        return resolve(recipe, needs_model=needs_model)
+
+
+def resolve(recipe: Recipe, *, needs_model: bool = True) -> Recipe:
+    recipe = _resolve_against_env(fitted(recipe))
+    if not needs_model:
+        return recipe
+    if recipe.policy.is_mlp:
+        check_numeric(recipe)
+        return recipe
+    return recipe.model_copy(update={"policy": resolve_policy(recipe.policy)})
+
+
+def check_numeric(recipe: Recipe) -> None:
+    """That the environment can be played without reading."""
+    from orchestrator.bridges.gym_view import GymView
+
+    try:
+        GymView(recipe).close()
+    except ContractError as error:
+        raise UsageError(f"policy.model: for mlp, {error}") from None
 
 
 def resolve_policy(policy: PolicyConfig) -> PolicyConfig:
@@ -60,6 +77,7 @@ def _resolve_against_env(recipe: Recipe) -> Recipe:
     if recipe.adversary.rounds and not defines(env, "adversary"):
         raise UsageError(f"adversary.rounds: {type(env).__name__} has no `adversary` method; add one, or set 0")
     _check_names("env.max_training_turns", recipe.env.max_training_turns, env.stages, "stage")
+    _check_names("env.end_training_on", recipe.env.end_training_on, list(env.terms), "term")
     _check_names("curriculum.stages", recipe.curriculum.stages or (), env.stages, "stage")
     _check_names("eval.stages", recipe.eval.stages or (), [*env.stages, *env.suites], "stage")
     if not env.scored and len(recipe.curriculum.stages or env.stages) > 1:

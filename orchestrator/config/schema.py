@@ -17,7 +17,7 @@ Names = Annotated[tuple[str, ...], Field(min_length=1)]
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    @field_validator("stages", "targets", "stop_on", mode="before", check_fields=False)
+    @field_validator("stages", "targets", "stop_on", "end_training_on", mode="before", check_fields=False)
     @classmethod
     def _names_may_be_plain_text(cls, value: Any) -> Any:
         return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
@@ -32,6 +32,8 @@ class EnvConfig(Section):
     """An episode is cut off after this many turns."""
     max_training_turns: dict[str, Positive] = {}
     """By stage: a lower limit for training episodes, so that a policy that wanders does not use up the run."""
+    end_training_on: tuple[str, ...] = ()
+    """Terms: a training episode ends at the first turn that incurs one, so that a slip costs no more tokens."""
     max_failure_share: Share = 0.5
     """The run stops when more than this share of recent episodes failed."""
 
@@ -103,6 +105,8 @@ class AlgorithmConfig(Section):
     epochs: Positive = 1
     """Updates on each batch."""
     max_grad_norm: float = Field(default=1.0, gt=0)
+    importance_cap: float = Field(default=2.0, gt=1)
+    """With overlap: the most that a token may weigh for being likelier now than when it was sampled."""
     gae_lambda: Share = 0.95
     """PPO: 0 trusts the critic after one turn, 1 not until the episode's end."""
     value_lr: float = Field(default=0.01, gt=0)
@@ -196,13 +200,20 @@ class CurriculumConfig(Section):
 class ClusterConfig(Section):
     env_workers: Count = Field(default=2, le=10_000)
     """0 runs everything in one process, without Ray."""
-    samplers: Literal[0] = 0
-    """The learner samples on its own copy of the model."""
-    learners: Literal[1] = 1
-    max_staleness: Literal[0] = 0
+    samplers: Count = Field(default=0, le=1000)
+    """0: the learners sample on their own copies of the model."""
+    learners: Positive = Field(default=1, le=1000)
+    max_staleness: Count = Field(default=0, le=100)
+    """Updates by which an episode may lag. Above 0, rollouts go on while the learner updates."""
+    max_restarts: Count = 3
+    """How often lost learners are started again from the last checkpoint."""
+    actor_timeout_s: float = Field(default=300, gt=0, le=1e6)
+    """A sampler or learner that shows no life for this long counts as lost."""
     step_timeout_s: float = Field(default=60, gt=0, le=1e6)
     """For each `reset` and `step` of an environment."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """`auto`: fp32 on a CPU, bf16 on a GPU, and fp16 with loss scaling on cards without it."""
     threads: Positive | None = None
     """For the learner on a CPU. null: the cores of its node, or 1 when deterministic."""
     deterministic: bool = False
@@ -231,6 +242,7 @@ class WandbConfig(Section):
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
     """`auto` is online with a key, else offline."""
     project: str = "drillyard"
+    group: str | None = None
 
 
 class Recipe(Section):

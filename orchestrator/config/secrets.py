@@ -22,8 +22,12 @@ _SHORTEST_REDACTED = 4
 def public_settings(recipe: Recipe) -> dict[str, Any]:
     """The recipe as it may be saved or logged."""
     settings = recipe.model_dump(mode="json")
-    settings["env"]["options"] = _concealed(settings["env"]["options"], {})
+    settings["env"]["options"] = concealed(settings["env"]["options"])
     return settings
+
+
+def concealed(settings: dict[str, Any]) -> dict[str, Any]:
+    return dict(_concealed(settings, {}))
 
 
 def redact(text: str, options: Mapping[str, Any]) -> str:

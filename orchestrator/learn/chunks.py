@@ -13,7 +13,7 @@ from orchestrator.learn.batch import Example
 from orchestrator.learn.losses import token_shares
 from orchestrator.policy.model import PolicyModel
 from orchestrator.policy.paths import Spot
-from orchestrator.policy.tree import PrefixTree, split_by_budget
+from orchestrator.policy.tree import PrefixTree, split_by_budget, split_evenly
 from orchestrator.rollout.messages import Tokens
 
 _ROWS_OF_LOGITS = 128
@@ -33,6 +33,8 @@ class Slice:
     restraints: Tensor
     shares: Tensor
     reference_logprobs: Tensor | None = None
+    start_logprobs: Tensor | None = None
+    """Under the weights that the batch met."""
 
 
 @dataclass(frozen=True)
@@ -61,11 +63,17 @@ _Choice = tuple[int, float, float, float, float]
 
 
 def lay_out(
-    examples: Sequence[Example], model: PolicyModel, average: Literal["token", "sequence"], *, linear: bool = False
+    examples: Sequence[Example],
+    model: PolicyModel,
+    average: Literal["token", "sequence"],
+    *,
+    linear: bool = False,
+    part: tuple[int, int] = (0, 1),
 ) -> list[Chunk]:
     """Forced tokens count in no loss, and those after a turn's last decision are not even computed.
 
     `linear` says that the gradient is linear in the advantages. Sequences on which they cancel then go in idle chunks.
+    `part` is a learner's rank and the number of learners. Shares of the loss are those of the whole batch.
     """
     episodes = [example.episode for example in examples for _ in example.sampled.decisions]
     share = dict(zip(episodes, token_shares(episodes, average), strict=True))
@@ -75,8 +83,8 @@ def lay_out(
         if sampled.decisions or example.targets:
             by_sequence[sampled.prompt + sampled.action[: max(sampled.decisions, default=0)]].append(example)
     by_idleness: dict[bool, list[Tokens]] = defaultdict(list)
-    for sequence, own in by_sequence.items():
-        by_idleness[linear and _cancel(own, share)].append(sequence)
+    for sequence in split_evenly(list(by_sequence), part[1])[part[0]]:
+        by_idleness[linear and _cancel(by_sequence[sequence], share)].append(sequence)
     device = model.network.device
     return [
         _chunk({sequences[i]: by_sequence[sequences[i]] for i in chunk}, share, len(examples), device, idle=idle)

@@ -1,46 +1,70 @@
-"""One copy of the model, which both samples and learns. This is what the learner actor wraps."""
+"""One copy of the model, which both samples and learns. Sampler and learner actors wrap this."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
+from safetensors.torch import load, save
 
-from orchestrator.config.schema import Recipe
+from orchestrator.config.schema import ClusterConfig, Recipe
 from orchestrator.errors import RunError
 from orchestrator.learn.batch import Example
 from orchestrator.learn.learner import Learner
+from orchestrator.learn.peers import Peers
+from orchestrator.policy.loading import Placement
 from orchestrator.policy.model import PolicyModel
 from orchestrator.policy.sampler import Sampler
 from orchestrator.rollout.messages import Reply, Request
 
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_FIRST_CARDS_WITH_BF16 = (8, 0)
+
 
 class ModelHost:
-    def __init__(self, recipe: Recipe, cores: int) -> None:
-        cluster = recipe.cluster
+    def __init__(self, recipe: Recipe, cores: int, locate: Callable[[str], str] = str) -> None:
+        cluster, policy = recipe.cluster, recipe.policy
         torch.set_num_threads(cluster.threads or (1 if cluster.deterministic else cores))
-        if cluster.device == "cuda" and not torch.cuda.is_available():
-            raise RunError("cluster.device: torch finds no CUDA device; install a CUDA build of torch, or set cpu")
-        device = "cuda" if cluster.device != "cpu" and torch.cuda.is_available() else "cpu"
+        device, self._precision = _arithmetic(cluster)
+        if cluster.samplers:  # no process holds both the sampler's work and the learner
+            policy = policy.model_copy(update={"reuse_activations": False})
         self._deterministic = cluster.deterministic
         values = 1 + len(recipe.reward.constraints) if recipe.algorithm.name == "ppo" else 0
-        self._model = PolicyModel(recipe.policy, recipe.seed, device, values)
-        self._sampler = Sampler(self._model)
-        self._learner = Learner(self._model, recipe.algorithm)
-        self._tokens_before = self._model.path.tokens_computed
+        self._model = PolicyModel(policy, recipe.seed, Placement(device, _DTYPES[self._precision], locate), values)
+        self._sampler, self._peers = Sampler(self._model), Peers()
+        self._learner = Learner(self._model, recipe.algorithm, self._peers, stale=cluster.max_staleness > 0)
+        self._tokens_before = self.tokens_computed
+
+    @property
+    def tokens_computed(self) -> int:
+        return self._model.path.tokens_computed
 
     def describe(self) -> dict[str, str | int]:
         return {
             "device": str(self._model.network.device),
+            "precision": self._precision,
             "threads": torch.get_num_threads(),
             "path": "prefix tree" if self._model.path.shares_prefixes else "padded",
             "trainable_weights": sum(weight.numel() for weight in self._model.trainable.values()),
         }
+
+    def listen(self, address: str, size: int) -> int:
+        return self._peers.listen(address, size)
+
+    def join(self, address: str, port: int, rank: int, size: int) -> None:
+        self._peers.join(address, port, rank, size, cuda=self._model.placement.device == "cuda")
+
+    def weights(self) -> bytes:
+        """Those that training changes: under LoRA, the adapter alone."""
+        return save(dict(self._model.weights))
+
+    def load_weights(self, content: bytes) -> None:
+        self._model.set_weights(load(content))
 
     def sample(self, requests: list[Request]) -> list[Reply | None]:
         replies = self._sampler.sample(requests)
         if self._deterministic:
             self._model.path.forget()  # what is cached depends on which groups came before
         if not any(request.for_learner for request in requests):
-            self._tokens_before = self._model.path.tokens_computed
+            self._tokens_before = self.tokens_computed
         return replies
 
     def write(self, requests: list[Request]) -> list[Reply | None]:
@@ -50,15 +74,15 @@ class ModelHost:
 
     def update(self, examples: Sequence[Example], lr: float) -> dict[str, float]:
         stats = self._learner.update(examples, lr)
-        before, self._tokens_before = self._tokens_before, self._model.path.tokens_computed
-        return stats | {"tokens/computed": self._tokens_before - before}
+        before, self._tokens_before = self._tokens_before, self.tokens_computed
+        return stats | self._peers.sum_figures({"tokens/computed": self._tokens_before - before})
 
     def imitate(self, examples: Sequence[Example], lr: float) -> dict[str, float]:
         return self._learner.imitate(examples, lr)
 
     def start_afresh(self) -> None:
         self._learner.start_afresh()
-        self._tokens_before = self._model.path.tokens_computed
+        self._tokens_before = self.tokens_computed
 
     def state(self) -> dict[str, bytes]:
         return self._learner.state()
@@ -68,3 +92,13 @@ class ModelHost:
 
     def export(self) -> dict[str, bytes]:
         return self._model.export()
+
+
+def _arithmetic(cluster: ClusterConfig) -> tuple[str, str]:
+    """The device and the precision."""
+    if cluster.device == "cuda" and not torch.cuda.is_available():
+        raise RunError("cluster.device: torch finds no CUDA device; install a CUDA build of torch, or set cpu")
+    if cluster.device == "cpu" or not torch.cuda.is_available():
+        return "cpu", "fp32" if cluster.precision == "auto" else cluster.precision
+    best = "bf16" if torch.cuda.get_device_capability() >= _FIRST_CARDS_WITH_BF16 else "fp16"
+    return "cuda", best if cluster.precision == "auto" else cluster.precision

@@ -1,7 +1,9 @@
 """Update the policy from tokens and advantages."""
 
+import json
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from safetensors.torch import load, save
@@ -14,15 +16,22 @@ from orchestrator.learn.batch import Example
 from orchestrator.learn.chunks import Chunk, Slice, Valued, lay_out
 from orchestrator.learn.moments import moments_of, restore_moments
 from orchestrator.learn.muon import Muon
+from orchestrator.learn.peers import Peers
 from orchestrator.policy.model import PolicyModel
 
 # Replayed activations agree with the sampler by construction, so now and then one turn is computed from scratch.
 _RECOMPUTE_EVERY = 10
+_SCALER = "scaler.json"
 
 
 class Learner:
-    def __init__(self, model: PolicyModel, config: AlgorithmConfig) -> None:
-        self._model, self._config = model, config
+    def __init__(
+        self, model: PolicyModel, config: AlgorithmConfig, peers: Peers | None = None, *, stale: bool = False
+    ) -> None:
+        """`stale` says that examples may come from earlier weights."""
+        self._model, self._config, self._peers, self._stale = model, config, peers or Peers(), stale
+        # Small gradients would vanish in fp16.
+        self._scaler = torch.amp.GradScaler(model.placement.device, enabled=model.placement.dtype == torch.float16)
         weights = model.trainable.values()
         self._optimizer = Muon(weights) if config.optimizer == "muon" else torch.optim.Adam(weights, betas=(0.9, 0.99))
         # Apart, so that neither's gradient norm clips the other's.
@@ -34,10 +43,11 @@ class Learner:
     def update(self, examples: Sequence[Example], lr: float) -> dict[str, float]:
         """One optimizer step for each epoch. A batch without a decision changes nothing."""
         config = self._config
-        linear = config.name == "grpo" and config.epochs == 1 and not (config.entropy or config.explore or config.kl)
-        chunks = lay_out(examples, self._model, config.average, linear=linear)
-        if not chunks:
+        if not _anything_to_learn(examples):
             return {"logprob_gap": 0.0, "updates": 0}
+        regularised = config.entropy or config.explore or config.kl
+        linear = config.name == "grpo" and config.epochs == 1 and not (regularised or self._stale)
+        chunks = lay_out(examples, self._model, config.average, linear=linear, part=self._part)
         self._batches += 1
         recomputed_gap = self._recomputed_gap(examples) if self._batches % _RECOMPUTE_EVERY == 2 else 0.0
         epochs = [self.accumulate_gradient(chunks) | self._descend(lr) for _ in range(self._config.epochs)]
@@ -46,8 +56,10 @@ class Learner:
 
     def imitate(self, examples: Sequence[Example], lr: float) -> dict[str, float]:
         """One optimizer step on the log-likelihood of the examples' actions."""
-        chunks = lay_out(examples, self._model, self._config.average)
-        return self.accumulate_gradient(chunks, imitating=True) | self._descend(lr) if chunks else {}
+        if not _anything_to_learn(examples):
+            return {}
+        chunks = lay_out(examples, self._model, self._config.average, part=self._part)
+        return self.accumulate_gradient(chunks, imitating=True) | self._descend(lr)
 
     @torch.no_grad()
     def start_afresh(self) -> None:
@@ -71,18 +83,20 @@ class Learner:
             # The loss goes back to these a slice at a time, so only one slice's logits exist at once.
             leaves = hidden.detach().requires_grad_()
             for part in chunk.slices:
-                loss(leaves, part, totals).backward()
+                self._scaler.scale(loss(leaves, part, totals)).backward()
             if chunk.valued:
-                self._value_loss(leaves, chunk.valued, totals).backward()
+                self._scaler.scale(self._value_loss(leaves, chunk.valued, totals)).backward()
             if hidden.requires_grad:  # not when idle, or when only the output layer is trained
                 hidden.backward(leaves.grad)
-        return dict(totals)
+        self._peers.sum_gradients(self._model.weights.values())
+        return self._peers.sum_figures(dict(totals))
 
     def state(self) -> dict[str, bytes]:
         """The files of a checkpoint."""
         moments = {key: value for own in self._optimizers() for key, value in moments_of(*own).items()}
-        files = {"weights": self._model.weights, "optimizer": moments, "reference": self._reference}
-        return {f"{name}.safetensors": save(dict(tensors)) for name, tensors in files.items()}
+        files: dict[str, Any] = {"weights": self._model.weights, "optimizer": moments, "reference": self._reference}
+        saved = {f"{name}.safetensors": save(dict(tensors)) for name, tensors in files.items()}
+        return saved | ({_SCALER: json.dumps(self._scaler.state_dict()).encode()} if self._scaler.is_enabled() else {})
 
     @torch.no_grad()
     def restore(self, files: dict[str, bytes]) -> None:
@@ -91,6 +105,12 @@ class Learner:
             self._reference[name].copy_(value)
         for own in self._optimizers():
             restore_moments(*own, load(files["optimizer.safetensors"]))
+        if _SCALER in files:
+            self._scaler.load_state_dict(json.loads(files[_SCALER]))
+
+    @property
+    def _part(self) -> tuple[int, int]:
+        return self._peers.rank, self._peers.size
 
     def _optimizers(self) -> list[tuple[torch.optim.Optimizer, dict[str, nn.Parameter]]]:
         policy = (self._optimizer, self._model.trainable)
@@ -101,13 +121,17 @@ class Learner:
         config, norms = self._config, []
         rates = (lr, lr * config.value_lr / config.lr)
         for (optimizer, weights), rate in zip(self._optimizers(), rates, strict=False):
+            self._scaler.scale(torch.zeros((), device=self._model.placement.device))  # it starts at its first use
+            self._scaler.unscale_(optimizer)
             norms.append(torch.nn.utils.clip_grad_norm_(weights.values(), config.max_grad_norm))
-            if not norms[-1].isfinite():
+            if not norms[-1].isfinite() and self._scaler.get_scale() <= 1:
                 raise RunError("the gradient is not finite; lower algorithm.lr, or the largest reward weights")
             optimizer.param_groups[0]["lr"] = rate
-            optimizer.step()
+            self._scaler.step(optimizer)
+        self._scaler.update()
         self._model.path.forget()
-        return {"grad_norm": float(norms[0])}
+        figures = {"grad_norm": float(norms[0].nan_to_num(0, 0))}
+        return figures | {"overflows": float(not norms[0].isfinite())} if self._scaler.is_enabled() else figures
 
     def _value_loss(self, hidden: Tensor, valued: Valued, totals: dict[str, float]) -> Tensor:
         """`value_weight` scales what reaches the shared weights; the head learns at its own rate regardless."""
@@ -132,13 +156,19 @@ class Learner:
         restraint = -config.entropy * entropy
         if part.allowed is not None:
             restraint = restraint - config.explore * distributions.mean(dim=-1)[part.rows]
-        drift = logprobs.detach() - part.sampled_logprobs
-        measured = {"entropy": entropy, "clipped_share": (drift.exp() - 1).abs() > config.clip}
+        if part.start_logprobs is None:
+            part.start_logprobs = logprobs.detach() if self._stale else part.sampled_logprobs
+        importance = (part.start_logprobs - part.sampled_logprobs).exp().clamp(max=config.importance_cap)
+        moved = (logprobs.detach() - part.start_logprobs).exp() - 1
+        measured = {"entropy": entropy, "clipped_share": moved.abs() > config.clip}
+        if self._stale:
+            measured["capped_share"] = importance == config.importance_cap
         if part.reference_logprobs is not None:
-            measured["kl"] = losses.kl_estimate(logprobs, part.sampled_logprobs, part.reference_logprobs)
+            measured["kl"] = importance * losses.kl_estimate(logprobs, part.start_logprobs, part.reference_logprobs)
             restraint = restraint + config.kl * measured["kl"]
-        loss = losses.clipped_loss(logprobs, part.sampled_logprobs, part.advantages, config.clip)
+        loss = importance * losses.clipped_loss(logprobs, part.start_logprobs, part.advantages, config.clip)
         loss = loss + part.restraints * restraint
+        drift = logprobs.detach() - part.sampled_logprobs
         for name, values in (measured | {"loss": loss}).items():
             totals[name] += float((values.detach() * part.shares).sum())
         totals["logprob_gap"] = max(totals["logprob_gap"], float(drift.abs().max()))
@@ -166,3 +196,7 @@ class Learner:
             float((self._distributions(hidden, part)[part.rows, part.columns] - part.sampled_logprobs).abs().max())
             for part in chunk.slices
         )
+
+
+def _anything_to_learn(examples: Sequence[Example]) -> bool:
+    return any(example.sampled.decisions or example.targets for example in examples)

@@ -28,7 +28,8 @@ def training_rewards(episode: Episode, reward: RewardConfig, gamma: float, bonus
 
     The last turn gains `bonus`, and the stage's multiplier applies to all.
     """
-    shaping = potential_terms([turn.potential for turn in episode.turns], gamma, episode.ending is Ending.DONE)
+    over = episode.ending in (Ending.DONE, Ending.SLIPPED)
+    shaping = potential_terms([turn.potential for turn in episode.turns], gamma, over)
     weight = reward.weights.get(POTENTIAL, 1.0)
     rewards = [own + weight * potential for own, potential in zip(_composed(episode, reward), shaping, strict=True)]
     rewards[-1] += bonus

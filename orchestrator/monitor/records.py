@@ -25,6 +25,7 @@ def rollout_record(groups: Sequence[Group], reward: RewardConfig, costs: Sequenc
         "episodes": len(episodes),
         "failures": len(episodes) - len(sound),
         "timeouts": endings[Ending.TIMEOUT],
+        "dropped_tasks": sum(group[0].ending is Ending.DROPPED for group in groups),
         "turns": len(turns),
         "cut_off_replies": sum(turn.cut_off for turn in turns),
         **_prefixed("terms", mean_totals([episode.terms for episode in sound], terms)),

@@ -19,8 +19,9 @@ def main() -> None:
         mode = os.environ.get("WANDB_MODE") or ("online" if has_key else "offline")
     with wandb.init(
         id=start["id"],
-        name=Path.cwd().name,
+        name=f"{Path.cwd().parent.name}/{Path.cwd().name}" if start["group"] else Path.cwd().name,
         project=start["project"],
+        group=start["group"],
         config=start["config"],
         mode=mode,
         dir=Path.cwd(),

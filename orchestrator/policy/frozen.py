@@ -90,7 +90,11 @@ class _Layer:
         return outputs
 
     def input_gradient(self, gradient: Tensor) -> Tensor:
-        return _packed_product(gradient, self._backward_weight, None) if self._pack else gradient @ self._weight
+        return (
+            _packed_product(gradient, self._backward_weight, None)
+            if self._pack
+            else gradient.to(self._weight.dtype) @ self._weight
+        )
 
     @cached_property
     def _forward_weight(self) -> Tensor:

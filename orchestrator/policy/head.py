@@ -20,6 +20,7 @@ class Head:
 
     def logits(self, hidden: Tensor, allowed: Tokens | None = None) -> Tensor:
         layer = self._layer
+        hidden = hidden.to(getattr(layer, "weight", hidden).dtype)
         logits: Tensor
         if allowed is None:
             logits = layer(hidden)

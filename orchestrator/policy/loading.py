@@ -1,6 +1,8 @@
 """Load a causal language model, with or without LoRA, ready to train."""
 
 import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +17,33 @@ from orchestrator.errors import RunError, suggest
 from orchestrator.model_source import adapter_settings
 
 
-def load_network(config: PolicyConfig, seed: int, device: str) -> tuple[Any, Any]:
+@dataclass(frozen=True)
+class Placement:
+    """Where a model runs."""
+
+    device: str = "cpu"
+    dtype: torch.dtype = torch.float32
+    """Of the arithmetic and of frozen weights. Trainable weights stay in fp32."""
+    locate: Callable[[str], str] = str
+    """From a model's name or folder on the driver to the same on this node."""
+
+
+def load_network(config: PolicyConfig, seed: int, placement: Placement) -> tuple[Any, Any]:
     """The network, with only its trainable weights requiring gradients, and its tokenizer."""
     logging.disable_progress_bar()
-    adapter = adapter_settings(config.model)
-    base = adapter["base_model_name_or_path"] if adapter else config.model
-    has_own_tokenizer = (Path(config.model) / "tokenizer_config.json").is_file()
+    source = placement.locate(config.model)
+    adapter = adapter_settings(source)
+    base_name = adapter["base_model_name_or_path"] if adapter else config.model
+    base = placement.locate(base_name)
+    has_own_tokenizer = (Path(source) / "tokenizer_config.json").is_file()
+    dtype = placement.dtype if config.lora else torch.float32
     torch.manual_seed(seed)
     try:
-        tokenizer = AutoTokenizer.from_pretrained(config.model if has_own_tokenizer else base)
-        network = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, **_quantization(config, device))
+        tokenizer = AutoTokenizer.from_pretrained(source if has_own_tokenizer else base)
+        network = AutoModelForCausalLM.from_pretrained(base, dtype=dtype, **_quantization(config, placement))
+        network.name_or_path = base_name  # an exported adapter names it
         if adapter:
-            network = PeftModel.from_pretrained(network, config.model, is_trainable=True)
+            network = PeftModel.from_pretrained(network, source, is_trainable=True)
             if config.lora is None:
                 network = network.merge_and_unload().requires_grad_(True)
         elif config.lora is not None:
@@ -35,17 +52,17 @@ def load_network(config: PolicyConfig, seed: int, device: str) -> tuple[Any, Any
         cause = str(error).splitlines()[0]
         raise RunError(f"policy.model: cannot load {config.model} as a causal language model: {cause}") from error
     # Dropout stays off for good: with it, sampler and learner would disagree.
-    network = network.to(device).eval()
+    network = network.to(placement.device).eval()
     if config.quantize:
         _keep_differentiable(network)
     return network, tokenizer
 
 
-def _quantization(config: PolicyConfig, device: str) -> dict[str, Any]:
+def _quantization(config: PolicyConfig, placement: Placement) -> dict[str, Any]:
     if config.quantize is None:
         return {}
-    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
-    return {"quantization_config": nf4, "device_map": device}
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=placement.dtype)
+    return {"quantization_config": nf4, "device_map": placement.device}
 
 
 def _keep_differentiable(network: Any) -> None:

@@ -8,6 +8,7 @@ import json
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from orchestrator.errors import RunError
 from orchestrator.policy.critic import Critic
 from orchestrator.policy.frozen import FrozenLayers
 from orchestrator.policy.head import Head
-from orchestrator.policy.loading import load_network
+from orchestrator.policy.loading import Placement, load_network
 from orchestrator.policy.paths import ComputePath, PaddedPath, TreePath
 from orchestrator.policy.prompts import PromptFormat
 from orchestrator.policy.tree_attention import IMPLEMENTATION
@@ -32,21 +33,26 @@ _PROBE = [(5, 6, 7, 8, 9), (5, 6, 10, 11, 12)]
 
 
 class PolicyModel:
-    def __init__(self, config: PolicyConfig, seed: int = 0, device: str = "cpu", values: int = 0) -> None:
+    def __init__(
+        self, config: PolicyConfig, seed: int = 0, placement: Placement | None = None, values: int = 0
+    ) -> None:
         """`values` is the number of signals for a critic to estimate; 0 for no critic."""
-        self.config = config
-        self.network, self.tokenizer = load_network(config, seed, device)
+        self.config, self.placement = config, placement or Placement()
+        self.network, self.tokenizer = load_network(config, seed, self.placement)
         self.trainable: dict[str, nn.Parameter] = {
             name: weight for name, weight in self.network.named_parameters() if weight.requires_grad
         }
         self._model = self.network.get_base_model() if isinstance(self.network, PeftModel) else self.network
         self._architecture = self._model.config.get_text_config()
         self._frozen = FrozenLayers(self._model.base_model)
+        if self.placement.dtype != torch.float32:
+            for module in (self._model, self._model.base_model):
+                module.forward = _in_mixed_precision(module.forward, self.placement)
         self.format = PromptFormat(self.tokenizer, self._model.generation_config.eos_token_id)
         positions = getattr(self._architecture, "max_position_embeddings", None) or config.max_context
         self.max_context = min(config.max_context, positions)
         self.head, self.padded = self._split_off_head()
-        self.critic = Critic(self._width(), values).to(device) if values else None
+        self.critic = Critic(self._width(), values).to(self.placement.device) if values else None
         self.path: ComputePath = (config.prefix_tree and self._tree_if_exact()) or self._probed_padded()
         if config.gradient_checkpointing:
             self._checkpoint_layers()
@@ -125,7 +131,7 @@ class PolicyModel:
         layer, body = self._model.get_output_embeddings(), self._model.base_model
         hidden = body(input_ids=ids, use_cache=False)[0][0]
         head = Head(layer, self._architecture)
-        if hidden.shape[-1] == layer.weight.shape[-1] and _close(head.logits(hidden), expected):
+        if hidden.shape[-1] == layer.weight.shape[-1] and self._close(head.logits(hidden), expected):
             FrozenLayers(layer)
             self._body = body
             return head, PaddedPath(body)
@@ -147,7 +153,9 @@ class PolicyModel:
         reuse = self.config.reuse_activations and not self.config.gradient_checkpointing
         tree = TreePath(self._body, self._frozen, self.config.token_budget, reuse=reuse)
         tree.advance([sequence[:-1] for sequence in _PROBE], for_learner=True)
-        exact = _close(tree.advance(_PROBE, for_learner=True), expected) and _close(tree.read(_PROBE, ends), expected)
+        exact = self._close(tree.advance(_PROBE, for_learner=True), expected) and self._close(
+            tree.read(_PROBE, ends), expected
+        )
         tree.forget()
         if not exact:
             self._model.set_attn_implementation("sdpa")
@@ -157,9 +165,13 @@ class PolicyModel:
     def _probed_padded(self) -> PaddedPath:
         uneven = [_PROBE[0], _PROBE[1][:2]]
         self.padded.advance([sequence[:-1] for sequence in uneven])
-        self.padded.uses_cache = _close(self.padded.advance(uneven), self.padded.read(uneven, [(0, 4), (1, 1)]))
+        self.padded.uses_cache = self._close(self.padded.advance(uneven), self.padded.read(uneven, [(0, 4), (1, 1)]))
         self.padded.forget()
         return self.padded
+
+    def _close(self, found: Tensor, expected: Tensor) -> bool:
+        tolerance = max(1e-4, 8 * torch.finfo(self.placement.dtype).eps)
+        return bool((found - expected).abs().max() <= tolerance * expected.abs().max())
 
     def _checkpoint_layers(self) -> None:
         """transformers checkpoints only in training mode, which would also switch dropout on; so do it here."""
@@ -170,6 +182,16 @@ class PolicyModel:
             layer.forward = _recomputed(layer.forward)
 
 
+def _in_mixed_precision(forward: Callable[..., Any], placement: Placement) -> Callable[..., Any]:
+    @wraps(forward)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        # Without its cache, which would outlive a change of the weights.
+        with torch.autocast(placement.device, placement.dtype, cache_enabled=False):
+            return forward(*args, **kwargs)
+
+    return run
+
+
 def _recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -177,7 +199,3 @@ def _recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
         return checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
     return run
-
-
-def _close(found: Tensor, expected: Tensor) -> bool:
-    return bool((found - expected).abs().max() <= 1e-4 * expected.abs().max())

@@ -4,6 +4,7 @@ Nodes are numbered in the order of insertion, so an ancestor always has a lower 
 """
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -89,6 +90,17 @@ def split_by_budget(
         chunks[-1].append(index)
         previous = sequence
     return chunks
+
+
+def split_evenly(sequences: Sequence[Tokens], parts: int) -> list[list[Tokens]]:
+    """About as many distinct tokens in each part, with shared prefixes kept together. A part may be empty."""
+    ordered = sorted(sequences)
+    costs = [len(own) - _common_prefix(previous, own) for previous, own in pairwise([(), *ordered])]
+    split: list[list[Tokens]] = [[] for _ in range(parts)]
+    total = sum(costs)
+    for sequence, cost, end in zip(ordered, costs, accumulate(costs), strict=True):
+        split[min(int((end - cost / 2) * parts / total), parts - 1)].append(sequence)
+    return split
 
 
 def _common_prefix(first: Tokens, second: Tokens) -> int:

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -10,11 +11,12 @@ from typing import Any
 import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
 from orchestrator.report.run import Run, prefixed
 
 _MOST_LINES = 10
+_MARKERS = {"finished": "C0o", "broke a constraint": "C3x"}
 _STYLE = {
     "axes.spines.right": False,
     "axes.spines.top": False,
@@ -63,6 +65,29 @@ def details(run: Run) -> list[Chart]:
     ]
 
 
+def scatter(title: str, points: Mapping[str, Sequence[tuple[float | str, float]]], *, log: bool) -> Chart:
+    """Score against a setting, which is a number or a label. `points` are by the trials' status."""
+    labels = list(dict.fromkeys(x for own in points.values() for x, _ in own if isinstance(x, str)))
+    with rc_context(_STYLE):
+        figure = Figure(figsize=(6.2, 2.6))
+        axes = figure.add_axes((0.1, 0.16, 0.66, 0.76))
+        for kind, own in points.items():
+            places = [labels.index(x) if isinstance(x, str) else x for x, _ in own]
+            axes.plot(places, [score for _, score in own], _MARKERS.get(kind, "C7."), alpha=0.8, label=kind)
+        if labels:
+            axes.set_xticks(range(len(labels)), map(_label, labels))
+            axes.set_xlim(-0.5, len(labels) - 0.5)
+        elif log and points:
+            axes.set_xscale("log")
+            axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+            axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+            axes.xaxis.set_minor_formatter(NullFormatter())
+        axes.set_ylabel("held-out score")
+        if points:
+            axes.legend(loc="upper left", bbox_to_anchor=(1, 1.05))
+        return _as_image(title, figure)
+
+
 def _series(rows: Sequence[dict[str, Any]], key: str) -> Series:
     return {row["step"]: row[key] for row in rows if row.get(key) is not None}
 
@@ -103,10 +128,16 @@ def _chart(title: str, lines: Mapping[str, Series], runs: Sequence[Run], *, stac
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.set_xlabel("step")
         axes.legend(handles, map(_label, lines), loc="upper left", bbox_to_anchor=(1, 1.05))
-        image = io.BytesIO()
+        return _as_image(title, figure)
+
+
+def _as_image(title: str, figure: Figure) -> Chart:
+    image = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text, with its own fonts
         figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None, "Format": None, "Type": None})
     return Chart(title, f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}")
 
 
 def _label(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)[:26]
+    return "".join(character if character.isprintable() else " " for character in text)[:28]

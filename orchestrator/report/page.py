@@ -1,7 +1,6 @@
 """Fill the report's template."""
 
 import os
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -25,16 +24,15 @@ def write_report(paths: Sequence[Path], out: Path) -> None:
 
     from orchestrator.report import charts
 
+    sections = [(run, judge(run), charts.details(run)) for run in runs]
+    page = render("report.html.j2", sections=sections, overview=charts.overview(runs), differing=_differing(runs))
+    write_file(out, page)
+
+
+def render(template: str, **values: Any) -> bytes:
     templates = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined)
     templates.filters["figure"] = lambda value: "\u2013" if value is None else f"{value:.2f}"
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text, with its own fonts
-        sections = [(run, judge(run), charts.details(run)) for run in runs]
-        overview = charts.overview(runs)
-    page = templates.get_template("report.html.j2").render(
-        sections=sections, overview=overview, differing=_differing(runs)
-    )
-    write_file(out, page.encode())
+    return templates.get_template(template).render(**values).encode()
 
 
 def _differing(runs: Sequence[Run]) -> dict[str, list[Any]]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from orchestrator.config.reading import flatten, read_recipe
 from orchestrator.config.schema import Recipe
+from orchestrator.errors import UsageError
 from orchestrator.learn.returns import plain_return
 from orchestrator.monitor.records import turn_rows
 from orchestrator.runs.files import read_rows
@@ -45,6 +46,8 @@ def prefixed(row: dict[str, Any], prefix: str) -> dict[str, Any]:
 
 def read_run(path: Path, name: str) -> Run:
     folder = open_run(path)
+    if folder.rollout.exists():
+        raise UsageError(f"{path} holds collected episodes, not a training run; try `drillyard rewards`")
     recipe, summary = read_recipe(folder.config), folder.read_summary()
     rows = read_rows(folder.evals)
     evaluations = {"warm start" if row.get("warm") else "before": row for row in rows if row["step"] == 0}

@@ -70,8 +70,8 @@ class ScriptedAgent(Agent):
                 replies[index] = Reply(self.action(replica))
         return replies
 
-    @abstractmethod
-    def action(self, replica: Replica) -> str: ...
+    def action(self, replica: Replica) -> str:
+        raise NotImplementedError
 
 
 class ExpertAgent(ScriptedAgent):

@@ -24,12 +24,15 @@ class Batcher:
     async def _drain(self) -> None:
         while self._waiting:
             await asyncio.sleep(self._linger_s)
-            batch, self._waiting = self._waiting, []
+            batch, self._waiting = [call for call in self._waiting if not call[1].cancelled()], []
             try:
                 replies = iter(await self._sample([request for requests, _ in batch for request in requests]))
             except Exception as error:
                 for _, future in batch:
-                    future.set_exception(error)
+                    if not future.cancelled():
+                        future.set_exception(error)
             else:
                 for requests, future in batch:
-                    future.set_result(list(islice(replies, len(requests))))
+                    own = list(islice(replies, len(requests)))
+                    if not future.cancelled():
+                        future.set_result(own)

@@ -15,9 +15,11 @@ class Ending(StrEnum):
     DONE = "done"
     TRUNCATED = "truncated"
     MAX_TURNS = "max_turns"
+    SLIPPED = "slipped"
     CONTEXT_FULL = "context_full"
     TIMEOUT = "timeout"
     ERROR = "error"
+    DROPPED = "dropped"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,6 +19,7 @@ class Replica:
         self._max_turns, self._timeout = recipe.env.max_turns, recipe.cluster.step_timeout_s
         if task.split == "train":
             self._max_turns = min(self._max_turns, recipe.env.max_training_turns.get(task.stage, self._max_turns))
+        self._slips = recipe.env.end_training_on if task.split == "train" else ()
         self._options = recipe.env.options
         self.instructions = ""
         self.observation = Observation("")
@@ -60,9 +61,11 @@ class Replica:
             self.observation = step.observation or self.observation
             if step.done or step.truncated:
                 self.ending = Ending.DONE if step.done else Ending.TRUNCATED
+            elif any(step.terms.get(name) for name in self._slips):
+                self.ending = Ending.SLIPPED
             elif len(self.turns) >= self._max_turns:
                 self.ending = Ending.MAX_TURNS
-            self.cut_short = self.ending is not None and step.observation is not None
+            self.cut_short = self.ending in (Ending.TRUNCATED, Ending.MAX_TURNS) and step.observation is not None
 
     def expert_action(self) -> str:
         action, choices = self.env.expert(), self.observation.choices

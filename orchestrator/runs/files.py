@@ -19,8 +19,12 @@ def write_folder(path: Path, files: Mapping[str, bytes]) -> None:
     for leftover in (partial, replaced):
         shutil.rmtree(leftover, ignore_errors=True)
     partial.mkdir(parents=True)
-    for name, content in files.items():
-        _write_through(partial / name, content)
+    try:
+        for name, content in files.items():
+            _write_through(partial / name, content)
+    except OSError:
+        shutil.rmtree(partial)  # on a full disk, give the room back
+        raise
     if path.exists():
         path.rename(replaced)
     partial.rename(path)

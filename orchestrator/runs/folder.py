@@ -1,15 +1,11 @@
 """A run folder, and who may write it."""
 
 import json
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from orchestrator.cluster.startup import in_job_copy
 from orchestrator.config.reading import read_recipe, to_yaml
 from orchestrator.config.schema import Recipe
 from orchestrator.config.secrets import public_settings
@@ -17,11 +13,10 @@ from orchestrator.errors import UsageError
 from orchestrator.rollout.episode import Group
 from orchestrator.runs import files
 from orchestrator.runs.checkpoints import Checkpoints
+from orchestrator.runs.claiming import claimed, output_path
 from orchestrator.runs.resuming import check_same_run
 
 FORMAT = 1
-
-_LOCK = ".lock"
 
 
 class RunFolder:
@@ -37,6 +32,8 @@ class RunFolder:
         self.episodes = path / "episodes"
         self.model = path / "model"
         self.summary = path / "summary.json"
+        self.rollout = path / "rollout.json"
+        """Only where `drillyard rollout` wrote the folder."""
         self.checkpoints = Checkpoints(path / "checkpoints")
 
     def begin(self, recipe: Recipe, step: int) -> None:
@@ -88,38 +85,12 @@ def open_run(path: Path) -> RunFolder:
 
 
 @contextmanager
-def claim_folder(out: Path, recipe: Recipe, *, resume: bool) -> Iterator[RunFolder]:
+def claim_folder(out: Path, recipe: Recipe, *, resume: bool, rollout: bool = False) -> Iterator[RunFolder]:
     """Hold the folder for this run alone. Nothing in it has changed when this refuses."""
-    out = out.expanduser()
-    if in_job_copy(out.resolve()):
-        raise UsageError(
-            f"--out {out}: in a Ray job this would land in Ray's temporary copy of the working directory, and vanish "
-            "with it; give an absolute path"
-        )
-    folder = RunFolder(out.resolve())
-    _check_usable(folder, recipe, resume=resume)
-    lock = FileLock(folder.path / _LOCK, blocking=False)
-    try:
-        folder.path.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise UsageError(f"--out {out}: another run is writing this folder") from None
-    except OSError as error:
-        raise UsageError(f"--out {out}: cannot write there: {error.strerror}") from None
-    try:
+    folder = RunFolder(output_path(out))
+    with claimed(folder.path, marker=folder.rollout if rollout else folder.config, resume=resume):
+        if folder.rollout.exists() and not rollout:
+            raise UsageError(f"--out {folder.path} holds collected episodes, not a run; choose another folder")
+        if folder.config.exists():
+            check_same_run(read_recipe(folder.config), recipe, folder.path)
         yield folder
-    finally:
-        lock.release()
-
-
-def _check_usable(folder: RunFolder, recipe: Recipe, *, resume: bool) -> None:
-    path = folder.path
-    if path.exists() and not path.is_dir():
-        raise UsageError(f"--out {path} is a file; give a new or empty folder")
-    if not path.exists() or not set(os.listdir(path)) - {_LOCK, ".DS_Store"}:
-        return
-    if not folder.config.is_file():
-        raise UsageError(f"--out {path} holds other files; give a new or empty folder")
-    if not resume:
-        raise UsageError(f"--out {path} already holds a run; add --resume to continue it, or choose another folder")
-    check_same_run(read_recipe(folder.config), recipe, path)

@@ -24,13 +24,19 @@ _MAY_CHANGE = (
 
 
 def check_same_run(stored: Recipe, asked: Recipe, folder: Path) -> None:
-    old, new = flatten(public_settings(stored)), flatten(public_settings(asked))
+    if difference := first_difference(public_settings(stored), public_settings(asked), _MAY_CHANGE):
+        raise UsageError(
+            f"{folder} holds another run: {difference}. "
+            f"Use the settings in {folder / 'config.yaml'}, or choose another --out"
+        )
+
+
+def first_difference(stored: dict[str, Any], asked: dict[str, Any], may_change: tuple[str, ...]) -> str | None:
+    old, new = flatten(stored), flatten(asked)
     for key in old | new:
-        if not key.startswith(_MAY_CHANGE) and _portable(old.get(key)) != _portable(new.get(key)):
-            raise UsageError(
-                f"{folder} holds another run: {key} is {old.get(key)!r} there, and {new.get(key)!r} here. "
-                f"Use the settings in {folder / 'config.yaml'}, or choose another --out"
-            )
+        if not key.startswith(may_change) and _portable(old.get(key)) != _portable(new.get(key)):
+            return f"{key} is {old.get(key)!r} there, and {new.get(key)!r} here"
+    return None
 
 
 def _portable(value: Any) -> Any:

@@ -16,7 +16,7 @@ from orchestrator.runs.episode_table import SCHEMA
 from orchestrator.runs.folder import claim_folder
 from orchestrator.trainer import Trainer
 from orchestrator.training import train
-from tests.support import ROOT, plain_logprobs, rows, snapshot, toy_recipe
+from tests.support import ROOT, plain_logprobs, rows, snapshot, stop_at, toy_recipe
 
 
 @pytest.fixture
@@ -27,14 +27,6 @@ def recipe(tmp_path, tiny):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "run"
-
-
-def stop_at(step):
-    def on_step(record):
-        if record["step"] == step:
-            raise KeyboardInterrupt
-
-    return on_step
 
 
 def weights(run):

@@ -1,30 +1,11 @@
 import json
-import struct
 import sys
-
-from wandb.proto.wandb_internal_pb2 import Record
 
 from orchestrator.config.schema import Recipe
 from orchestrator.monitor.wandb_sink import WandbSink
 from orchestrator.training import train
 from tests.support import rows, snapshot, toy_recipe
-
-BLOCK, HEADER, ENDS_A_RECORD = 32768, 7, (1, 4)
-
-
-def history(path):
-    data, offset, pending = path.read_bytes(), HEADER, b""
-    while offset + HEADER <= len(data):
-        if BLOCK - offset % BLOCK < HEADER:
-            offset += BLOCK - offset % BLOCK
-            continue
-        _, size, kind = struct.unpack_from("<IHB", data, offset)
-        offset += HEADER + size
-        pending += data[offset - size : offset]
-        if kind in ENDS_A_RECORD:
-            items, pending = Record.FromString(pending).history.item, b""
-            if items:
-                yield {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+from tests.wandb_logs import history
 
 
 def test_without_a_key_wandb_gets_the_same_records_offline_and_no_secret_is_saved(tmp_path, tiny, monkeypatch):

@@ -6,13 +6,17 @@ import pyarrow.parquet as pq
 import pytest
 
 from orchestrator.cluster import open_crew
+from orchestrator.collecting import collect
 from orchestrator.config.resolving import load_recipe
+from orchestrator.config.schema import RewardConfig
 from orchestrator.errors import RunError
+from orchestrator.monitor.records import rollout_record
 from orchestrator.rollout.agents import ConstantAgent
 from orchestrator.tasks.source import make_task
 from orchestrator.training import train
+from tests.orchestrator.cluster.nodes import ended, pid_of
 from tests.orchestrator.cluster.quiet import addresses_beyond_loopback
-from tests.support import rows, toy_recipe
+from tests.support import assert_same_run, mlp_recipe, played, rows, toy_recipe
 
 pytestmark = pytest.mark.usefixtures("cluster")
 TASKS = [make_task(0, "default", "train", index) for index in range(3)]
@@ -62,10 +66,38 @@ def test_a_sleeping_environment_times_out_in_an_actor(tmp_path, tiny):
         ]
 
 
-def test_a_dead_worker_is_an_error_and_not_a_hang(tmp_path, tiny):
-    recipe = toy_recipe(tmp_path, tiny(), "cluster.env_workers=1", "env.options.fault=die", env="Faulty")
-    with pytest.raises(RunError, match="an actor was lost"), open_crew(recipe, with_model=False) as crew:
+@pytest.mark.parametrize("fault", ["die", "native"])
+def test_a_task_that_keeps_ending_its_worker_is_dropped_and_no_other(tmp_path, tiny, fault):
+    settings = "cluster.env_workers=1", "cluster.step_timeout_s=0.3", f"env.options={{fault: {fault}, every: 3}}"
+    with open_crew(toy_recipe(tmp_path, tiny(), *settings, env="Faulty"), with_model=False) as crew:
+        first = psutil.Process(pid_of(next(iter(crew.workers.actors))))
+        groups = crew.workers.play(TASKS, 2, ConstantAgent("red"))
+        assert [[episode.ending for episode in group] for group in groups] == [["dropped"] * 2, *[["done"] * 2] * 2]
+        assert crew.workers.faults["replaced_workers"] == 3
+    assert rollout_record(groups, RewardConfig())["dropped_tasks"] == 1
+    assert ended(first)
+
+
+def test_a_long_wait_says_what_it_is_for(tmp_path, tiny, caplog, monkeypatch):
+    monkeypatch.setattr("orchestrator.rollout.jobs.LONG_WAIT_S", 0.3)
+    settings = "cluster.env_workers=1", "cluster.step_timeout_s=2", "env.options={fault: async_sleep, every: 3}"
+    caplog.set_level("INFO", "orchestrator")
+    with open_crew(toy_recipe(tmp_path, tiny(), *settings, env="Faulty"), with_model=False) as crew:
         crew.workers.play(TASKS, 1, ConstantAgent("red"))
+    assert "Waiting for 1 groups; the oldest is train task 0 of stage default" in caplog.text
+
+
+def test_an_mlp_in_rllib_runners_plays_the_users_file_as_one_process_does(tmp_path):
+    for workers in (0, 2):
+        train(mlp_recipe(tmp_path, "steps=3", f"cluster.env_workers={workers}"), tmp_path / str(workers))
+    assert_same_run(tmp_path / "2", tmp_path / "0")
+
+
+def test_rollout_stores_the_same_episodes_from_actors_as_from_one_process(tmp_path, tiny):
+    for workers in (0, 2):
+        collect(toy_recipe(tmp_path, tiny(), f"cluster.env_workers={workers}"), "random", 2500, tmp_path / str(workers))
+    assert played(tmp_path / "2") == played(tmp_path / "0")
+    assert len(played(tmp_path / "2")) == 2 * 2500
 
 
 def test_a_request_that_does_not_fit_fails_with_the_figures(tmp_path, tiny):

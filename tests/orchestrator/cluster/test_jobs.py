@@ -86,3 +86,13 @@ def test_a_relative_output_is_refused_in_a_job(submit, project):
     status, log = submit(project, "train", "recipe.yaml", "--out", "run")
     assert status != 0
     assert "vanish with it; give an absolute path" in log
+
+
+def test_a_sweep_runs_as_a_job(submit, project):
+    space = "{reward.weights.correct: {grid: [2]}}"
+    (project / "sweep.yaml").write_text(f"{{recipe: recipe.yaml, set: {{cluster.env_workers: 0}}, space: {space}}}")
+    status, log = submit(project, "sweep", "sweep.yaml", "--out", project / "sweep")
+    assert status == 0, log
+    assert json.loads((project / "sweep" / "summary.json").read_text())["test"]["score"] is not None
+    (row, _) = rows(project / "sweep" / "trials" / "0000" / "seed-0" / "metrics.jsonl")
+    assert row["return"] == 2 * row["score"]

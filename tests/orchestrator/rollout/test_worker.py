@@ -10,7 +10,7 @@ from orchestrator.rollout.agents import ConstantAgent, ExpertAgent, ModelAgent
 from orchestrator.rollout.env_factory import make_env
 from orchestrator.rollout.failures import FailureWatch
 from orchestrator.rollout.messages import Reply, Sampled
-from orchestrator.rollout.worker import EnvWorker, no_model
+from orchestrator.rollout.worker import local_workers
 from orchestrator.tasks.source import make_task
 from tests.support import TOYS, toy_recipe
 
@@ -22,7 +22,7 @@ def recipe_for(env, **options):
 
 
 def play(recipe, agent=RED, groups=2, size=2, sample=None):
-    with closing(EnvWorker(recipe, sample)) as worker:
+    with closing(local_workers(recipe, sample)) as worker:
         return worker.play([make_task(0, "easy", "train", index) for index in range(groups)], size, agent)
 
 
@@ -124,6 +124,22 @@ def test_a_traceback_does_not_quote_a_key(monkeypatch):
 
 def test_the_training_limit_on_turns_spares_held_out_tasks(tmp_path, tiny):
     recipe = toy_recipe(tmp_path, tiny(), "env.options.turns=3", "env.max_training_turns.easy=2")
-    with closing(EnvWorker(recipe, no_model)) as worker:
+    with closing(local_workers(recipe)) as worker:
         groups = worker.play([Task(0, stage="easy"), Task(1, stage="easy", split="eval")], 1, ExpertAgent())
     assert [(len(episode.turns), episode.ending) for (episode,) in groups] == [(2, "max_turns"), (3, "done")]
+
+
+def test_a_training_episode_ends_at_a_slip_and_a_held_out_one_does_not():
+    recipe = Recipe(env={"name": f"{TOYS}:Echo", "options": {"turns": 9}, "end_training_on": ["right"]})
+    with closing(local_workers(recipe)) as workers:
+        (trained,), (held_out,) = workers.play([Task(0, split="train"), Task(0, split="eval")], 1, ExpertAgent())
+    assert [(len(one.turns), one.ending) for one in (trained, held_out)] == [(1, "slipped"), (9, "done")]
+
+
+def test_a_cancelled_order_stops_its_episodes_and_no_others():
+    with closing(local_workers(recipe_for("Slow", straggler=0))) as workers:
+        stuck, quick = workers.submit([Task(0, index=0), Task(1, index=1)], 1, RED)
+        workers.wait([stuck, quick], 1)
+        assert (stuck.done(), quick.result()[0].ending) == (False, "done")
+        stuck.cancel()
+        assert workers.play([Task(2, index=2)], 1, RED)[0][0].ending == "done"

@@ -1,0 +1,1 @@
+"""Other libraries as learners: RLlib, on a gymnasium view of an environment."""

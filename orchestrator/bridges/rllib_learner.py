@@ -1,0 +1,93 @@
+"""RLlib's PPO learner, behind the methods that the trainer calls on a model."""
+
+import json
+import math
+import zlib
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+import torch
+from ray.rllib.core import DEFAULT_MODULE_ID, Columns
+from safetensors.torch import load, save
+
+from orchestrator.bridges.gym_view import GymView
+from orchestrator.bridges.rllib_module import ppo_config
+from orchestrator.bridges.traces import RewardedTrace
+from orchestrator.config.schema import Recipe
+from orchestrator.errors import RunError, UsageError
+from orchestrator.learn.moments import moments_of, restore_moments
+
+_FIGURES = {"total_loss": "loss", "entropy": "entropy", "vf_loss": "value_loss"}
+
+
+class MlpHost:
+    def __init__(self, recipe: Recipe) -> None:
+        torch.set_num_threads(1)  # the networks are too small to gain from more
+        self._algorithm = recipe.algorithm
+        with closing(GymView(recipe)) as view:
+            self._shape = {"features": view.width, "hidden": list(recipe.policy.hidden), "actions": list(view.actions)}
+            spaces = {DEFAULT_MODULE_ID: (view.observation_space, view.action_space)}
+        torch.manual_seed(recipe.seed)
+        self._learner: Any = ppo_config(recipe).build_learner(spaces=spaces)
+        self._module: Any = self._learner.module[DEFAULT_MODULE_ID]
+        self._optimizer = self._learner.get_optimizer(DEFAULT_MODULE_ID)
+        self._named = dict(self._module.named_parameters())
+        self._saved = save(self._named)
+
+    def describe(self) -> dict[str, str | int]:
+        count = sum(weight.numel() for weight in self._named.values())
+        return {"device": "cpu", "precision": "fp32", "threads": 1, "path": "RLlib", "trainable_weights": count}
+
+    def weights(self) -> bytes:
+        return self._saved
+
+    def update(self, examples: Sequence[RewardedTrace], lr: float) -> dict[str, float]:
+        if not examples:
+            return {"logprob_gap": 0.0, "updates": 0}
+        traces = [example.trace for example in examples]
+        for example in examples:
+            example.trace.set_rewards(new_data=np.array(example.rewards, np.float32))
+        gap, epochs = self._logprob_gap(traces), self._algorithm.epochs
+        rows = sum(len(trace) + 1 for trace in traces)  # RLlib adds a row to each, for its last value
+        size = min(self._algorithm.minibatch, rows)
+        self._optimizer.param_groups[0]["lr"] = lr
+        np.random.seed(zlib.crc32(self._saved))  # RLlib shuffles with numpy's global generator
+        results = self._learner.update(episodes=traces, num_epochs=epochs, minibatch_size=size, timesteps={})
+        figures = {name: float(results[DEFAULT_MODULE_ID][key].peek()) for key, name in _FIGURES.items()}
+        if not all(map(math.isfinite, figures.values())):
+            raise RunError("the loss is not finite; lower algorithm.lr, or the largest reward weights")
+        self._saved = save(self._named)
+        return figures | {"logprob_gap": gap, "updates": math.ceil(epochs * rows / size)}
+
+    def state(self) -> dict[str, bytes]:
+        moments = moments_of(self._optimizer, self._named)
+        return {"weights.safetensors": self._saved, "optimizer.safetensors": save(moments)}
+
+    def restore(self, files: dict[str, bytes]) -> None:
+        self._load_weights(files["weights.safetensors"])
+        restore_moments(self._optimizer, self._named, load(files["optimizer.safetensors"]))
+
+    def export(self) -> dict[str, bytes]:
+        return {"mlp.safetensors": self._saved, "mlp.json": json.dumps(self._shape, indent=2).encode()}
+
+    def load_export(self, files: dict[str, bytes]) -> None:
+        if json.loads(files["mlp.json"]) != self._shape:
+            raise UsageError("--policy: the run's mlp was trained on other features or actions than this recipe's")
+        self._load_weights(files["mlp.safetensors"])
+
+    def _load_weights(self, content: bytes) -> None:
+        self._module.load_state_dict(load(content))
+        self._saved = content
+
+    @torch.no_grad()
+    def _logprob_gap(self, traces: list[Any]) -> float:
+        """Between the runners and the learner, on each episode's first turn."""
+        first = [trace.get_observations(0) for trace in traces]
+        batch = {key: torch.from_numpy(np.stack([own[key] for own in first])) for key in first[0]}
+        logprobs = self._module.forward_inference({Columns.OBS: batch})[Columns.ACTION_DIST_INPUTS].log_softmax(-1)
+        return max(
+            abs(float(row[trace.get_actions(0)]) - float(trace.get_extra_model_outputs(Columns.ACTION_LOGP, 0)))
+            for row, trace in zip(logprobs, traces, strict=True)
+        )

@@ -1,0 +1,131 @@
+"""Learners and samplers as actors."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import AsyncExitStack
+from functools import partial
+from typing import Any
+
+import ray
+
+from orchestrator.cluster.actors import ModelActor, RemoteSampler, Weights
+from orchestrator.cluster.resources import Bundle
+from orchestrator.cluster.supervisor import ActorLost, Supervisor, answer
+from orchestrator.config.schema import Recipe
+from orchestrator.errors import LearnerLost
+
+_ON_EVERY_LEARNER = ("update", "imitate", "start_afresh", "restore", "load_weights")
+_RETRY_S = 0.1
+
+
+class RemoteHost:
+    """Has the methods of `ModelHost`. A sampler is replaced alone; learners hold state, and go together."""
+
+    def __init__(self, recipe: Recipe, supervisor: Supervisor, needs: Bundle) -> None:
+        self._cluster, self._supervisor, self._needs = recipe.cluster, supervisor, needs
+        self.learners: list[Any] = []
+        self.samplers: list[Any] = []
+        self._weights = Weights(0)
+        self._living: Future[None] | None = None
+        self._gone = asyncio.Event()
+        cluster = recipe.cluster
+        self._sharers = (sum if cluster.max_staleness else max)((cluster.learners, cluster.samplers))
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return lambda *args: self._supervisor.run(self._call(method, args), f"the learner's {method}")
+
+    def start(self, faults: Counter[str]) -> None:
+        for _ in range(self._cluster.samplers):
+            self._supervisor.spawn(self._supervisor.keep_one("sampler", partial(self._sampler_life, faults)))
+        self._start_learners()
+
+    def restart_learners(self) -> None:
+        assert self._living is not None
+        self._living.cancel()
+        asyncio.run_coroutine_threadsafe(self._gone.wait(), self._supervisor.loop).result()
+        if isinstance(self._supervisor.failure, LearnerLost):
+            self._supervisor.failure = None
+        self._start_learners()
+
+    def ready_samplers(self) -> list[RemoteSampler]:
+        actors = self.samplers if self._cluster.samplers and self.learners else self.learners
+        return [RemoteSampler(actor, self._weights) for actor in actors]
+
+    def _start_learners(self) -> None:
+        self._gone = asyncio.Event()
+        self._living = self._supervisor.spawn(self._learners_life(self._gone))
+        self._supervisor.run(self._ready(), "the model to load")
+
+    async def _ready(self) -> None:
+        while not self.learners or (self._cluster.samplers and not self.samplers):
+            await asyncio.sleep(_RETRY_S)
+
+    async def _sampler_life(self, faults: Counter[str], on_ready: Callable[[], None]) -> None:
+        async with self._supervisor.actor("sampler", ModelActor, self._needs, self._sharers) as actor:
+            on_ready()
+            self.samplers.append(actor)
+            try:
+                await self._supervisor.watch(actor)
+            finally:
+                self.samplers.remove(actor)
+                faults["replaced_samplers"] += 1
+
+    async def _learners_life(self, gone: asyncio.Event) -> None:
+        supervisor, size = self._supervisor, self._cluster.learners
+        try:
+            async with AsyncExitStack() as stack:
+                group = supervisor.trial_group
+                if group is None:
+                    group = ray.util.placement_group([self._needs] * size, "PACK")
+                    stack.callback(ray.util.remove_placement_group, group)
+                start = partial(supervisor.actor, "learner", ModelActor, self._needs, self._sharers, group=group)
+                actors = await _all([stack.enter_async_context(start()) for _ in range(size)])
+                if size > 1:
+                    await _introduce(actors)
+                await self._publish(actors[0])
+                self.learners = actors
+                await _all([supervisor.watch(actor) for actor in actors])
+        except ActorLost as loss:
+            raise LearnerLost(str(loss)) from None
+        finally:
+            self.learners = []
+            gone.set()
+
+    async def _call(self, method: str, args: tuple[Any, ...]) -> Any:
+        if not (learners := self.learners):
+            raise LearnerLost("it is gone")
+        actors = learners if method in _ON_EVERY_LEARNER else learners[:1]
+        shared = [ray.put(arg) for arg in args] if len(actors) > 1 else args
+        try:
+            results = await _all([answer(actor.call.remote(method, *shared)) for actor in actors])
+            if method in _ON_EVERY_LEARNER:
+                await self._publish(learners[0])
+        except ActorLost as loss:
+            raise LearnerLost(str(loss)) from None
+        return results[0]
+
+    async def _publish(self, learner: Any) -> None:
+        """The weights stay in the object store; only their reference comes to the driver."""
+        if self._cluster.samplers:
+            reference = learner.call.remote("weights")
+            await asyncio.to_thread(ray.wait, [reference], fetch_local=False)
+            self._weights = Weights(self._weights.version + 1, reference)
+
+
+async def _introduce(actors: list[Any]) -> None:
+    address, size = await answer(actors[0].address.remote()), len(actors)
+    port = await answer(actors[0].call.remote("listen", address, size))
+    await _all([answer(actor.call.remote("join", address, port, rank, size)) for rank, actor in enumerate(actors)])
+
+
+async def _all(calls: list[Any]) -> list[Any]:
+    """As `gather`, but the first error ends the others."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    try:
+        return list(await asyncio.gather(*tasks))
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

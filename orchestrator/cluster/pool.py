@@ -1,0 +1,162 @@
+"""Env workers as actors. Every order ends exactly once, whatever happens to the worker or sampler that had it."""
+
+import asyncio
+import logging
+import math
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import InvalidStateError
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from orchestrator.cluster.actors import EnvWorkerActor, SamplerLost
+from orchestrator.cluster.resources import WORKER
+from orchestrator.cluster.supervisor import ActorLost, Supervisor, answer
+from orchestrator.config.schema import Recipe
+from orchestrator.rollout.env_factory import make_env
+from orchestrator.rollout.episode import Ending, Episode, Group
+from orchestrator.rollout.jobs import MAX_LIVE_REPLICAS, Order, Workers
+
+# The last try is played alone on its worker, so that a task is never dropped for another's fault.
+_MAX_WORKER_LOSSES = 3
+_MAX_SAMPLER_LOSSES = 10
+_GRACE_S = 5.0
+_CLOSE_TIMEOUT_S = 5.0
+_RETRY_S = 0.1
+
+
+@dataclass
+class _Ticket:
+    order: Order
+    worker_losses: int = 0
+    sampler_losses: int = 0
+
+    @property
+    def alone(self) -> bool:
+        return self.worker_losses == _MAX_WORKER_LOSSES - 1
+
+
+class WorkerPool(Workers):
+    """All but `submit`, `wait` and `play` runs on the supervisor's thread."""
+
+    def __init__(self, recipe: Recipe, supervisor: Supervisor, models: Callable[[], list[Any]] | None) -> None:
+        """`models` gives those that can take a job now."""
+        super().__init__()
+        self._supervisor, self._models = supervisor, models
+        self._size, self._open = recipe.cluster.env_workers, 0
+        with closing(make_env(recipe.env)) as env:
+            self._failed_score = 0.0 if env.scored else None
+        self._queue: deque[_Ticket] = deque()
+        self._news, self._closing = asyncio.Event(), False
+        self.actors: set[Any] = set()
+        # RLlib's runner cannot pause within an episode.
+        calls = recipe.env.max_turns + 1 if models and recipe.policy.is_mlp else 1
+        self._patience = calls * recipe.cluster.step_timeout_s + _GRACE_S
+        for _ in range(self._size):
+            supervisor.spawn(supervisor.keep_one("env worker", self._live))
+
+    async def ready(self) -> None:
+        while len(self.actors) < self._size:
+            await asyncio.sleep(_RETRY_S)
+
+    async def close(self) -> None:
+        """Let environments release what they hold."""
+        self._closing = True
+        calls = [answer(actor.close.remote(), _CLOSE_TIMEOUT_S) for actor in self.actors]
+        await asyncio.gather(*calls, return_exceptions=True)
+
+    def _accept(self, orders: list[Order]) -> None:
+        self._supervisor.loop.call_soon_threadsafe(self._enqueue, orders)
+
+    def _advance(self, waiting: list[Order]) -> None:
+        self._supervisor.wait_briefly(waiting)
+
+    def _obstacles(self) -> str:
+        return self._supervisor.obstacles()
+
+    def _enqueue(self, orders: list[Order]) -> None:
+        self._queue.extend(map(_Ticket, orders))
+        self._open += len(orders)
+        self._announce()
+
+    def _announce(self) -> None:
+        self._news.set()
+        self._news = asyncio.Event()
+
+    async def _live(self, on_ready: Callable[[], None]) -> None:
+        playing: dict[int, _Ticket] = {}
+        async with self._supervisor.actor("env worker", EnvWorkerActor, WORKER, self._models is not None) as actor:
+            on_ready()
+            self.actors.add(actor)
+            try:
+                while True:
+                    await self._exchange(actor, playing)
+            except ActorLost as loss:
+                self.faults["replaced_workers"] += 1
+                for ticket in reversed(playing.values()):
+                    ticket.worker_losses += 1
+                    self._replay_or_drop(ticket, loss)
+                raise
+            finally:
+                self.actors.remove(actor)
+
+    async def _exchange(self, actor: Any, playing: dict[int, _Ticket]) -> None:
+        models = self._models() if self._models else [None]
+        new = self._share(playing) if models else []
+        if not playing or self._closing:
+            await (asyncio.sleep(_RETRY_S) if self._queue else self._news.wait())
+            return
+        jobs = [replace(job, model=models[job.number % len(models)]) for job in (ticket.order.job for ticket in new)]
+        cancelled = [number for number, ticket in playing.items() if ticket.order.cancelled()]
+        for number in cancelled:
+            self._settle(playing.pop(number), [])
+        for number, outcome in (await answer(actor.exchange.remote(jobs, cancelled), self._patience)).items():
+            ticket = playing.pop(number)
+            if isinstance(outcome, SamplerLost):
+                ticket.sampler_losses += 1
+                self._replay_or_drop(ticket, outcome)
+            else:
+                self._settle(ticket, outcome)
+
+    def _share(self, playing: dict[int, _Ticket]) -> list[_Ticket]:
+        """Move this worker's fair share from the queue into `playing`."""
+        fair, new = math.ceil(self._open / len(self.actors)), []
+        room = MAX_LIVE_REPLICAS - sum(ticket.order.job.replicas for ticket in playing.values())
+        if any(ticket.alone for ticket in playing.values()):
+            return []
+        while self._queue and len(playing) < fair:
+            ticket = self._queue[0]
+            if playing and (ticket.alone or ticket.order.job.replicas > room):
+                break
+            new.append(playing.setdefault(ticket.order.job.number, self._queue.popleft()))
+            room -= MAX_LIVE_REPLICAS if ticket.alone else ticket.order.job.replicas
+        return new
+
+    def _replay_or_drop(self, ticket: _Ticket, loss: Exception) -> None:
+        if ticket.worker_losses < _MAX_WORKER_LOSSES and ticket.sampler_losses < _MAX_SAMPLER_LOSSES:
+            self.faults["replayed_groups"] += 1
+            self._queue.appendleft(ticket)
+            self._announce()
+            return
+        job, role = ticket.order.job, "sampler" if isinstance(loss, SamplerLost) else "env worker"
+        error = f"{job.task.split} task {job.task.index} of stage {job.task.stage} kept losing its {role}: {loss}"
+        logging.getLogger(__name__).warning("Dropping a task: %s", error)
+        lost = Episode(
+            task=job.task,
+            replica=0,
+            instructions="",
+            turns=(),
+            ending=Ending.DROPPED,
+            score=self._failed_score,
+            error=error,
+        )
+        self._settle(ticket, [replace(lost, replica=number) for number in range(job.replicas)])
+
+    def _settle(self, ticket: _Ticket, outcome: Group | Exception) -> None:
+        self._open -= 1
+        with suppress(InvalidStateError):  # it was cancelled
+            if isinstance(outcome, Exception):
+                ticket.order.set_exception(outcome)
+            else:
+                ticket.order.set_result(outcome)

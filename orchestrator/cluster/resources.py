@@ -1,0 +1,66 @@
+"""What a run reserves, and whether the cluster can ever give it."""
+
+import logging
+from dataclasses import dataclass
+
+from orchestrator.config.schema import Recipe
+from orchestrator.errors import RunError
+
+Bundle = dict[str, float]
+
+# Workers and models mostly take turns, so each reserves little and uses more while it runs.
+WORKER: Bundle = {"CPU": 0.25}
+_MODEL_CPUS = 0.5
+
+
+@dataclass(frozen=True)
+class Capacity:
+    now: Bundle
+    most: Bundle
+    """With all that an autoscaler may add."""
+
+    def model_bundle(self, recipe: Recipe) -> Bundle:
+        """For one sampler or learner."""
+        device = recipe.cluster.device
+        on_gpu = device == "cuda" or (device == "auto" and self.most.get("GPU", 0) > 0)
+        return {"CPU": _MODEL_CPUS} | ({"GPU": 1.0} if on_gpu else {})
+
+    def bundles(self, recipe: Recipe, *, with_model: bool = True) -> list[Bundle]:
+        """One for each actor. An mlp learns in the driver."""
+        cluster = recipe.cluster
+        has_actors = with_model and cluster.env_workers and not recipe.policy.is_mlp
+        models = cluster.learners + cluster.samplers if has_actors else 0
+        return [self.model_bundle(recipe)] * models + [WORKER] * cluster.env_workers
+
+    def check(self, bundles: list[Bundle], who: str = "the run") -> None:
+        needs = total(bundles)
+        if not _within(needs, self.most):
+            has = "has" if self.most == self.now else "can grow to"
+            raise RunError(
+                f"{who} needs {figures(needs)}, but the cluster {has} {figures(self.most)}; lower cluster.env_workers, "
+                "cluster.samplers or cluster.learners, or change cluster.device"
+            )
+        if not _within(needs, self.now):
+            message = "Waiting for the autoscaler: %s needs %s, and the cluster has %s."
+            logging.getLogger(__name__).warning(message, who, figures(needs), figures(self.now))
+
+
+def read_capacity() -> Capacity:
+    import ray
+    from ray._private.state import state
+
+    now = total([ray.cluster_resources()])
+    growth = state.get_max_resources_from_cluster_config() or {}
+    return Capacity(now, {name: max(amount, growth.get(name, 0)) for name, amount in now.items()})
+
+
+def total(bundles: list[Bundle]) -> Bundle:
+    return {name: sum(bundle.get(name, 0) for bundle in bundles) for name in ("CPU", "GPU")}
+
+
+def figures(amounts: Bundle) -> str:
+    return f"{amounts.get('CPU', 0):g} CPUs and {amounts.get('GPU', 0):g} GPUs"
+
+
+def _within(needs: Bundle, has: Bundle) -> bool:
+    return all(amount <= has.get(name, 0) for name, amount in needs.items())

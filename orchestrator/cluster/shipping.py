@@ -1,0 +1,158 @@
+"""Bring the user's code, data and model folders to nodes that do not share the driver's disk."""
+
+import importlib.util
+import os
+import shutil
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config.schema import Recipe
+from orchestrator.errors import RunError
+from orchestrator.model_source import adapter_settings
+
+MAX_BYTES = 2 * 2**30
+MAX_FILES = 100_000
+# Beside an environment's file there may be anything, so only what is near and small goes with it.
+_MAX_NEIGHBOURS = 5000
+_MAX_NEIGHBOUR_BYTES = 20 * 2**20
+_OUR_ROOT = Path(__file__).parents[2]
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A file or folder that the recipe names."""
+
+    root: str
+    stamps: dict[str, tuple[int, int]]
+    """The inode and modification time of the root and of each file in it."""
+    importable: bool = False
+
+    def is_here(self) -> bool:
+        """The very same files, not others under the same names."""
+        try:
+            found = {path: _stamp(path) for path in self.stamps}
+        except OSError:
+            return False
+        return all(found[path][0] == inode and found[path][1] >= time for path, (inode, time) in self.stamps.items())
+
+    def read(self) -> dict[str, bytes]:
+        files = [path for path in self.stamps if os.path.isfile(path)]
+        if len(files) >= MAX_FILES or sum(map(os.path.getsize, files)) > MAX_BYTES:
+            raise RunError(
+                f"{self.root} is too large to send to other nodes (at most {MAX_BYTES // 2**30} GiB and {MAX_FILES:,} "
+                "files); put it on a disk that all nodes mount"
+            )
+        return {path: Path(path).read_bytes() for path in files}
+
+
+def parcels_of(recipe: Recipe, *, model: bool) -> list[Parcel]:
+    """What a model's actor needs, or else an env worker."""
+    if model:
+        base = (adapter_settings(recipe.policy.model) or {}).get("base_model_name_or_path", "")
+        return [_parcel(Path(path)) for path in (recipe.policy.model, base) if _is_path(path)]
+    texts = [recipe.env.name, *_texts(recipe.env.options)]
+    code = {Path(text.partition(".py:")[0]).parent for text in texts if ".py:" in text and os.path.isabs(text)}
+    code.update(_uninstalled(recipe.env.name))
+    data = [_parcel(Path(text)) for text in dict.fromkeys(texts) if _is_path(text)]
+    return [*(_parcel(folder, importable=True) for folder in sorted(code)), *data]
+
+
+class Copies:
+    """On a node: where the parcels that it lacked were put."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._homes: dict[str, Path] = {}
+
+    def unpack(self, parcel: Parcel, name: str, files: Mapping[str, bytes]) -> None:
+        """`name` is the same for every actor of the run, so that those of one node share a copy."""
+        home = self._homes[parcel.root] = self._folder / name
+        if not home.exists():
+            self._folder.mkdir(parents=True, exist_ok=True)
+            partial = Path(tempfile.mkdtemp(dir=self._folder))
+            if parcel.root not in files:
+                (partial / parcel.root.lstrip("/")).mkdir(parents=True)
+            for path, content in files.items():
+                (copy := partial / path.lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
+                copy.write_bytes(content)
+            try:
+                partial.rename(home)
+            except OSError:  # another actor was first
+                shutil.rmtree(partial)
+
+    def here(self, path: str) -> str:
+        """A path of the driver's, on this node."""
+        roots = [root for root in self._homes if Path(path).is_relative_to(root)]
+        return f"{self._homes[max(roots, key=len)]}{path}" if roots else path
+
+    def relocated(self, recipe: Recipe, parcels: list[Parcel]) -> Recipe:
+        sys.path += [self.here(parcel.root) for parcel in parcels if parcel.importable]
+        settings = recipe.model_dump(mode="json")
+        env = recipe.env.model_copy(update=self._moved(settings["env"]))
+        return recipe.model_copy(update={"env": env})
+
+    def _moved(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self._moved(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._moved(item) for item in value]
+        return self.here(value) if isinstance(value, str) else value
+
+
+def _parcel(root: Path, *, importable: bool = False) -> Parcel:
+    if importable:
+        near = (path for path in _files(root, own_code=True) if os.path.getsize(path) <= _MAX_NEIGHBOUR_BYTES)
+        files = islice(near, _MAX_NEIGHBOURS)
+    else:
+        files = islice(_files(root, own_code=False), MAX_FILES)
+    return Parcel(str(root), {path: _stamp(path) for path in (str(root), *files)}, importable)
+
+
+def _files(root: Path, *, own_code: bool) -> Iterator[str]:
+    """The nearest first. Hidden files, which may hold keys, stay behind."""
+    folders = [root] if root.is_dir() else []
+    for folder in folders:
+        for path in sorted(folder.iterdir()):
+            if path.name.startswith(".") or (own_code and _is_clutter(path)):
+                continue
+            if path.is_file():
+                yield str(path)
+            elif path.is_dir() and not path.is_symlink() and os.access(path, os.R_OK | os.X_OK):
+                folders.append(path)
+
+
+def _is_clutter(path: Path) -> bool:
+    """Caches, virtual environments, and our own output folders, which have a lock."""
+    marked = any(os.path.exists(path / name) for name in ("pyvenv.cfg", ".lock"))
+    return marked or path.name in ("__pycache__", "wandb", "node_modules")
+
+
+def _uninstalled(name: str) -> list[Path]:
+    """The folder from which `package.module:Class` is imported, unless every node has it anyway."""
+    module, colon, _ = name.partition(":")
+    spec = importlib.util.find_spec(module.partition(".")[0]) if colon and not module.endswith(".py") else None
+    if spec is None:
+        return []
+    folder = Path(next(iter(spec.submodule_search_locations or [spec.origin or ""]))).parent
+    return [] if folder == _OUR_ROOT or folder.is_relative_to(sysconfig.get_path("purelib")) else [folder]
+
+
+def _texts(value: Any) -> list[str]:
+    if isinstance(value, dict | list):
+        return [text for item in (value.values() if isinstance(value, dict) else value) for text in _texts(item)]
+    return [value] if isinstance(value, str) else []
+
+
+def _is_path(text: str) -> bool:
+    return os.path.isabs(text) and bool(text.strip("/")) and os.path.exists(text)
+
+
+def _stamp(path: str) -> tuple[int, int]:
+    found = os.stat(path)
+    return found.st_ino, found.st_mtime_ns

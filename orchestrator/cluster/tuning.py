@@ -1,0 +1,170 @@
+"""Run a sweep's trials on Ray Tune. The ledger, not Tune's own state, is what a resume reads."""
+
+import logging
+import tempfile
+import traceback
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import ray
+from ray import tune
+from ray.tune.schedulers import ASHAScheduler, FIFOScheduler
+
+from orchestrator.cluster.resources import Bundle, Capacity, read_capacity
+from orchestrator.cluster.startup import variables
+from orchestrator.config.schema import Recipe
+from orchestrator.errors import RunError, UsageError
+from orchestrator.sweep.ledger import Ledger
+from orchestrator.sweep.runs import LAST_RUNG, run_trial
+from orchestrator.sweep.trials import Status, Trial, merit
+
+_SETTINGS = {
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_MAX_PENDING_TRIALS_PG": "1",  # so that the search knows as many results as it can
+    "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S": "1e9",
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+}
+
+
+def run_trials(ledger: Ledger) -> None:
+    plan, capacity = ledger.plan, read_capacity()
+    for recipe in plan.corners:
+        capacity.check(_bundles(recipe, capacity), "a trial")
+    if not ledger.unfinished:
+        return
+    logging.getLogger("ray.tune").setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory() as storage, variables(_SETTINGS):
+        config = tune.TuneConfig(
+            metric="merit",
+            mode="max",
+            search_alg=_Searcher(ledger, capacity),
+            scheduler=_asha(ledger) if plan.config.scheduler == "asha" else FIFOScheduler(),
+            num_samples=len(ledger.unfinished),
+            max_concurrent_trials=plan.config.parallel,
+            trial_dirname_creator=lambda trial: trial.trial_id,
+        )
+        run = tune.RunConfig(
+            storage_path=storage,
+            verbose=0,
+            callbacks=[_Recorder(ledger)],
+            checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+        )
+        tune.Tuner(_Trainable, tune_config=config, run_config=run).fit()
+
+
+def _bundles(recipe: Recipe, capacity: Capacity) -> list[Bundle]:
+    """The first is the trial's own. With its actors' in the same group, no trial can start without room for them."""
+    if recipe.cluster.env_workers:
+        own = {"CPU": 0.5 * recipe.policy.is_mlp}
+    else:
+        own = ({} if recipe.policy.is_mlp else capacity.model_bundle(recipe)) | {"CPU": recipe.cluster.threads or 1}
+    return [own, *capacity.bundles(recipe)]
+
+
+def _asha(ledger: Ledger) -> ASHAScheduler:
+    scheduler: Any = ASHAScheduler("rung", "merit", "max", max_t=LAST_RUNG, reduction_factor=2)
+    for trial in ledger.trials.values():
+        if trial.number not in ledger.unfinished:
+            earlier = SimpleNamespace(trial_id=f"earlier-{trial.number}")
+            scheduler.on_trial_add(None, earlier)
+            for report in trial.reports:
+                scheduler.on_trial_result(None, earlier, {"rung": report["rung"], "merit": merit(report["seeds"])})
+    return scheduler  # type: ignore[no-any-return]
+
+
+class _Order:
+    """What a trial is to do. It is one opaque value, which Tune neither expands nor prints."""
+
+    def __init__(self, ledger: Ledger, trial: Trial, capacity: Capacity) -> None:
+        plan = ledger.plan
+        self.number, self.rungs = trial.number, plan.config.scheduler == "asha"
+        self.runs: list[tuple[Recipe, Path]] = []
+        for seed in plan.seeds:
+            recipe = plan.recipe(ledger.settings(trial), seed)
+            wandb = recipe.wandb.model_copy(update={"group": recipe.wandb.group or ledger.group})
+            self.runs.append((recipe.model_copy(update={"wandb": wandb}), ledger.run_folder(trial, seed)))
+        own, *others = _bundles(recipe, capacity)
+        capacity.check([own, *others], "it")
+        # A trial writes run folders, so it stays on the node whose disk has --out.
+        self.bundles = [own | {f"node:{ray.util.get_node_ip_address()}": 0.001}, *others]
+
+
+class _Searcher(tune.search.Searcher):
+    def __init__(self, ledger: Ledger, capacity: Capacity) -> None:
+        super().__init__("merit", "max")
+        self._ledger, self._capacity, self._waiting = ledger, capacity, ledger.unfinished
+
+    def suggest(self, trial_id: str) -> Any:
+        while self._waiting:
+            trial = self._ledger.begin(self._waiting.pop(0))
+            try:
+                return {"order": _Order(self._ledger, trial, self._capacity)}
+            except (UsageError, RunError) as error:
+                trial.status, trial.error = Status.FAILED, str(error)
+                self._ledger.record(trial)
+        return self.FINISHED
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        """The ledger knows."""
+
+    def save(self, checkpoint_path: str) -> None:
+        """Likewise."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+
+class _Trainable(tune.Trainable):
+    """A class, since Tune runs a function off the main thread, where no signal can end a slow step."""
+
+    @classmethod
+    def default_resource_request(cls, config: dict[str, Any]) -> Any:
+        return tune.PlacementGroupFactory(config["order"].bundles, "PACK") if "order" in config else None
+
+    def setup(self, config: dict[str, Any]) -> None:
+        logging.getLogger("orchestrator").setLevel(logging.WARNING)
+        self._reports = run_trial(config["order"].runs, rungs=config["order"].rungs)
+
+    def step(self) -> dict[str, Any]:
+        try:
+            report = next(self._reports)
+        except Exception as error:
+            ours = isinstance(error, UsageError | RunError)
+            return {"done": True, "merit": float("nan"), "failure": str(error) if ours else traceback.format_exc()}
+        last = report["rung"] == LAST_RUNG
+        return {"done": last, "rung": report["rung"], "merit": merit(report["seeds"]), "report": report}
+
+    def cleanup(self) -> None:
+        self._reports.close()
+
+
+class _Recorder(tune.Callback):
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+
+    def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **_: Any) -> None:
+        own = self._own(trial)
+        if "failure" in result:
+            own.status, own.error = Status.FAILED, result["failure"]
+        else:
+            own.reports.append(result["report"])
+            own.status = Status.FINISHED if result["rung"] == LAST_RUNG else Status.RUNNING
+        self._ledger.record(own)
+
+    def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
+        if (own := self._own(trial)).status is Status.RUNNING:
+            own.status = Status.STOPPED
+            self._ledger.record(own)
+
+    def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
+        own = self._own(trial)
+        own.status, own.error = Status.FAILED, "the trial's process was lost"
+        self._ledger.record(own)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+    def _own(self, trial: Any) -> Trial:
+        return self._ledger.trials[trial.config["order"].number]

@@ -1,0 +1,126 @@
+"""How groups are ordered from env workers, wherever those run."""
+
+import logging
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any, Protocol
+
+from envs import Task
+from orchestrator.interrupts import check_interrupt
+from orchestrator.rollout.agents import Agent
+from orchestrator.rollout.episode import Group
+
+MAX_LIVE_REPLICAS = 512
+"""On one worker."""
+SLICE_S = 0.1
+"""About how long a worker plays before it reports."""
+LONG_WAIT_S = 60.0
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Job:
+    number: int
+    task: Task
+    replicas: int
+    agent: Agent
+    model: Any = None
+    """A `Sample`; or the weights themselves, for a worker that holds its own network."""
+
+
+class Worker(Protocol):
+    def exchange(self, jobs: Sequence[Job], cancelled: Collection[int]) -> dict[int, Group | Exception]:
+        """Take on the jobs, play for a moment, and return those that have ended, by number."""
+
+    def close(self) -> None: ...
+
+
+class Order(Future[Group]):
+    """A group to come. Cancelling it stops its episodes."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__()
+        self.job = job
+
+
+class Workers(ABC):
+    def __init__(self) -> None:
+        self._numbers = count()
+        self.faults: Counter[str] = Counter()
+        """Since the start: `replaced_workers`, `replaced_samplers` and `replayed_groups`."""
+
+    def submit(self, tasks: Sequence[Task], replicas: int, agent: Agent) -> list[Order]:
+        orders = [Order(Job(next(self._numbers), task, replicas, agent)) for task in tasks]
+        self._accept(orders)
+        return orders
+
+    def wait(self, orders: Sequence[Order], enough: int | None = None) -> None:
+        """Until `enough` of the orders have ended, or all. A long wait says what it is for."""
+        spare, reported = 0 if enough is None else len(orders) - enough, time.monotonic()
+        while len(waiting := [order for order in orders if not order.done()]) > spare:
+            check_interrupt()
+            self._advance(waiting)
+            for order in waiting:
+                if order.done():
+                    order.result()  # one order's error is the whole run's
+            orders = waiting
+            if time.monotonic() - reported > LONG_WAIT_S:
+                reported = time.monotonic()
+                task, missing = waiting[0].job.task, len(waiting) - spare
+                message = "Waiting for %d groups; the oldest is %s task %d of stage %s.%s"
+                logger.info(message, missing, task.split, task.index, task.stage, self._obstacles())
+
+    def play(self, tasks: Sequence[Task], replicas: int, agent: Agent) -> list[Group]:
+        """A group for each task, in their order."""
+        orders = self.submit(tasks, replicas, agent)
+        try:
+            self.wait(orders)
+            return [order.result() for order in orders]
+        finally:
+            for order in orders:
+                order.cancel()
+
+    @abstractmethod
+    def _accept(self, orders: list[Order]) -> None: ...
+
+    @abstractmethod
+    def _advance(self, waiting: list[Order]) -> None:
+        """Return soon, whether or not an order has ended."""
+
+    def _obstacles(self) -> str:
+        return ""
+
+
+class LocalWorkers(Workers):
+    """One worker in this process. It plays only while somebody waits."""
+
+    def __init__(self, worker: Worker, model: Callable[[], Any] = lambda: None) -> None:
+        super().__init__()
+        self._worker, self._model = worker, model
+        self._new: list[Job] = []
+        self._open: dict[int, Order] = {}
+
+    def close(self) -> None:
+        self._worker.close()
+
+    def _accept(self, orders: list[Order]) -> None:
+        model = self._model()
+        self._new += [replace(order.job, model=model) for order in orders]
+        self._open |= {order.job.number: order for order in orders}
+
+    def _advance(self, waiting: list[Order]) -> None:
+        jobs, self._new = self._new, []
+        cancelled = [number for number, order in self._open.items() if order.cancelled()]
+        for number in cancelled:
+            del self._open[number]
+        for number, outcome in self._worker.exchange(jobs, cancelled).items():
+            if isinstance(outcome, Exception):
+                self._open.pop(number).set_exception(outcome)
+            else:
+                self._open.pop(number).set_result(outcome)

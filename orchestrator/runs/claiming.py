@@ -1,0 +1,61 @@
+"""Who may write an output folder."""
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from orchestrator.cluster.startup import in_job_copy
+from orchestrator.errors import RunError, UsageError
+
+_LOCK = ".lock"
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def output_path(out: Path) -> Path:
+    path = out.expanduser().resolve()
+    if in_job_copy(path):
+        raise UsageError(
+            f"--out {out}: in a Ray job this would land in Ray's temporary copy of the working directory, and vanish "
+            "with it; give an absolute path"
+        )
+    return path
+
+
+@contextmanager
+def claimed(path: Path, *, marker: Path, resume: bool) -> Iterator[None]:
+    """Hold a folder that is empty or, with `resume`, has the marker: the first file that its command writes."""
+    if path.exists() and not path.is_dir():
+        raise UsageError(f"--out {path} is a file; give a new or empty folder")
+    if _holds_files(path) and not marker.is_file():
+        raise UsageError(f"--out {path} holds other files; give a new or empty folder")
+    lock = FileLock(path / _LOCK, blocking=False)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise UsageError(f"--out {path}: another run is writing this folder") from None
+    except OSError as error:
+        raise UsageError(f"--out {path}: cannot write there: {error.strerror}") from None
+    try:
+        if _holds_files(path) and not resume:
+            raise UsageError(f"--out {path} already holds a run; add --resume to continue it, or choose another folder")
+        yield
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        raise RunError(
+            f"the disk of {path} is full ({error.strerror}). What was saved is whole; make room, and add --resume"
+        ) from None
+    finally:
+        lock.release()
+
+
+def _holds_files(path: Path) -> bool:
+    names = os.listdir(path) if path.exists() else []
+    return any(
+        name not in (_LOCK, ".DS_Store") and not (name[0] == "." and name.endswith(".partial")) for name in names
+    )

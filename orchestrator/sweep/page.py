@@ -1,0 +1,31 @@
+"""The sweep's page: score against each setting, and the table of trials."""
+
+import json
+from typing import Any
+
+from orchestrator.report.page import render
+from orchestrator.runs.files import write_file
+from orchestrator.sweep.ledger import Ledger
+
+
+def write_page(ledger: Ledger, summary: dict[str, Any] | None) -> None:
+    from orchestrator.report.charts import scatter
+
+    space, rows = ledger.plan.config.space, ledger.rows()
+    scored = sorted((row for row in rows if row["score"] is not None), key=lambda row: row["trial"])
+    charts = []
+    for key, dimension in space.items():
+        points: dict[str, list[tuple[float | str, float]]] = {}
+        for row in scored:
+            kind = "broke a constraint" if row["broken_constraints"] else row["status"]
+            points.setdefault(kind, []).append((row[key] if dimension.bounds else as_label(row[key]), row["score"]))
+        charts.append(scatter(key, points, log=bool(dimension.loguniform)))
+    shown = [row | {key: as_label(row[key]) for key in space} for row in rows]
+    page = render("sweep.html.j2", name=ledger.path.name, summary=summary, charts=charts, rows=shown, keys=list(space))
+    write_file(ledger.path / "report.html", page)
+
+
+def as_label(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(as_label, value))
+    return value if isinstance(value, str) else json.dumps(value)

@@ -1,0 +1,118 @@
+"""Read a sweep file, and check its whole space before any trial starts."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config.reading import anchored, find_file, flatten, merged, nested, read_mapping, read_settings
+from orchestrator.config.reading import with_overrides as validated
+from orchestrator.config.resolving import resolve
+from orchestrator.config.schema import Recipe
+from orchestrator.errors import UsageError, located
+from orchestrator.rollout.env_factory import make_env
+from orchestrator.sweep.schema import MAX_TRIALS, SweepConfig
+
+BUNDLED = Path(__file__).parents[2] / "experiments" / "sweeps"
+
+_MAX_CORNERS = 256
+_FIXED = {
+    "eval": "all trials are judged on the same tasks",
+    "env.name": "all trials are judged on the same tasks",
+    "seed": "list them under `seeds`",
+    "wandb": "it changes no result",
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: SweepConfig
+    base: dict[str, Any]
+    """The recipe's settings as written, with `set` applied."""
+    folder: Path
+    """Of the file, which paths in `space` are relative to."""
+
+    @property
+    def grid(self) -> list[dict[str, int]]:
+        """Each point, as indices into the values of the grid's keys."""
+        sizes = {key: range(len(own.grid)) for key, own in self.config.space.items() if own.grid}
+        return [dict(zip(sizes, point, strict=True)) for point in itertools.product(*sizes.values())]
+
+    @property
+    def size(self) -> int:
+        return self.config.samples * math.prod(len(own.grid) for own in self.config.space.values() if own.grid)
+
+    @property
+    def seeds(self) -> tuple[int, ...]:
+        return self.config.seeds or (self.base.get("seed", 0),)
+
+    def recipe(self, settings: Mapping[str, Any], seed: int) -> Recipe:
+        """Trials share the machine, so each has one thread unless told otherwise."""
+        swept = [anchored(nested(key, value), self.folder) for key, value in settings.items()]
+        layers = merged({"cluster": {"threads": 1}}, self.base, *swept, {"seed": seed})
+        return resolve(validated(Recipe, layers, ()))
+
+    @cached_property
+    def corners(self) -> list[Recipe]:
+        """Recipes for the space's extremes. Making them is the check."""
+        recipes = []
+        for settings in self._corner_settings():
+            with located("with " + ", ".join(f"{key}={value}" for key, value in settings.items())):
+                recipes.append(self.recipe(settings, self.seeds[0]))
+        return recipes
+
+    def _corner_settings(self) -> Iterator[dict[str, Any]]:
+        """Every combination; in a space too large for that, every value at least once."""
+        values = [own.corners for own in self.config.space.values()]
+        if math.prod(map(len, values)) <= _MAX_CORNERS:
+            rows: Any = itertools.product(*values)
+        else:
+            first = [own[0] for own in values]
+            rows = ([*first[:i], value, *first[i + 1 :]] for i, own in enumerate(values) for value in own)
+        return (dict(zip(self.config.space, row, strict=True)) for row in rows)
+
+
+def load_sweep(name: str | Path, overrides: Sequence[str] = ()) -> Plan:
+    """An override of a key that the file does not have is the recipe's."""
+    path = find_file(name, BUNDLED, "sweep")
+    settings, folder = read_mapping(path, "sweep", "`recipe` and `space`"), path.resolve().parent
+    own = [text for text in overrides if text.partition("=")[0].partition(".")[0] in SweepConfig.model_fields]
+    with located(name):
+        config = validated(SweepConfig, settings, [text for text in own if not text.startswith("set.")])
+        recipe = folder / config.recipe if (folder / config.recipe).is_file() else config.recipe
+        fixed = [anchored(nested(key, value), folder) for key, value in config.set.items()]
+        extra = [text.removeprefix("set.") for text in overrides if text not in own or text.startswith("set.")]
+        plan = Plan(config, merged(read_settings(recipe), *fixed, overrides=extra), folder)
+        _check(plan, [*flatten(merged(*fixed, overrides=extra))] if fixed or extra else [])
+    return plan
+
+
+def _check(plan: Plan, fixed: list[str]) -> None:
+    space = plan.config.space
+    for key in space:
+        for name, reason in _FIXED.items():
+            if _overlap(key, name):
+                raise UsageError(f"space.{key}: {name} cannot be swept: {reason}")
+        for other in (*fixed, *(other for other in space if other != key)):
+            if _overlap(key, other):
+                raise UsageError(f"space.{key}: {other} is also given, and one would be ignored; keep one of them")
+    if plan.size > MAX_TRIALS:
+        raise UsageError(f"space: it makes {plan.size:,} trials; a sweep has at most {MAX_TRIALS:,}")
+    if len(set(plan.seeds)) < len(plan.seeds):
+        raise UsageError("seeds: name each once")
+    if plan.config.samples > 1 and all(own.grid for own in space.values()):
+        raise UsageError("samples: a space of grids alone would repeat each trial; set 1, and add `seeds`")
+    recipe = plan.corners[0]
+    if not recipe.eval.episodes or recipe.eval.split != "eval":
+        raise UsageError("eval: trials are ranked on held-out tasks; set eval.episodes above 0 and eval.split=eval")
+    env = make_env(recipe.env)
+    env.close()
+    if not env.scored:
+        raise UsageError(f"env: {type(env).__name__} has no score, and trials are never ranked by reward")
+
+
+def _overlap(key: str, other: str) -> bool:
+    return f"{key}.".startswith(f"{other}.") or f"{other}.".startswith(f"{key}.")

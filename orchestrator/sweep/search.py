@@ -1,0 +1,46 @@
+"""Draw a trial's settings, from its number and the trials so far. So a resume needs no other state."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from orchestrator.seeding import derive_seed
+from orchestrator.sweep.plan import Plan
+from orchestrator.sweep.trials import Status, Trial, merit
+
+_RANDOM_TRIALS_FIRST = 4
+
+
+def draw(plan: Plan, number: int, earlier: Iterable[Trial]) -> dict[str, float]:
+    """Under `random`, the points of the grid share each sample, so that they differ in nothing else."""
+    import optuna
+    from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
+
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    distributions: dict[str, BaseDistribution] = {
+        key: FloatDistribution(*own.bounds, log=bool(own.loguniform))
+        if own.bounds
+        else CategoricalDistribution(range(len(own.corners)))
+        for key, own in plan.config.space.items()
+    }
+    grid = plan.grid
+    sample, point = divmod(number, len(grid))
+    sampler: optuna.samplers.BaseSampler = optuna.samplers.RandomSampler(derive_seed("sweep", sample) % 2**32)
+    judged = [trial for trial in earlier if trial.status in (Status.FINISHED, Status.STOPPED)]
+    if adaptive := plan.config.search == "optuna" and len(judged) >= _RANDOM_TRIALS_FIRST:
+        sampler = optuna.samplers.TPESampler(seed=derive_seed("sweep", number) % 2**32, n_startup_trials=0)
+    study = optuna.create_study(sampler=sampler, direction="maximize")
+    for trial in judged if adaptive else ():
+        value = merit(trial.outcomes)
+        study.add_trial(optuna.trial.create_trial(params=trial.draws, distributions=distributions, value=value))
+    study.enqueue_trial(grid[point])
+    return study.ask(distributions).params
+
+
+def settings_of(plan: Plan, draws: Mapping[str, float]) -> dict[str, Any]:
+    """Drawn numbers keep four digits, so that they can be read and typed."""
+    return {
+        key: min(max(float(f"{draws[key]:.4g}"), own.bounds[0]), own.bounds[1])
+        if own.bounds
+        else own.corners[int(draws[key])]
+        for key, own in plan.config.space.items()
+    }

@@ -1,0 +1,177 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from envs import Task
+from orchestrator.cluster import open_crew
+from orchestrator.config.schema import AlgorithmConfig, RewardConfig
+from orchestrator.evaluation import training_agent
+from orchestrator.learn.batch import Example
+from orchestrator.learn.chunks import lay_out
+from orchestrator.learn.gae import build_ppo_batch, gae
+from orchestrator.learn.learner import Learner
+from orchestrator.learn.losses import clipped_value_loss
+from orchestrator.learn.objective import Objective
+from orchestrator.policy.sampler import Sampler
+from orchestrator.rollout.episode import Ending, Episode, Turn
+from orchestrator.rollout.messages import Request, Sampled
+from orchestrator.training import train
+from tests.support import assert_same_run, load_model, rows, stop_at, toy_recipe
+
+PPO = "algorithm.name=ppo"
+CHOICES = [None, ("red", "blue"), ("apply 1", "apply 2"), ("red",)]  # free, chosen at once, forced first, all forced
+
+
+def episode(rewards, values, costs=None, final=(), prompt=(1,)):
+    turns = tuple(
+        Turn(
+            observation="",
+            action="",
+            sampled=Sampled(prompt, (2,), (0.0,), values=own),
+            cut_off=False,
+            terms={"pay": reward},
+            costs={"risk": cost},
+            metrics={},
+            potential=0,
+        )
+        for reward, own, cost in zip(rewards, values, costs or [0] * len(rewards), strict=True)
+    )
+    ending = Ending.TRUNCATED if final else Ending.DONE
+    return Episode(task=Task(0), replica=0, instructions="", turns=turns, ending=ending, score=0, final_values=final)
+
+
+def credit(episodes, objective=None, **settings):
+    algorithm = AlgorithmConfig(name="ppo", **{"scale": "none"} | settings)
+    return build_ppo_batch([episodes], algorithm, objective or Objective(RewardConfig()))
+
+
+def with_a_critic(folder, **policy):
+    model = load_model(folder, values=1, **policy)
+    model.critic.weight.data.normal_(generator=torch.Generator().manual_seed(2))
+    return model
+
+
+def sampled_turns(model):
+    requests = [Request(text="red " * n, choices=own, seed=n, for_learner=True) for n, own in enumerate(CHOICES * 2)]
+    return [reply.sampled for reply in Sampler(model).sample(requests)]
+
+
+def test_gae_by_hand():
+    # The errors are 1 + 0.5 * 1 - 2 and 3 + 0.5 * 4 - 1.
+    assert gae([1, 3], [2, 1], 4, gamma=0.5, lambda_=0.5) == [-0.5 + 0.25 * 4, 4]
+    assert gae([1, 3], [2, 1], 0, gamma=1, lambda_=1) == [4 - 2, 3 - 1]
+
+
+@pytest.mark.parametrize("prompt", [(1,), (1,) * 500])
+def test_a_cut_off_episode_bootstraps_and_the_length_of_observations_plays_no_part(prompt):
+    ended, cut = (episode([1, 1], [(0.5,), (0.5,)], final=final, prompt=prompt) for final in ((), (10.0,)))
+    examples = credit([ended, cut], gamma=0.5, gae_lambda=1).examples
+    assert [one.targets for one in examples] == [(1.5,), (1,), (4,), (6,)]
+    assert [one.advantage for one in examples] == [1, 0.5, 3.5, 5.5]
+
+
+@pytest.mark.parametrize(("fault", "ending"), [("truncated", "truncated"), ("endless", "max_turns"), (None, "done")])
+def test_the_sampler_values_the_last_observation_of_cut_off_episodes_alone(tmp_path, tiny, fault, ending):
+    recipe = toy_recipe(tmp_path, tiny(), PPO, "env.max_turns=2", f"env.options.fault={fault}", env="Faulty")
+    with open_crew(recipe) as crew:
+        [[played]] = crew.workers.play([Task(0)], 1, training_agent(recipe, for_learner=True))
+    assert played.ending == ending
+    assert {turn.sampled.values for turn in played.turns} == {(0.0,)}  # the head starts at zero
+    assert played.final_values == (() if ending == "done" else (0.0,))
+
+
+def test_a_multiplier_counts_by_its_size():
+    objective = Objective(RewardConfig(constraints={"risk": {"limit": 0}}))
+    episodes = [episode([1], [(0, 0)], [1]), episode([0], [(0, 0)], [0])]
+
+    def advantage(multiplier):
+        objective.restore(objective.state() | {"multipliers": {"risk": multiplier}})
+        return credit(episodes, objective, scale="batch").examples[0].advantage
+
+    assert [advantage(0.5) / advantage(0), advantage(3) / advantage(0)] == pytest.approx([0.5 / 1.5, -2 / 4])
+
+
+def test_a_batch_of_ties_gives_no_advantage_and_says_so():
+    batch = credit([episode([0.35], [(0.0,)])] * 8, scale="batch")
+    assert ([one.advantage for one in batch.examples], batch.tied_share) == (pytest.approx([0] * 8, abs=1e-9), 1)
+
+
+@pytest.mark.parametrize("tree", [True, False])
+def test_a_value_is_read_at_the_last_prompt_token(tiny, tree):
+    model = with_a_critic(tiny(), prefix_tree=tree)
+    for turn in sampled_turns(model):
+        hidden = model.network(torch.tensor([turn.prompt]), output_hidden_states=True).hidden_states[-1][0, -1]
+        assert turn.values == pytest.approx(model.critic(hidden).tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("policy", [{"token_budget": 1}, {"prefix_tree": False}, {"gradient_checkpointing": True}])
+def test_the_gradient_with_a_critic_is_the_same_however_it_is_computed(tiny, policy):
+    def gradient(**own):
+        model = with_a_critic(tiny(), **own)
+        examples = [Example(turn, n - 3, n, targets=(n / 8,)) for n, turn in enumerate(sampled_turns(model))]
+        Learner(model, AlgorithmConfig(name="ppo")).accumulate_gradient(lay_out(examples, model, "token"))
+        assert model.critic.weight.grad.norm() > 0
+        return {name: weight.grad for name, weight in model.weights.items()}
+
+    torch.testing.assert_close(gradient(**policy), gradient(), atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("value", "pushed"), [(0.1, True), (0.3, False), (-0.3, True)])
+def test_a_value_is_pushed_only_until_it_has_moved_by_the_clip(value, pushed):
+    values = torch.tensor([[value]], requires_grad=True)
+    clipped_value_loss(values, torch.zeros(1, 1), torch.ones(1, 1), 0.2).backward()
+    assert bool(values.grad) is pushed
+
+
+@pytest.mark.parametrize("value_weight", [0, 0.5])
+def test_the_head_has_its_own_rate_and_reaches_the_adapter_by_its_weight(tiny, value_weight):
+    model = with_a_critic(tiny())
+    before = {name: weight.clone() for name, weight in model.weights.items()}
+    examples = [Example(turn, 0.0, 0, targets=(9.0,)) for turn in sampled_turns(model)]
+    config = AlgorithmConfig(name="ppo", lr=1e-3, value_lr=0.05, value_weight=value_weight)
+    Learner(model, config).update(examples, config.lr)
+    moved = {name: float((weight - before[name]).detach().abs().max()) for name, weight in model.weights.items()}
+    assert moved["critic.bias"] == pytest.approx(0.05, rel=1e-3)
+    assert max(moved[name] for name in model.trainable) == pytest.approx(1e-3 if value_weight else 0, rel=1e-2)
+
+
+def test_passing_over_advantages_that_cancel_leaves_the_gradient_as_it_was(tiny):
+    model = load_model(tiny())
+    turns = sampled_turns(model)
+    examples = [Example(turns[1], 0.7, 0), Example(turns[1], -0.7, 1), Example(turns[2], 1.0, 2)]
+    examples += [Example(turns[5], 1.0, 3), Example(replace(turns[5], action=turns[1].action), 0.0, 4)]
+
+    def gradient(linear):
+        chunks = lay_out(examples, model, "token", linear=linear)
+        assert [len(chunk.sequences) for chunk in chunks if chunk.idle] == [1] * linear
+        figures = Learner(model, AlgorithmConfig()).accumulate_gradient(chunks)
+        return figures["entropy"], [weight.grad.clone() for weight in model.trainable.values()]
+
+    torch.testing.assert_close(gradient(True), gradient(False), atol=1e-5, rtol=1e-3)
+
+
+def test_ppo_learns_and_its_critic_follows_the_return(tmp_path, tiny):
+    settings = PPO, "steps=25", "algorithm.groups=16", "algorithm.group_size=1", "algorithm.value_lr=0.05"
+    summary = train(
+        toy_recipe(tmp_path, tiny(), *settings, "env.options.turns=1", "eval.episodes=16"), tmp_path / "run"
+    )
+    metrics = rows(tmp_path / "run" / "metrics.jsonl")
+    assert summary["before"]["score"] < 0.7 < 0.95 < summary["after"]["score"]
+    assert (metrics[0]["value"], metrics[-1]["value"]) == (0, pytest.approx(metrics[-1]["return"], abs=0.25))
+    assert max(row["logprob_gap"] for row in metrics) < 1e-3
+
+
+def test_a_constrained_ppo_run_resumes_exactly(tmp_path, tiny):
+    settings = PPO, "steps=5", "checkpoint.every=2", "algorithm.epochs=2", "reward.constraints.slips.limit=0"
+    recipe = toy_recipe(tmp_path, tiny(), *settings)
+    train(recipe, tmp_path / "whole")
+    with pytest.raises(KeyboardInterrupt):
+        train(recipe, tmp_path / "run", on_step=stop_at(4))
+    train(recipe, tmp_path / "run", resume=True)
+    assert_same_run(tmp_path / "run", tmp_path / "whole")
+    resumed, whole = (rows(tmp_path / name / "metrics.jsonl")[-1] for name in ("run", "whole"))
+    assert (resumed["value"], resumed["multipliers/slips"]) == pytest.approx(
+        (whole["value"], whole["multipliers/slips"])
+    )
+    assert whole["multipliers/slips"] > 0
