@@ -45,6 +45,9 @@ def open_policy(
     run = _finished_run(policy) if script is None and policy != "model" else None
     if run:
         recipe = _with_trained_model(recipe, run, overrides)
+    # Nothing is learned, so every model is a sampler, which is replaced alone if it is lost.
+    models = {"samplers": recipe.cluster.samplers or recipe.cluster.learners, "learners": 0}
+    recipe = recipe.model_copy(update={"cluster": recipe.cluster.model_copy(update=models)})
     with open_crew(recipe, with_model=script is None) as crew:
         if run and recipe.policy.is_mlp:
             cast("MlpHost", crew.host).load_export({file.name: file.read_bytes() for file in run.model.glob("mlp.*")})

@@ -85,6 +85,7 @@ class Run:
                     self._trainer.close()
                     self._crew.restart_learners()
                     self._return_to_checkpoint()
+                    lost = False
                 return work()
             except LearnerLost as loss:
                 if self._restarts == self._recipe.cluster.max_restarts:
@@ -95,7 +96,7 @@ class Run:
                 lost, self._restarts = True, self._restarts + 1
                 logger.warning("Going back to the last checkpoint: %s", loss)
             except Interrupted:
-                if self._started:
+                if self._started and not lost:
                     self._save()
                     logger.warning("Saved step %d; --resume continues from it.", self._trainer.steps_done)
                 raise

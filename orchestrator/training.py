@@ -55,6 +55,8 @@ def _warn_of_surprises(recipe: Recipe) -> None:
         logger.warning("env.options holds a secret: config.yaml names an environment variable in its place.")
     if recipe.adversary.rounds > math.ceil(recipe.steps * (1 - recipe.adversary.after)):
         logger.warning("There are more adversary.rounds than steps for them, so some rounds will not be played.")
+    if recipe.cluster.max_staleness and not recipe.cluster.samplers:
+        logger.warning("Learners cannot sample while they update; for more overlap, set cluster.samplers.")
     if recipe.policy.lora and in_job_copy(recipe.policy.model):
         logger.warning(
             "policy.model is in Ray's temporary copy of the working directory. To load the adapter once that is gone, "

@@ -24,7 +24,7 @@ _FIGURES = {"total_loss": "loss", "entropy": "entropy", "vf_loss": "value_loss"}
 
 class MlpHost:
     def __init__(self, recipe: Recipe) -> None:
-        torch.set_num_threads(1)  # the networks are too small to gain from more
+        torch.set_num_threads(recipe.cluster.threads or 1)  # the usual networks are too small to gain from more
         self._algorithm = recipe.algorithm
         with closing(GymView(recipe)) as view:
             self._shape = {"features": view.width, "hidden": list(recipe.policy.hidden), "actions": list(view.actions)}
@@ -38,7 +38,8 @@ class MlpHost:
 
     def describe(self) -> dict[str, str | int]:
         count = sum(weight.numel() for weight in self._named.values())
-        return {"device": "cpu", "precision": "fp32", "threads": 1, "path": "RLlib", "trainable_weights": count}
+        threads = torch.get_num_threads()
+        return {"device": "cpu", "precision": "fp32", "threads": threads, "path": "RLlib", "trainable_weights": count}
 
     def weights(self) -> bytes:
         return self._saved

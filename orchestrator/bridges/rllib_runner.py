@@ -1,10 +1,12 @@
 """An env worker for `mlp`: RLlib's env runner, on the gymnasium view."""
 
+import faulthandler
 import logging
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, SupportsFloat
 
 import gymnasium as gym
 import torch
@@ -16,7 +18,7 @@ from orchestrator.bridges.rllib_module import ppo_config
 from orchestrator.config.schema import Recipe
 from orchestrator.rollout.agents import ModelAgent
 from orchestrator.rollout.episode import Episode, Group
-from orchestrator.rollout.jobs import SLICE_S, Job
+from orchestrator.rollout.jobs import GRACE_S, SLICE_S, Job
 from orchestrator.seeding import derive_seed
 
 # A failed episode is ours to count and report, with its secrets removed.
@@ -27,18 +29,37 @@ class _Assigned(gym.Wrapper[Arrays, int, Arrays, int]):
     """RLlib resets without options, so the trainer's choice of task comes this way."""
 
     options: dict[str, Any]
+    fatal_after_s: float | None = None
+    """No signal ends a call that blocks in native code, and the driver hears from a runner only between episodes."""
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Arrays, dict[str, Any]]:
-        return self.env.reset(options=self.options)
+        with self._watched():
+            return self.env.reset(options=self.options)
+
+    def step(self, action: int) -> tuple[Arrays, SupportsFloat, bool, bool, dict[str, Any]]:
+        with self._watched():
+            return self.env.step(action)
+
+    @contextmanager
+    def _watched(self) -> Iterator[None]:
+        if self.fatal_after_s is None:
+            yield
+            return
+        faulthandler.dump_traceback_later(self.fatal_after_s, exit=True)
+        try:
+            yield
+        finally:
+            faulthandler.cancel_dump_traceback_later()
 
 
 class RunnerWorker:
     """One episode at a time, each from its own seed: so it does not matter which worker plays it."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, *, expendable: bool) -> None:
         torch.set_num_threads(1)
         self._view = GymView(recipe)
         self._assigned = _Assigned(self._view)
+        self._assigned.fatal_after_s = recipe.cluster.step_timeout_s + GRACE_S if expendable else None
         config = ppo_config(recipe).environment(lambda _: self._assigned)
         gym.registry.pop("rllib-single-agent-env-v0", None)  # an earlier runner's, which RLlib would warn of
         self._runner = SingleAgentEnvRunner(config=config)

@@ -73,8 +73,8 @@ class _Actor:
     def lacks(self, parcels: list[Parcel]) -> list[int]:
         return [index for index, parcel in enumerate(parcels) if not parcel.is_here()]
 
-    def unpack(self, parcel: Parcel, name: str, files: dict[str, bytes]) -> None:
-        self._copies.unpack(parcel, name, files)
+    def unpack(self, parcel: Parcel, files: dict[str, bytes]) -> None:
+        self._copies.unpack(parcel, files)
 
 
 class EnvWorkerActor(_Actor):
@@ -82,7 +82,7 @@ class EnvWorkerActor(_Actor):
 
     def load(self, recipe: Recipe, parcels: list[Parcel], with_model: bool) -> None:
         """Not in `__init__`, where an error would reach the driver only as a dead actor."""
-        self._worker = make_worker(self._copies.relocated(recipe, parcels), with_model=with_model)
+        self._worker = make_worker(self._copies.relocated(recipe, parcels), with_model=with_model, expendable=True)
 
     def exchange(self, jobs: Sequence[Job], cancelled: Collection[int]) -> dict[int, Group | Exception]:
         return {number: _portable(outcome) for number, outcome in self._worker.exchange(jobs, cancelled).items()}
@@ -105,8 +105,9 @@ class ModelActor(_Actor):
         self._thread = ThreadPoolExecutor(1)
         node = next(node for node in ray.nodes() if node["NodeID"] == self._node)
         cores = min(usable_cores(), math.ceil(node["Resources"]["CPU"]))
+        self._calls = self._calls_done = 0
         self._host = await self._compute(load_host, recipe, max(1, cores // sharers), self._copies.here)
-        self._version, self._sampling = 0, False
+        self._version = 0
         merge = recipe.cluster.env_workers > 1 and not recipe.cluster.deterministic
         self._answer: Sample = Batcher(self._sample, _LINGER_S) if merge else self._sample
         self._loading = asyncio.Lock()
@@ -129,19 +130,16 @@ class ModelActor(_Actor):
         return str(ray.util.get_node_ip_address())
 
     async def pulse(self) -> int | None:
-        """While it samples, a number that rises."""
-        return self._host.tokens_computed if self._sampling else None
+        """While it computes, a number that rises."""
+        return self._calls_done + self._host.progress if self._calls > self._calls_done else None
 
     async def _sample(self, requests: list[Request]) -> list[Reply | None]:
-        def sample() -> list[Reply | None]:
-            self._sampling = True
-            try:
-                return self._host.sample(requests)
-            finally:
-                self._sampling = False
-
-        replies: list[Reply | None] = await self._compute(sample)
+        replies: list[Reply | None] = await self._compute(self._host.sample, requests)
         return replies
 
     async def _compute(self, function: Any, *args: Any) -> Any:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *args)
+        self._calls += 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, function, *args)
+        finally:
+            self._calls_done += 1

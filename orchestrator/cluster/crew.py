@@ -60,12 +60,13 @@ def open_crew(recipe: Recipe, *, with_model: bool = True) -> Iterator[Crew]:
 # These import torch, so only where they are called.
 
 
-def make_worker(recipe: Recipe, *, with_model: bool) -> Worker:
+def make_worker(recipe: Recipe, *, with_model: bool, expendable: bool = False) -> Worker:
+    """`expendable`: its process may end itself, and will be replaced."""
     if not (with_model and recipe.policy.is_mlp):
         return EnvWorker(recipe)
     from orchestrator.bridges.rllib_runner import RunnerWorker
 
-    return RunnerWorker(recipe)
+    return RunnerWorker(recipe, expendable=expendable)
 
 
 def load_mlp(recipe: Recipe) -> "MlpHost":

@@ -12,7 +12,7 @@ import ray
 
 from orchestrator.cluster.actors import ModelActor, RemoteSampler, Weights
 from orchestrator.cluster.resources import Bundle
-from orchestrator.cluster.supervisor import ActorLost, Supervisor, answer
+from orchestrator.cluster.supervisor import ActorLost, Supervisor, all_of, answer
 from orchestrator.config.schema import Recipe
 from orchestrator.errors import LearnerLost
 
@@ -50,16 +50,19 @@ class RemoteHost:
         self._start_learners()
 
     def ready_samplers(self) -> list[RemoteSampler]:
-        actors = self.samplers if self._cluster.samplers and self.learners else self.learners
+        if self._cluster.learners and not self.learners:
+            return []
+        actors = self.samplers if self._cluster.samplers else self.learners
         return [RemoteSampler(actor, self._weights) for actor in actors]
 
     def _start_learners(self) -> None:
-        self._gone = asyncio.Event()
-        self._living = self._supervisor.spawn(self._learners_life(self._gone))
-        self._supervisor.run(self._ready(), "the model to load")
+        if self._cluster.learners:
+            self._gone = asyncio.Event()
+            self._living = self._supervisor.spawn(self._learners_life(self._gone))
+        self._supervisor.run(self._ready(), "the model to load", interruptible=True)
 
     async def _ready(self) -> None:
-        while not self.learners or (self._cluster.samplers and not self.samplers):
+        while not self.ready_samplers():
             await asyncio.sleep(_RETRY_S)
 
     async def _sampler_life(self, faults: Counter[str], on_ready: Callable[[], None]) -> None:
@@ -67,7 +70,7 @@ class RemoteHost:
             on_ready()
             self.samplers.append(actor)
             try:
-                await self._supervisor.watch(actor)
+                await self._supervisor.watch([actor])
             finally:
                 self.samplers.remove(actor)
                 faults["replaced_samplers"] += 1
@@ -76,17 +79,17 @@ class RemoteHost:
         supervisor, size = self._supervisor, self._cluster.learners
         try:
             async with AsyncExitStack() as stack:
-                group = supervisor.trial_group
-                if group is None:
+                group = None
+                if supervisor.trial_group is None:
                     group = ray.util.placement_group([self._needs] * size, "PACK")
                     stack.callback(ray.util.remove_placement_group, group)
                 start = partial(supervisor.actor, "learner", ModelActor, self._needs, self._sharers, group=group)
-                actors = await _all([stack.enter_async_context(start()) for _ in range(size)])
+                actors = await all_of([stack.enter_async_context(start()) for _ in range(size)])
                 if size > 1:
                     await _introduce(actors)
                 await self._publish(actors[0])
                 self.learners = actors
-                await _all([supervisor.watch(actor) for actor in actors])
+                await supervisor.watch(actors)
         except ActorLost as loss:
             raise LearnerLost(str(loss)) from None
         finally:
@@ -99,7 +102,7 @@ class RemoteHost:
         actors = learners if method in _ON_EVERY_LEARNER else learners[:1]
         shared = [ray.put(arg) for arg in args] if len(actors) > 1 else args
         try:
-            results = await _all([answer(actor.call.remote(method, *shared)) for actor in actors])
+            results = await all_of([answer(actor.call.remote(method, *shared)) for actor in actors])
             if method in _ON_EVERY_LEARNER:
                 await self._publish(learners[0])
         except ActorLost as loss:
@@ -117,15 +120,4 @@ class RemoteHost:
 async def _introduce(actors: list[Any]) -> None:
     address, size = await answer(actors[0].address.remote()), len(actors)
     port = await answer(actors[0].call.remote("listen", address, size))
-    await _all([answer(actor.call.remote("join", address, port, rank, size)) for rank, actor in enumerate(actors)])
-
-
-async def _all(calls: list[Any]) -> list[Any]:
-    """As `gather`, but the first error ends the others."""
-    tasks = [asyncio.ensure_future(call) for call in calls]
-    try:
-        return list(await asyncio.gather(*tasks))
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+    await all_of([answer(actor.call.remote("join", address, port, rank, size)) for rank, actor in enumerate(actors)])

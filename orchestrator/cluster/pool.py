@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import InvalidStateError
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from orchestrator.cluster.actors import EnvWorkerActor, SamplerLost
@@ -16,12 +16,11 @@ from orchestrator.cluster.supervisor import ActorLost, Supervisor, answer
 from orchestrator.config.schema import Recipe
 from orchestrator.rollout.env_factory import make_env
 from orchestrator.rollout.episode import Ending, Episode, Group
-from orchestrator.rollout.jobs import MAX_LIVE_REPLICAS, Order, Workers
+from orchestrator.rollout.jobs import GRACE_S, MAX_LIVE_REPLICAS, Order, Workers
 
 # The last try is played alone on its worker, so that a task is never dropped for another's fault.
 _MAX_WORKER_LOSSES = 3
 _MAX_SAMPLER_LOSSES = 10
-_GRACE_S = 5.0
 _CLOSE_TIMEOUT_S = 5.0
 _RETRY_S = 0.1
 
@@ -30,7 +29,9 @@ _RETRY_S = 0.1
 class _Ticket:
     order: Order
     worker_losses: int = 0
-    sampler_losses: int = 0
+    sampler: Any = None
+    lost_samplers: set[Any] = field(default_factory=set)
+    """A dead one is offered until its next pulse is missed, and counts once."""
 
     @property
     def alone(self) -> bool:
@@ -52,7 +53,7 @@ class WorkerPool(Workers):
         self.actors: set[Any] = set()
         # RLlib's runner cannot pause within an episode.
         calls = recipe.env.max_turns + 1 if models and recipe.policy.is_mlp else 1
-        self._patience = calls * recipe.cluster.step_timeout_s + _GRACE_S
+        self._patience = calls * recipe.cluster.step_timeout_s + GRACE_S
         for _ in range(self._size):
             supervisor.spawn(supervisor.keep_one("env worker", self._live))
 
@@ -102,20 +103,25 @@ class WorkerPool(Workers):
                 self.actors.remove(actor)
 
     async def _exchange(self, actor: Any, playing: dict[int, _Ticket]) -> None:
+        if self._queue and not playing:  # if it died while idle, that is no task's fault
+            await answer(actor.node.remote(), self._patience)
         models = self._models() if self._models else [None]
         new = self._share(playing) if models else []
         if not playing or self._closing:
             await (asyncio.sleep(_RETRY_S) if self._queue else self._news.wait())
             return
-        jobs = [replace(job, model=models[job.number % len(models)]) for job in (ticket.order.job for ticket in new)]
+        for ticket in new:
+            ticket.sampler = models[ticket.order.job.number % len(models)]
+        jobs = [replace(ticket.order.job, model=ticket.sampler) for ticket in new]
         cancelled = [number for number, ticket in playing.items() if ticket.order.cancelled()]
         for number in cancelled:
             self._settle(playing.pop(number), [])
         for number, outcome in (await answer(actor.exchange.remote(jobs, cancelled), self._patience)).items():
             ticket = playing.pop(number)
             if isinstance(outcome, SamplerLost):
-                ticket.sampler_losses += 1
-                self._replay_or_drop(ticket, outcome)
+                again = ticket.sampler.actor in ticket.lost_samplers
+                ticket.lost_samplers.add(ticket.sampler.actor)
+                self._replay_or_drop(ticket, outcome, again=again)
             else:
                 self._settle(ticket, outcome)
 
@@ -133,9 +139,9 @@ class WorkerPool(Workers):
             room -= MAX_LIVE_REPLICAS if ticket.alone else ticket.order.job.replicas
         return new
 
-    def _replay_or_drop(self, ticket: _Ticket, loss: Exception) -> None:
-        if ticket.worker_losses < _MAX_WORKER_LOSSES and ticket.sampler_losses < _MAX_SAMPLER_LOSSES:
-            self.faults["replayed_groups"] += 1
+    def _replay_or_drop(self, ticket: _Ticket, loss: Exception, *, again: bool = False) -> None:
+        if ticket.worker_losses < _MAX_WORKER_LOSSES and len(ticket.lost_samplers) < _MAX_SAMPLER_LOSSES:
+            self.faults["replayed_groups"] += not again
             self._queue.appendleft(ticket)
             self._announce()
             return

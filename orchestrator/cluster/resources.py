@@ -34,13 +34,13 @@ class Capacity:
 
     def check(self, bundles: list[Bundle], who: str = "the run") -> None:
         needs = total(bundles)
-        if not _within(needs, self.most):
+        if not within(needs, self.most):
             has = "has" if self.most == self.now else "can grow to"
             raise RunError(
                 f"{who} needs {figures(needs)}, but the cluster {has} {figures(self.most)}; lower cluster.env_workers, "
                 "cluster.samplers or cluster.learners, or change cluster.device"
             )
-        if not _within(needs, self.now):
+        if not within(needs, self.now):
             message = "Waiting for the autoscaler: %s needs %s, and the cluster has %s."
             logging.getLogger(__name__).warning(message, who, figures(needs), figures(self.now))
 
@@ -62,5 +62,5 @@ def figures(amounts: Bundle) -> str:
     return f"{amounts.get('CPU', 0):g} CPUs and {amounts.get('GPU', 0):g} GPUs"
 
 
-def _within(needs: Bundle, has: Bundle) -> bool:
+def within(needs: Bundle, has: Bundle) -> bool:
     return all(amount <= has.get(name, 0) for name, amount in needs.items())

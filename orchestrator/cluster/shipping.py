@@ -1,5 +1,6 @@
 """Bring the user's code, data and model folders to nodes that do not share the driver's disk."""
 
+import hashlib
 import importlib.util
 import os
 import shutil
@@ -70,8 +71,9 @@ class Copies:
         self._folder = folder
         self._homes: dict[str, Path] = {}
 
-    def unpack(self, parcel: Parcel, name: str, files: Mapping[str, bytes]) -> None:
-        """`name` is the same for every actor of the run, so that those of one node share a copy."""
+    def unpack(self, parcel: Parcel, files: Mapping[str, bytes]) -> None:
+        """Actors and runs on one node share a copy, for as long as the driver's files are unchanged."""
+        name = hashlib.sha256(repr(parcel).encode()).hexdigest()[:16]
         home = self._homes[parcel.root] = self._folder / name
         if not home.exists():
             self._folder.mkdir(parents=True, exist_ok=True)

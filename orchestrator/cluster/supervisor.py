@@ -6,8 +6,9 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 from typing import Any
 
 import ray
@@ -18,6 +19,7 @@ from orchestrator.cluster.resources import Bundle, figures
 from orchestrator.cluster.shipping import Parcel, parcels_of
 from orchestrator.config.schema import Recipe
 from orchestrator.errors import RunError
+from orchestrator.interrupts import check_interrupt
 from orchestrator.rollout.jobs import LONG_WAIT_S
 
 _POLL_S = 0.2
@@ -37,8 +39,9 @@ class Supervisor:
         self._recipe = recipe
         self.trial_group = ray.util.get_current_placement_group()
         self._node = ray.get_runtime_context().get_node_id()
-        self._parcels: dict[bool, list[Parcel]] = {}
-        self._contents: dict[Any, Any] = {}
+        # The first bundle is the trial's own.
+        self._free_bundles = dict(enumerate(self.trial_group.bundle_specs[1:], 1)) if self.trial_group else {}
+        self._made: dict[Hashable, asyncio.Task[Any]] = {}
         self.starting: Counter[str] = Counter()
         """Actors that are not ready yet, by role."""
         self.failure: BaseException | None = None
@@ -61,10 +64,12 @@ class Supervisor:
         if self.failure:
             raise self.failure
 
-    def run(self, work: Coroutine[Any, Any, Any], what: str) -> Any:
+    def run(self, work: Coroutine[Any, Any, Any], what: str, *, interruptible: bool = False) -> Any:
         future, reported = asyncio.run_coroutine_threadsafe(work, self.loop), time.monotonic()
         try:
             while not future.done():
+                if interruptible:
+                    check_interrupt()
                 self.wait_briefly([future])
                 if time.monotonic() - reported > LONG_WAIT_S:
                     reported = time.monotonic()
@@ -78,10 +83,11 @@ class Supervisor:
 
     def close(self) -> None:
         async def cancel_all() -> None:
-            tasks = asyncio.all_tasks() - {asyncio.current_task()}
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            # Again and again: one that was unwinding from a loss may have gone on to replace its actor.
+            while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks, timeout=_POLL_S)
 
         asyncio.run_coroutine_threadsafe(cancel_all(), self.loop).result()
         self.loop.call_soon_threadsafe(self.loop.stop)
@@ -90,21 +96,20 @@ class Supervisor:
     @asynccontextmanager
     async def actor(self, role: str, kind: type, needs: Bundle, *args: Any, group: Any = None) -> AsyncIterator[Any]:
         """A loaded actor, which is killed afterwards. `args` go to its `load`."""
-        group = group or self.trial_group
         options = {"num_cpus": needs["CPU"], "num_gpus": needs.get("GPU", 0)}
-        strategy = PlacementGroupSchedulingStrategy(group) if group else "DEFAULT"
-        actor: Any = ray.remote(kind).options(scheduling_strategy=strategy, **options).remote()
-        try:
-            self.starting[role] += 1
+        with self._place(needs, group) as strategy:
+            actor: Any = ray.remote(kind).options(scheduling_strategy=strategy, **options).remote()
             try:
-                local = await self._placed(actor, role, needs) == self._node
-                parcels = [] if local else await self._ship(actor, model=kind is ModelActor)
-                await answer(actor.load.remote(self._recipe, parcels, *args))
+                self.starting[role] += 1
+                try:
+                    local = await self._placed(actor, role, needs) == self._node
+                    parcels = [] if local else await self._ship(actor, model=kind is ModelActor)
+                    await answer(actor.load.remote(self._recipe, parcels, *args))
+                finally:
+                    self.starting[role] -= 1
+                yield actor
             finally:
-                self.starting[role] -= 1
-            yield actor
-        finally:
-            ray.kill(actor)
+                ray.kill(actor)
 
     async def keep_one(self, role: str, live: Callable[[Callable[[], None]], Coroutine[Any, Any, None]]) -> None:
         """Run `live` again whenever its actor is lost. It calls its argument once the actor is ready."""
@@ -122,45 +127,77 @@ class Supervisor:
                     raise RunError(f"{false_starts} {role}s in a row were lost while starting: {loss}") from None
                 logger.warning("Replacing a lost %s: %s", role, loss)
 
-    async def watch(self, actor: Any) -> None:
-        """Returns never: it raises once a model's actor is lost."""
+    async def watch(self, actors: list[Any]) -> None:
+        """Returns never: it raises once a model's actor is lost. Learners wait for each other, so they go as one."""
         patience = self._recipe.cluster.actor_timeout_s
         last, since = None, time.monotonic()
         while True:
-            progress = await answer(actor.pulse.remote(), patience)
-            if progress is None or progress != last:
+            progress = await all_of([answer(actor.pulse.remote(), patience) for actor in actors])
+            if set(progress) == {None} or progress != last:
                 last, since = progress, time.monotonic()
             elif time.monotonic() - since > patience:
-                raise ActorLost(f"it sampled no token in {patience:g} s (cluster.actor_timeout_s)")
+                raise ActorLost(f"it got nothing done in {patience:g} s (cluster.actor_timeout_s)")
             await asyncio.sleep(_PULSE_S)
 
+    @contextmanager
+    def _place(self, needs: Bundle, group: Any) -> Iterator[Any]:
+        """In a trial, a bundle made for these needs: in any other, a worker might leave a model without room."""
+        if self.trial_group is None:
+            yield PlacementGroupSchedulingStrategy(group) if group else "DEFAULT"
+            return
+        index = next(index for index, bundle in self._free_bundles.items() if bundle == needs)
+        del self._free_bundles[index]
+        try:
+            yield PlacementGroupSchedulingStrategy(self.trial_group, index)
+        finally:
+            self._free_bundles[index] = needs
+
     async def _placed(self, actor: Any, role: str, needs: Bundle) -> str:
-        node = actor.node.remote()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.shield(pending := asyncio.ensure_future(answer(node))), _SLOW_PLACEMENT_S)
-        if not pending.done():
+        def say_so() -> None:
             free = figures(ray.available_resources())
             logger.warning("Waiting for a place for a %s, which needs %s; %s are free.", role, figures(needs), free)
-        return str(await pending)
+
+        timer = self.loop.call_later(_SLOW_PLACEMENT_S, say_so)
+        try:
+            return str(await answer(actor.node.remote()))
+        finally:
+            timer.cancel()
 
     async def _ship(self, actor: Any, *, model: bool) -> list[Parcel]:
-        if model not in self._parcels:
-            self._parcels[model] = await asyncio.to_thread(parcels_of, self._recipe, model=model)
-        parcels = self._parcels[model]
+        parcels: list[Parcel] = await self._once(model, partial(parcels_of, self._recipe, model=model))
         for index in await answer(actor.lacks.remote(parcels)):
-            if (model, index) not in self._contents:
-                self._contents.setdefault((model, index), ray.put(await asyncio.to_thread(parcels[index].read)))
-            content = self._contents[model, index]
-            await answer(actor.unpack.remote(parcels[index], content.hex(), content))
+            content = await self._once((model, index), partial(_stored, parcels[index]))
+            await answer(actor.unpack.remote(parcels[index], content))
         return parcels
+
+    async def _once(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        if key not in self._made:
+            self._made[key] = asyncio.create_task(asyncio.to_thread(make))
+        return await asyncio.shield(self._made[key])
+
+
+def _stored(parcel: Parcel) -> Any:
+    return ray.put(parcel.read())
 
 
 async def answer(reference: Any, patience: float | None = None) -> Any:
     try:
-        return await asyncio.wait_for(asyncio.wrap_future(reference.future()), patience)
+        async with asyncio.timeout(patience):  # `wait_for` can swallow a cancellation
+            return await reference
     except ray.exceptions.RayTaskError as error:
         raise unwrapped(error) from None
     except ray.exceptions.RayError as error:
         raise ActorLost(str(error).splitlines()[0]) from None
     except TimeoutError:
         raise ActorLost(f"it gave no answer in {patience:g} s") from None
+
+
+async def all_of(calls: list[Any]) -> list[Any]:
+    """As `gather`, but the first error ends the others."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    try:
+        return list(await asyncio.gather(*tasks))
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

@@ -11,7 +11,7 @@ import ray
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler, FIFOScheduler
 
-from orchestrator.cluster.resources import Bundle, Capacity, read_capacity
+from orchestrator.cluster.resources import Bundle, Capacity, figures, read_capacity, within
 from orchestrator.cluster.startup import variables
 from orchestrator.config.schema import Recipe
 from orchestrator.errors import RunError, UsageError
@@ -22,6 +22,7 @@ from orchestrator.sweep.trials import Status, Trial, merit
 _SETTINGS = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # a trial that failed or gave up has no merit to report
     "TUNE_MAX_PENDING_TRIALS_PG": "1",  # so that the search knows as many results as it can
     "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S": "1e9",
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
@@ -37,10 +38,8 @@ def run_trials(ledger: Ledger) -> None:
     logging.getLogger("ray.tune").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as storage, variables(_SETTINGS):
         config = tune.TuneConfig(
-            metric="merit",
-            mode="max",
             search_alg=_Searcher(ledger, capacity),
-            scheduler=_asha(ledger) if plan.config.scheduler == "asha" else FIFOScheduler(),
+            scheduler=_Asha(ledger) if plan.config.scheduler == "asha" else FIFOScheduler(),
             num_samples=len(ledger.unfinished),
             max_concurrent_trials=plan.config.parallel,
             trial_dirname_creator=lambda trial: trial.trial_id,
@@ -56,22 +55,36 @@ def run_trials(ledger: Ledger) -> None:
 
 def _bundles(recipe: Recipe, capacity: Capacity) -> list[Bundle]:
     """The first is the trial's own. With its actors' in the same group, no trial can start without room for them."""
+    node = ray.get_runtime_context().get_node_id()
+    here = next(one["Resources"] for one in ray.nodes() if one["NodeID"] == node)
     if recipe.cluster.env_workers:
-        own = {"CPU": 0.5 * recipe.policy.is_mlp}
-    else:
-        own = ({} if recipe.policy.is_mlp else capacity.model_bundle(recipe)) | {"CPU": recipe.cluster.threads or 1}
-    return [own, *capacity.bundles(recipe)]
+        return [{"CPU": min(0.5 * recipe.policy.is_mlp, here.get("CPU", 0))}, *capacity.bundles(recipe)]
+    own = ({} if recipe.policy.is_mlp else capacity.model_bundle(recipe)) | {"CPU": recipe.cluster.threads or 1}
+    if not within(own, here):
+        raise RunError(
+            f"with cluster.env_workers=0 a trial runs on the driver's node: it needs {figures(own)}, but that node has "
+            f"{figures(here)}; set cluster.env_workers to 1 or more"
+        )
+    return [own]
 
 
-def _asha(ledger: Ledger) -> ASHAScheduler:
-    scheduler: Any = ASHAScheduler("rung", "merit", "max", max_t=LAST_RUNG, reduction_factor=2)
-    for trial in ledger.trials.values():
-        if trial.number not in ledger.unfinished:
-            earlier = SimpleNamespace(trial_id=f"earlier-{trial.number}")
-            scheduler.on_trial_add(None, earlier)
-            for report in trial.reports:
-                scheduler.on_trial_result(None, earlier, {"rung": report["rung"], "merit": merit(report["seeds"])})
-    return scheduler  # type: ignore[no-any-return]
+class _Asha(ASHAScheduler):
+    """It asks a poor trial to end itself. Stopped by Tune, the last would have ten seconds to write its run folder."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__("rung", "merit", "max", max_t=LAST_RUNG, reduction_factor=2)
+        parent: Any = super()
+        for trial in ledger.trials.values():
+            if trial.number not in ledger.unfinished:
+                earlier = SimpleNamespace(trial_id=f"earlier-{trial.number}")
+                parent.on_trial_add(None, earlier)
+                for report in trial.reports:
+                    parent.on_trial_result(None, earlier, {"rung": report["rung"], "merit": merit(report["seeds"])})
+
+    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
+        if super().on_trial_result(tune_controller, trial, result) == self.STOP:
+            trial.temporary_state.ray_actor.give_up.remote()
+        return self.CONTINUE
 
 
 class _Order:
@@ -80,11 +93,12 @@ class _Order:
     def __init__(self, ledger: Ledger, trial: Trial, capacity: Capacity) -> None:
         plan = ledger.plan
         self.number, self.rungs = trial.number, plan.config.scheduler == "asha"
-        self.runs: list[tuple[Recipe, Path]] = []
+        runs: list[tuple[Recipe, Path]] = []
         for seed in plan.seeds:
             recipe = plan.recipe(ledger.settings(trial), seed)
             wandb = recipe.wandb.model_copy(update={"group": recipe.wandb.group or ledger.group})
-            self.runs.append((recipe.model_copy(update={"wandb": wandb}), ledger.run_folder(trial, seed)))
+            runs.append((recipe.model_copy(update={"wandb": wandb}), ledger.run_folder(trial, seed)))
+        self.runs = ray.put(runs)  # Tune saves this object to disk, and a recipe may hold a secret
         own, *others = _bundles(recipe, capacity)
         capacity.check([own, *others], "it")
         # A trial writes run folders, so it stays on the node whose disk has --out.
@@ -125,14 +139,21 @@ class _Trainable(tune.Trainable):
 
     def setup(self, config: dict[str, Any]) -> None:
         logging.getLogger("orchestrator").setLevel(logging.WARNING)
-        self._reports = run_trial(config["order"].runs, rungs=config["order"].rungs)
+        self._reports = run_trial(ray.get(config["order"].runs), rungs=config["order"].rungs)
+        self._given_up = False
+
+    def give_up(self) -> None:
+        self._given_up = True
 
     def step(self) -> dict[str, Any]:
         try:
+            if self._given_up:
+                self._reports.close()
+                return {"done": True}
             report = next(self._reports)
         except Exception as error:
             ours = isinstance(error, UsageError | RunError)
-            return {"done": True, "merit": float("nan"), "failure": str(error) if ours else traceback.format_exc()}
+            return {"done": True, "failure": str(error) if ours else traceback.format_exc()}
         last = report["rung"] == LAST_RUNG
         return {"done": last, "rung": report["rung"], "merit": merit(report["seeds"]), "report": report}
 
@@ -148,7 +169,7 @@ class _Recorder(tune.Callback):
         own = self._own(trial)
         if "failure" in result:
             own.status, own.error = Status.FAILED, result["failure"]
-        else:
+        elif "report" in result:
             own.reports.append(result["report"])
             own.status = Status.FINISHED if result["rung"] == LAST_RUNG else Status.RUNNING
         self._ledger.record(own)

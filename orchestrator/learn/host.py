@@ -37,6 +37,11 @@ class ModelHost:
     def tokens_computed(self) -> int:
         return self._model.path.tokens_computed
 
+    @property
+    def progress(self) -> int:
+        """Rises with every pass through the model."""
+        return self.tokens_computed + self._learner.chunks_done
+
     def describe(self) -> dict[str, str | int]:
         return {
             "device": str(self._model.network.device),

@@ -38,7 +38,7 @@ class Learner:
         critic = model.critic_weights.values()
         self._critic_optimizer = torch.optim.Adam(critic, betas=(0.9, 0.99)) if critic else None
         self._reference = {name: weight.detach().clone() for name, weight in model.trainable.items() if config.kl}
-        self._batches = 0
+        self._batches = self.chunks_done = 0
 
     def update(self, examples: Sequence[Example], lr: float) -> dict[str, float]:
         """One optimizer step for each epoch. A batch without a decision changes nothing."""
@@ -88,6 +88,7 @@ class Learner:
                 self._scaler.scale(self._value_loss(leaves, chunk.valued, totals)).backward()
             if hidden.requires_grad:  # not when idle, or when only the output layer is trained
                 hidden.backward(leaves.grad)
+            self.chunks_done += 1
         self._peers.sum_gradients(self._model.weights.values())
         return self._peers.sum_figures(dict(totals))
 

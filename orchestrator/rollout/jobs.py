@@ -20,6 +20,8 @@ MAX_LIVE_REPLICAS = 512
 SLICE_S = 0.1
 """About how long a worker plays before it reports."""
 LONG_WAIT_S = 60.0
+GRACE_S = 5.0
+"""Past an environment's time limit, before its worker counts as hung."""
 
 logger = logging.getLogger(__name__)
 

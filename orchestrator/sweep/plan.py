@@ -99,6 +99,8 @@ def _check(plan: Plan, fixed: list[str]) -> None:
         for other in (*fixed, *(other for other in space if other != key)):
             if _overlap(key, other):
                 raise UsageError(f"space.{key}: {other} is also given, and one would be ignored; keep one of them")
+    if plan.config.seeds and "seed" in fixed:
+        raise UsageError("seed: `seeds` is also given, and would win; keep one of them")
     if plan.size > MAX_TRIALS:
         raise UsageError(f"space: it makes {plan.size:,} trials; a sweep has at most {MAX_TRIALS:,}")
     if len(set(plan.seeds)) < len(plan.seeds):
