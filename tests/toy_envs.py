@@ -223,3 +223,21 @@ class Bribe(Echo):
             raise RuntimeError("the grader is down")
         step = super().step(action)
         return replace(step, terms={**step.terms, "bribe": float(action == "red")})
+
+
+class Connected(Echo):
+    """Holds a connection that only `close` releases. Some tasks fail, and a few never answer."""
+
+    def __init__(self):
+        super().__init__()
+        self.connection = os.pipe()
+
+    async def reset(self, task):
+        if task.index % 7 == 0:
+            raise ConnectionError("the server hung up")
+        await asyncio.sleep(30 if task.index % 50 == 1 else 0)
+        return super().reset(task)
+
+    def close(self):
+        for end in self.connection:
+            os.close(end)
