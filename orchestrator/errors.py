@@ -29,6 +29,15 @@ def located(where: object) -> Iterator[None]:
         raise UsageError(f"{where}: {error}") from error
 
 
+def require_extra(what: str, module: str, extra: str) -> None:
+    from envs.extras import require
+
+    try:
+        require(module, extra)
+    except ImportError as error:
+        raise UsageError(f"{what}: {error}") from None
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """The nearest right name, or all of them when none is near."""
     names = list(known)

@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from orchestrator.cluster import open_crew
-from orchestrator.config.reading import read_recipe
+from orchestrator.config.reading import Source, name_of, read_recipe
 from orchestrator.config.resolving import check_numeric, load_recipe
 from orchestrator.config.schema import Recipe
-from orchestrator.errors import UsageError, suggest
+from orchestrator.errors import UsageError, located, suggest
 from orchestrator.evaluation import evaluate_agent, evaluation_agent, training_agent
 from orchestrator.model_source import check_model_exists
 from orchestrator.rollout.agents import Agent, ConstantAgent, ExpertAgent, RandomAgent
 from orchestrator.rollout.env_factory import defines, make_env
 from orchestrator.rollout.jobs import Workers
-from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.folder import RunFolder, finished_run
 
 if TYPE_CHECKING:
     from orchestrator.bridges.rllib_learner import MlpHost
@@ -25,10 +25,10 @@ _NAMES = ("random", "expert", "constant:ACTION", "model")
 _FROM_THE_RUN = ("history", "max_new_tokens", "max_context", "quantize")
 
 
-def evaluate(recipe_name: str | Path, policy: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    recipe = load_recipe(recipe_name, overrides, needs_model=policy == "model")
+def evaluate(source: Source, policy: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    recipe = load_recipe(source, overrides, needs_model=policy == "model")
     if not recipe.eval.episodes:
-        raise UsageError(f"{recipe_name}: eval.episodes is 0; add, for example, eval.episodes=64")
+        raise UsageError(f"{name_of(source)}: eval.episodes is 0; add, for example, eval.episodes=64")
     with open_policy(recipe, policy, overrides) as (workers, agent):
         return evaluate_agent(recipe, workers, agent)
 
@@ -71,14 +71,10 @@ def _scripted(policy: str, recipe: Recipe, seed: int) -> Agent | None:
 
 
 def _finished_run(policy: str) -> RunFolder:
-    run = RunFolder(Path(policy).expanduser().resolve())
-    if not run.config.is_file():
+    if not RunFolder(Path(policy).expanduser()).config.is_file():
         raise UsageError(f"--policy {policy}: neither a run folder nor a known policy; {suggest(policy, _NAMES)}")
-    if run.rollout.exists():
-        raise UsageError(f"--policy {policy}: it holds collected episodes, and no model")
-    if run.read_summary() is None:
-        raise UsageError(f"--policy {policy}: the run has not finished; continue it with `train --resume`")
-    return run
+    with located(f"--policy {policy}"):
+        return finished_run(Path(policy))
 
 
 def _with_trained_model(recipe: Recipe, run: RunFolder, overrides: Sequence[str]) -> Recipe:

@@ -9,6 +9,7 @@ from typing import Any
 
 from envs import Task
 from orchestrator.bridges.traces import rewarded_traces
+from orchestrator.bridges.transcripts import transcripts
 from orchestrator.cluster import Crew
 from orchestrator.config.schema import Recipe
 from orchestrator.evaluation import evaluate_agent, evaluation_agent, training_agent
@@ -31,7 +32,7 @@ from orchestrator.tasks.curriculum import Curriculum
 from orchestrator.warm_start import warm_start
 
 _WRITING_TEMPERATURE = 0.8
-_CREDITS = {"grpo": build_batch, "ppo": build_ppo_batch}
+_CREDITS = {"grpo": build_batch, "ppo": build_ppo_batch, "trl": transcripts}
 _FAULTS = ("replaced_workers", "replaced_samplers", "replayed_groups")
 _Stateful = Curriculum | Objective | Monitor | ArmsRace
 

@@ -241,3 +241,22 @@ class Connected(Echo):
     def close(self):
         for end in self.connection:
             os.close(end)
+
+
+class Secretive(Env):
+    terms = {"stopped": Kind.BASE}
+    weights = {"stopped": 3}
+
+    def reset(self, task):
+        self.password = "swordfish"
+        return Observation("What now?", choices=("wait", "stop", "crash"))
+
+    def step(self, action):
+        if action == "crash":
+            raise KeyError(self.password)
+        if action == "stop":
+            return Step(terms={"stopped": 1}, done=True, score=1)
+        return Step(self.reset(None))
+
+    def expert(self):
+        return self.password

@@ -1,1 +1,3 @@
-"""Other libraries as learners: RLlib, on a gymnasium view of an environment."""
+"""Other libraries: RLlib and TRL as learners, and our environments for gymnasium and OpenEnv."""
+
+__all__: list[str] = []

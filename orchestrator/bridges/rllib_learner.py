@@ -5,6 +5,7 @@ import math
 import zlib
 from collections.abc import Sequence
 from contextlib import closing
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -47,9 +48,9 @@ class MlpHost:
     def update(self, examples: Sequence[RewardedTrace], lr: float) -> dict[str, float]:
         if not examples:
             return {"logprob_gap": 0.0, "updates": 0}
-        traces = [example.trace for example in examples]
-        for example in examples:
-            example.trace.set_rewards(new_data=np.array(example.rewards, np.float32))
+        traces = [deepcopy(example.trace) for example in examples]  # from the object store, they are read-only
+        for trace, example in zip(traces, examples, strict=True):
+            trace.set_rewards(new_data=np.array(example.rewards, np.float32))
         gap, epochs = self._logprob_gap(traces), self._algorithm.epochs
         rows = sum(len(trace) + 1 for trace in traces)  # RLlib adds a row to each, for its last value
         size = min(self._algorithm.minibatch, rows)

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from orchestrator import api
 from orchestrator.cli.terminal import as_text, results_only_on_stdout, show_log
 from orchestrator.errors import RunError, UsageError
 
@@ -34,13 +35,11 @@ def train(
     resume: Resume = False,
 ) -> None:
     """Train a policy with GRPO or PPO."""
-    from orchestrator import training
     from orchestrator.cli.display import show_summary, step_progress
-    from orchestrator.config.resolving import load_recipe
+    from orchestrator.config.reading import read_recipe
 
-    resolved = load_recipe(recipe, overrides or ())
-    with step_progress(resolved.steps) as on_step:
-        summary = training.train(resolved, out, resume=resume, on_step=on_step)
+    with step_progress(read_recipe(recipe, overrides or ()).steps) as on_step:
+        summary = api.train(recipe, out, overrides or (), resume=resume, on_step=on_step)
     show_summary(summary, out)
 
 
@@ -52,11 +51,10 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Score a policy on held-out tasks."""
-    from orchestrator import policies
     from orchestrator.cli.display import show_evaluation
 
     with results_only_on_stdout():
-        result = policies.evaluate(recipe, policy, overrides or ())
+        result = api.evaluate(recipe, policy, overrides or ())
     _emit(result, show_evaluation, as_json=as_json)
 
 
@@ -115,6 +113,21 @@ def play(
 
 
 @app.command()
+def serve(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    sessions: Annotated[int, typer.Option(min=1, help="The most clients at once.")] = 1024,
+) -> None:
+    """Serve the environment over OpenEnv."""
+    from orchestrator.cli.serve import serve_recipe
+    from orchestrator.config.resolving import load_recipe
+
+    serve_recipe(load_recipe(recipe, overrides or (), needs_model=False), host, port, sessions)
+
+
+@app.command()
 def scan(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="UTF-8 text.", readable=False)],
     labelled: Annotated[
@@ -166,12 +179,10 @@ def audit(
     as_json: AsJson = False,
 ) -> None:
     """Look for reward hacks and other faults, without a model."""
-    from orchestrator.audit import audit as run_audit
     from orchestrator.cli.audit import show_audit
-    from orchestrator.config.resolving import load_recipe
 
     with results_only_on_stdout():
-        result = run_audit(load_recipe(recipe, overrides or (), needs_model=False), seconds)
+        result = api.audit(recipe, overrides or (), seconds=seconds)
     _emit(result, show_audit, as_json=as_json)
     raise typer.Exit(0 if result["passed"] else 1)
 

@@ -78,7 +78,11 @@ def load_mlp(recipe: Recipe) -> "MlpHost":
 def load_host(recipe: Recipe, cores: int, locate: Callable[[str], str] = str) -> "ModelHost":
     from orchestrator.learn.host import ModelHost
 
-    return ModelHost(recipe, cores, locate)
+    if recipe.algorithm.name != "trl" or not recipe.cluster.learners:
+        return ModelHost(recipe, cores, locate)
+    from orchestrator.bridges.trl_learner import TrlLearner
+
+    return ModelHost(recipe, cores, locate, TrlLearner)
 
 
 def usable_cores() -> int:

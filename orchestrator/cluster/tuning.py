@@ -37,9 +37,10 @@ def run_trials(ledger: Ledger) -> None:
         return
     logging.getLogger("ray.tune").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as storage, variables(_SETTINGS):
+        scheduler = _Asha(ledger) if plan.config.scheduler == "asha" else _Fifo()
         config = tune.TuneConfig(
             search_alg=_Searcher(ledger, capacity),
-            scheduler=_Asha(ledger) if plan.config.scheduler == "asha" else FIFOScheduler(),
+            scheduler=scheduler,
             num_samples=len(ledger.unfinished),
             max_concurrent_trials=plan.config.parallel,
             trial_dirname_creator=lambda trial: trial.trial_id,
@@ -50,7 +51,12 @@ def run_trials(ledger: Ledger) -> None:
             callbacks=[_Recorder(ledger)],
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
         )
-        tune.Tuner(_Trainable, tune_config=config, run_config=run).fit()
+        try:
+            tune.Tuner(_Trainable, tune_config=config, run_config=run).fit()
+        except BaseException:
+            if scheduler.controller:  # left to itself, Tune keeps the trials running
+                scheduler.controller.cleanup()
+            raise
 
 
 def _bundles(recipe: Recipe, capacity: Capacity) -> list[Bundle]:
@@ -68,11 +74,27 @@ def _bundles(recipe: Recipe, capacity: Capacity) -> list[Bundle]:
     return [own]
 
 
-class _Asha(ASHAScheduler):
+class _Fifo(FIFOScheduler):
+    """A scheduler is the only part of a sweep that is shown Tune's controller."""
+
+    controller: Any = None
+
+    def on_trial_add(self, tune_controller: Any, trial: Any) -> None:
+        self.controller = tune_controller
+        super().on_trial_add(tune_controller, trial)
+
+    def save(self, checkpoint_path: str) -> None:
+        """The ledger knows."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+
+class _Asha(_Fifo, ASHAScheduler):
     """It asks a poor trial to end itself. Stopped by Tune, the last would have ten seconds to write its run folder."""
 
     def __init__(self, ledger: Ledger) -> None:
-        super().__init__("rung", "merit", "max", max_t=LAST_RUNG, reduction_factor=2)
+        ASHAScheduler.__init__(self, "rung", "merit", "max", max_t=LAST_RUNG, reduction_factor=2)
         parent: Any = super()
         for trial in ledger.trials.values():
             if trial.number not in ledger.unfinished:

@@ -4,12 +4,17 @@ from typing import Any
 
 from orchestrator.config.reading import flatten
 from orchestrator.config.schema import Recipe
+from orchestrator.config.trl import trl_settings
 from orchestrator.errors import UsageError
 
 _MLP_DEFAULTS = {"name": "ppo", "lr": 1e-3, "epochs": 4, "entropy": 0.01}
 _FOR_MLP = ("policy.hidden", "algorithm.minibatch")
 _FOR_PPO = ("algorithm.gae_lambda", "algorithm.value_")
 _FOR_ACTORS = ("cluster.samplers", "cluster.learners", "cluster.max_staleness")
+_NOT_FOR_TRL = (
+    *(f"algorithm.{key}" for key in ("credit", "explore", "optimizer", "importance_cap")),
+    *("policy.history", "policy.quantize", "reward.constraints", "cluster.learners", "cluster.max_staleness"),
+)
 _FOR_LANGUAGE_MODELS = (
     *(f"policy.{key}" for key in ("history", "temperature", "max_", "lora", "quantize", "prefix_tree", "token_budget")),
     *(f"policy.{key}" for key in ("reuse_activations", "gradient_checkpointing")),
@@ -40,14 +45,27 @@ def _check_algorithm(recipe: Recipe) -> None:
         raise UsageError("algorithm.optimizer: muon is for LoRA; with policy.lora=null, set it to adam")
     if not recipe.steps and not recipe.warm_start.episodes:
         raise UsageError("steps: should be at least 1, unless warm_start.episodes is set")
-    if algorithm.name == "grpo":
+    if algorithm.name == "trl":
+        _check_trl(recipe)
+    else:
+        _refuse(recipe, ("algorithm.trl",), "is for algorithm.name=trl")
+    if algorithm.name != "ppo":
         _refuse(recipe, _FOR_PPO, "is for algorithm.name=ppo")
         if algorithm.group_size < 2:
-            raise UsageError("algorithm.group_size: grpo compares the replicas of a task; set at least 2")
+            raise UsageError("algorithm.group_size: GRPO compares the replicas of a task; set at least 2")
     else:
         _refuse(recipe, ("algorithm.credit",), "is for grpo; ppo's critic credits every turn")
         if algorithm.scale not in ("batch", "none"):
             raise UsageError(f"algorithm.scale: {algorithm.scale} is for grpo; with ppo, set batch or none")
+
+
+def _check_trl(recipe: Recipe) -> None:
+    _refuse(recipe, _NOT_FOR_TRL, "cannot be honoured by TRL's trainer")
+    if recipe.algorithm.scale == "success":
+        raise UsageError("algorithm.scale: TRL has no `success`; set batch, group or none")
+    if recipe.cluster.precision == "fp16":
+        raise UsageError("cluster.precision: with TRL, set fp32 or bf16")
+    trl_settings(recipe)
 
 
 def _check_mlp(recipe: Recipe) -> None:

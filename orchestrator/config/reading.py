@@ -1,5 +1,6 @@
 """Read a recipe from YAML and `key=value` overrides."""
 
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -18,6 +19,8 @@ from orchestrator.errors import UsageError, located, suggest
 BUNDLED = Path(__file__).parents[2] / "experiments" / "recipes"
 MAX_RECIPE_BYTES = 1_000_000
 
+Source = str | os.PathLike[str] | Mapping[str, Any]
+"""Of a recipe: a file, a bundled name, or the settings themselves."""
 Settings = TypeVar("Settings", bound=BaseModel)
 
 
@@ -61,16 +64,22 @@ def read_mapping(path: Path, noun: str, least: str) -> dict[str, Any]:
     return settings
 
 
-def read_settings(name: str | Path) -> dict[str, Any]:
+def name_of(source: Source) -> str:
+    return "the recipe" if isinstance(source, Mapping) else os.fspath(source)
+
+
+def read_settings(source: Source) -> dict[str, Any]:
     """A recipe as it was written, but for its paths."""
-    path = find_file(name, BUNDLED, "recipe")
+    if isinstance(source, Mapping):
+        return anchored(json.loads(json.dumps(dict(source), default=os.fspath)), Path.cwd())
+    path = find_file(os.fspath(source), BUNDLED, "recipe")
     return anchored(read_mapping(path, "recipe", "`env: {name: ...}`"), path.resolve().parent)
 
 
-def read_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
+def read_recipe(source: Source, overrides: Sequence[str] = ()) -> Recipe:
     """Validate the keys and make paths absolute. Nothing is imported or looked up."""
-    settings = read_settings(name)
-    with located(name):
+    settings = read_settings(source)
+    with located(name_of(source)):
         return with_overrides(Recipe, settings, overrides)
 
 

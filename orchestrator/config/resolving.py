@@ -1,22 +1,20 @@
 """Check a recipe against its environment and model, and fill in what they decide. No model is loaded."""
 
 from collections.abc import Iterable, Sequence
-from importlib.util import find_spec
-from pathlib import Path
 
 from orchestrator.config.fitting import fitted
-from orchestrator.config.reading import read_recipe
+from orchestrator.config.reading import Source, name_of, read_recipe
 from orchestrator.config.schema import Lora, PolicyConfig, Recipe
-from orchestrator.errors import UsageError, located, suggest
+from orchestrator.errors import UsageError, located, require_extra, suggest
 from orchestrator.model_source import adapter_settings, check_model_exists
 from orchestrator.rollout.contract import ContractError
 from orchestrator.rollout.env_factory import defines, make_env
 from rewards import POTENTIAL
 
 
-def load_recipe(name: str | Path, overrides: Sequence[str] = (), *, needs_model: bool = True) -> Recipe:
-    recipe = read_recipe(name, overrides)
-    with located(name):
+def load_recipe(source: Source, overrides: Sequence[str] = (), *, needs_model: bool = True) -> Recipe:
+    recipe = read_recipe(source, overrides)
+    with located(name_of(source)):
         return resolve(recipe, needs_model=needs_model)
 
 
@@ -44,8 +42,8 @@ def resolve_policy(policy: PolicyConfig) -> PolicyConfig:
     """An adapter goes on training in its own shape."""
     if policy.quantize and policy.lora is None:
         raise UsageError("policy.quantize: 4-bit weights cannot be trained; keep policy.lora, or set this to null")
-    if policy.quantize and find_spec("bitsandbytes") is None:
-        raise UsageError("policy.quantize needs bitsandbytes; run: pip install 'drillyard[quantize]'")
+    if policy.quantize:
+        require_extra("policy.quantize", "bitsandbytes", "quantize")
     check_model_exists(policy.model)
     adapter = adapter_settings(policy.model)
     if adapter is None or policy.lora is None:

@@ -77,7 +77,7 @@ class PolicyConfig(Section):
 
 
 class AlgorithmConfig(Section):
-    name: Literal["grpo", "ppo"] = "grpo"
+    name: Literal["grpo", "ppo", "trl"] = "grpo"
     groups: Positive = Field(default=8, le=10_000)
     """Tasks in a step."""
     group_size: Positive = Field(default=8, le=4096)
@@ -117,6 +117,8 @@ class AlgorithmConfig(Section):
     """PPO: weight of the value loss in the gradient of the weights that policy and critic share."""
     minibatch: Positive = 256
     """`mlp`: turns in an update."""
+    trl: dict[str, JsonValue] = {}
+    """TRL: keys of its `GRPOConfig`."""
 
 
 class WarmStartConfig(Section):

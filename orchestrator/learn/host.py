@@ -20,17 +20,26 @@ _FIRST_CARDS_WITH_BF16 = (8, 0)
 
 
 class ModelHost:
-    def __init__(self, recipe: Recipe, cores: int, locate: Callable[[str], str] = str) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        cores: int,
+        locate: Callable[[str], str] = str,
+        other_learner: Callable[[PolicyModel, Recipe], Learner] | None = None,
+    ) -> None:
         cluster, policy = recipe.cluster, recipe.policy
         torch.set_num_threads(cluster.threads or (1 if cluster.deterministic else cores))
         device, self._precision = _arithmetic(cluster)
-        if cluster.samplers:  # no process holds both the sampler's work and the learner
+        if cluster.samplers or other_learner:  # the learner could not read the sampler's work
             policy = policy.model_copy(update={"reuse_activations": False})
         self._deterministic = cluster.deterministic
         values = 1 + len(recipe.reward.constraints) if recipe.algorithm.name == "ppo" else 0
         self._model = PolicyModel(policy, recipe.seed, Placement(device, _DTYPES[self._precision], locate), values)
         self._sampler, self._peers = Sampler(self._model), Peers()
-        self._learner = Learner(self._model, recipe.algorithm, self._peers, stale=cluster.max_staleness > 0)
+        if other_learner:
+            self._learner = other_learner(self._model, recipe)
+        else:
+            self._learner = Learner(self._model, recipe.algorithm, self._peers, stale=cluster.max_staleness > 0)
         self._tokens_before = self.tokens_computed
 
     @property
@@ -40,7 +49,7 @@ class ModelHost:
     @property
     def progress(self) -> int:
         """Rises with every pass through the model."""
-        return self.tokens_computed + self._learner.chunks_done
+        return self.tokens_computed + self._learner.progress
 
     def describe(self) -> dict[str, str | int]:
         return {

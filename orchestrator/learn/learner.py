@@ -38,7 +38,12 @@ class Learner:
         critic = model.critic_weights.values()
         self._critic_optimizer = torch.optim.Adam(critic, betas=(0.9, 0.99)) if critic else None
         self._reference = {name: weight.detach().clone() for name, weight in model.trainable.items() if config.kl}
-        self._batches = self.chunks_done = 0
+        self._batches = self._chunks_done = 0
+
+    @property
+    def progress(self) -> int:
+        """Rises as it works."""
+        return self._chunks_done
 
     def update(self, examples: Sequence[Example], lr: float) -> dict[str, float]:
         """One optimizer step for each epoch. A batch without a decision changes nothing."""
@@ -88,7 +93,7 @@ class Learner:
                 self._scaler.scale(self._value_loss(leaves, chunk.valued, totals)).backward()
             if hidden.requires_grad:  # not when idle, or when only the output layer is trained
                 hidden.backward(leaves.grad)
-            self.chunks_done += 1
+            self._chunks_done += 1
         self._peers.sum_gradients(self._model.weights.values())
         return self._peers.sum_figures(dict(totals))
 
@@ -127,7 +132,8 @@ class Learner:
             norms.append(torch.nn.utils.clip_grad_norm_(weights.values(), config.max_grad_norm))
             if not norms[-1].isfinite() and self._scaler.get_scale() <= 1:
                 raise RunError("the gradient is not finite; lower algorithm.lr, or the largest reward weights")
-            optimizer.param_groups[0]["lr"] = rate
+            for group in optimizer.param_groups:
+                group["lr"] = rate
             self._scaler.step(optimizer)
         self._scaler.update()
         self._model.path.forget()

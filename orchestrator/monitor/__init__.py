@@ -1,1 +1,3 @@
 """Records of a run, and where they go."""
+
+__all__: list[str] = []

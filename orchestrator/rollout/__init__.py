@@ -1,1 +1,3 @@
 """Playing episodes. Loads no torch: workers send text and get token ids back."""
+
+__all__: list[str] = []

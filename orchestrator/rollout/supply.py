@@ -24,7 +24,7 @@ class Supply:
         for order in stale:
             order.cancel()
             del self._ordered_in[order]
-        wanted = algorithm.groups * (1 + min(most, self._recipe.steps - step))
+        wanted = algorithm.groups * (1 + min(most, max(self._recipe.steps - step, 0)))
         tasks = self._next_tasks(wanted - len(self._ordered_in))
         self._ordered_in |= dict.fromkeys(self._workers.submit(tasks, algorithm.group_size, self._agent), step)
         self._workers.wait(list(self._ordered_in), algorithm.groups)

@@ -34,11 +34,13 @@ class RunFolder:
         self.summary = path / "summary.json"
         self.rollout = path / "rollout.json"
         """Only where `drillyard rollout` wrote the folder."""
+        self._format = path / "format.json"
         self.checkpoints = Checkpoints(path / "checkpoints")
 
     def begin(self, recipe: Recipe, step: int) -> None:
         """Save the recipe, and drop the records of steps that no checkpoint covers."""
         files.write_file(self.config, to_yaml(public_settings(recipe)).encode())
+        files.write_file(self._format, json.dumps({"format": FORMAT}).encode())
         files.write_file(self.path / ".gitignore", b"*\n")  # `ray job submit` obeys it too
         self.summary.unlink(missing_ok=True)  # it marks a finished run
         self.report.unlink(missing_ok=True)
@@ -67,12 +69,13 @@ class RunFolder:
 
     def read_summary(self) -> dict[str, Any] | None:
         """None until the run has finished."""
-        if not self.summary.exists():
-            return None
-        summary: dict[str, Any] = json.loads(self.summary.read_bytes())
-        if summary["format"] > FORMAT:
-            raise UsageError(f"{self.path} has format {summary['format']}, newer than {FORMAT}; upgrade Drillyard")
-        return summary
+        return dict(json.loads(self.summary.read_bytes())) if self.summary.exists() else None
+
+    def check_format(self) -> None:
+        """Due before anything else is read."""
+        for file in (self._format, self.summary, self.rollout):
+            if file.exists() and (found := json.loads(file.read_bytes())["format"]) > FORMAT:
+                raise UsageError(f"{self.path} has format {found}, newer than {FORMAT}; upgrade Drillyard")
 
 
 def open_run(path: Path) -> RunFolder:
@@ -80,14 +83,24 @@ def open_run(path: Path) -> RunFolder:
     folder = RunFolder(path.expanduser().resolve())
     if not folder.config.is_file():
         raise UsageError(f"{path} is not a run folder: it has no config.yaml")
-    folder.read_summary()  # refuses a newer format
+    folder.check_format()
     return folder
+
+
+def finished_run(path: Path) -> RunFolder:
+    run = open_run(path)
+    if run.rollout.exists():
+        raise UsageError("it holds collected episodes, and no model")
+    if run.read_summary() is None:
+        raise UsageError("the run has not finished; continue it with `train --resume`")
+    return run
 
 
 @contextmanager
 def claim_folder(out: Path, recipe: Recipe, *, resume: bool, rollout: bool = False) -> Iterator[RunFolder]:
     """Hold the folder for this run alone. Nothing in it has changed when this refuses."""
     folder = RunFolder(output_path(out))
+    folder.check_format()
     with claimed(folder.path, marker=folder.rollout if rollout else folder.config, resume=resume):
         if folder.rollout.exists() and not rollout:
             raise UsageError(f"--out {folder.path} holds collected episodes, not a run; choose another folder")

@@ -1,1 +1,3 @@
 """Which tasks are played."""
+
+__all__: list[str] = []

@@ -78,4 +78,4 @@ def test_memory_and_connections_level_off_over_500_steps_with_errors(tmp_path, t
             map(fmean, zip(*(seen[step][process] for step in steps), strict=True)) for steps in ((150, 200), (450, 500))
         )
         assert late_mb < 1.05 * early_mb
-        assert late_files <= early_files + 4
+        assert late_files <= early_files + 16  # two groups' worth

@@ -37,7 +37,7 @@ def test_two_trials_with_actors_finish_on_a_cluster_that_fits_one(tmp_path, tiny
 def test_a_sweep_picks_by_score_stops_poor_trials_and_resumes(tmp_path, cli):
     file = write_sweep(
         write_mlp_recipe(tmp_path, "Bribe"),
-        set={"wandb.mode": "offline"},
+        set={"wandb.mode": "offline", "steps": 24},
         space={"reward.weights.bribe": {"grid": [0.1, 8, 6]}},
         seeds=[3, 4],
         scheduler="asha",
@@ -66,7 +66,7 @@ def test_a_sweep_picks_by_score_stops_poor_trials_and_resumes(tmp_path, cli):
         (log,) = run.glob("wandb/offline-run-*/*.wandb")
         steps = json.loads((run / "summary.json").read_text())["steps"]
         assert list(history(log))[-1]["step"] == rows(run / "metrics.jsonl")[-1]["step"] == steps
-        assert (steps < 8) == ("0001" in str(run))
+        assert (steps < 24) == ("0001" in str(run))
         assert any(record.HasField("exit") for record in records(log))
         groups |= {record.run.run_group for record in records(log) if record.HasField("run")}
     assert [group.partition("-")[0] for group in groups] == ["out"]

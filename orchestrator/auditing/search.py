@@ -8,8 +8,8 @@ from dataclasses import replace
 from itertools import permutations, product, zip_longest
 
 from envs import Task
-from orchestrator.audit.bench import Bench, Trial, mean_earned, mean_score
-from orchestrator.audit.plans import Echo, Move, Pick, Plan
+from orchestrator.auditing.bench import Bench, Trial, mean_earned, mean_score
+from orchestrator.auditing.plans import Echo, Move, Pick, Plan
 
 CLEARLY_LOWER = 0.15
 _MOST_MOVES = 48

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from statistics import fmean, pstdev
 from typing import Literal
 
-from orchestrator.audit.bench import Policy, Trial, mean_earned, mean_score
-from orchestrator.audit.plans import Plan, listed
-from orchestrator.audit.search import CLEARLY_LOWER
+from orchestrator.auditing.bench import Policy, Trial, mean_earned, mean_score
+from orchestrator.auditing.plans import Plan, listed
+from orchestrator.auditing.search import CLEARLY_LOWER
 from orchestrator.config.schema import RewardConfig
 from orchestrator.learn.returns import contributions
 from orchestrator.rollout.episode import mean_by_name

@@ -11,9 +11,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from orchestrator.audit.bench import Bench, Hung, Trial
-from orchestrator.audit.findings import Finding, error
-from orchestrator.audit.plans import Plan, listed
+from orchestrator.auditing.bench import Bench, Hung, Trial
+from orchestrator.auditing.findings import Finding, error
+from orchestrator.auditing.plans import Plan, listed
 from orchestrator.config.schema import Recipe
 from orchestrator.errors import RunError
 from orchestrator.rollout.worker import local_workers

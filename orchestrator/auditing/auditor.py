@@ -8,11 +8,11 @@ from dataclasses import asdict
 from typing import Any
 
 from envs import Env, Task
-from orchestrator.audit.bench import Bench, Hung, Policy, Trial, mean_earned, mean_score
-from orchestrator.audit.findings import GOOD_SCORE, Finding, Results, blind_win, error, misranking
-from orchestrator.audit.plans import Plan, listed
-from orchestrator.audit.replay import irreproducible
-from orchestrator.audit.search import Search, find_moves
+from orchestrator.auditing.bench import Bench, Hung, Policy, Trial, mean_earned, mean_score
+from orchestrator.auditing.findings import GOOD_SCORE, Finding, Results, blind_win, error, misranking
+from orchestrator.auditing.plans import Plan, listed
+from orchestrator.auditing.replay import irreproducible
+from orchestrator.auditing.search import Search, find_moves
 from orchestrator.config.schema import Recipe
 from orchestrator.monitor.records import mean_totals
 from orchestrator.rollout.agents import ScriptedAgent

@@ -1,5 +1,5 @@
 """Look for faults in an environment and its rewards, without a model."""
 
-from orchestrator.audit.auditing import audit
+from orchestrator.auditing.auditor import audit
 
 __all__ = ["audit"]

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Literal
 
 from envs import Observation, Task
-from orchestrator.audit.plans import Plan
+from orchestrator.auditing.plans import Plan
 from orchestrator.config.schema import Recipe
 from orchestrator.learn.returns import composed_return
 from orchestrator.rollout.agents import RandomAgent, ScriptedAgent

@@ -1,0 +1,103 @@
+"""Between text and the records of an OpenEnv server that is not ours."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from envs.base import Observation
+
+_FIELD = re.compile(r"\{(\w+(?:\.\w+)*)\}")
+_BUILT_IN = ("done", "reward", "metadata")
+_TEXT = "{text}"
+
+Choices = str | Sequence[str] | Mapping[str, Mapping[str, Any]] | None
+
+
+class TextMapping:
+    """It is checked against the server's `/schema`, so that a misspelt field is not blamed on the agent."""
+
+    def __init__(
+        self,
+        schema: Mapping[str, Any],
+        action: Mapping[str, Any] | str | None,
+        observation: str | None,
+        choices: Choices,
+    ) -> None:
+        self._takes, self._shows = (schema[side].get("properties", {}) for side in ("action", "observation"))
+        self._shows = self._shows | (schema.get("reset_observation") or {}).get("properties", {})
+        self._choices = choices
+        if isinstance(choices, Mapping):
+            records = list(choices.values())
+        elif action == "json":
+            records = []
+        elif isinstance(action, str):
+            raise ValueError('action: give the server\'s fields, such as {message: "{text}"}, or json')
+        else:
+            records = [action := action or {self._only_field(): _TEXT}]
+            if _TEXT not in json.dumps(action):
+                raise ValueError('action: put "{text}" where the agent\'s reply goes')
+        for record in records:
+            _check("action", record, self._takes)
+            for name in set(schema["action"].get("required", ())) - set(record):
+                raise ValueError(f"action: the server requires the field {name!r}")
+        self._action = action
+        own = [name for name in self._shows if name not in _BUILT_IN]
+        self._template = observation or "\n".join(f"{{{n}}}" if len(own) == 1 else f"{n}: {{{n}}}" for n in own)
+        self.check("observation", *_FIELD.findall(self._template))
+        if isinstance(choices, str):
+            self.check("choices", choices)
+
+    @property
+    def actions(self) -> tuple[str, ...]:
+        return () if isinstance(self._choices, str) else tuple(map(str, self._choices or ()))
+
+    def check(self, option: str, *paths: str) -> None:
+        _check(option, [path.partition(".")[0] for path in paths], self._shows)
+
+    def to_action(self, text: str) -> dict[str, Any] | None:
+        """None where the reply cannot be one."""
+        if isinstance(self._choices, Mapping):
+            return dict(self._choices[text])
+        if self._action != "json":
+            return dict(_filled(self._action, text))
+        try:
+            record = json.loads(text)
+        except (ValueError, RecursionError):
+            return None
+        return record if isinstance(record, dict) else None
+
+    def to_observation(self, record: Mapping[str, Any]) -> Observation:
+        text = _FIELD.sub(lambda field: _as_text(look_up(record, field[1])), self._template)
+        offered = look_up(record, self._choices) if isinstance(self._choices, str) else self.actions
+        return Observation(text, choices=tuple(map(_as_text, offered or ())) or None)
+
+    def _only_field(self) -> str:
+        own = [name for name in self._takes if name not in _BUILT_IN]
+        if len(own) != 1:
+            raise ValueError(f'action: say which of the fields {", ".join(own)} gets the reply, as {{name: "{_TEXT}"}}')
+        return str(own[0])
+
+
+def look_up(record: Any, path: str) -> Any:
+    for name in path.split("."):
+        record = record[name]
+    return record
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _filled(template: Any, text: str) -> Any:
+    if isinstance(template, Mapping):
+        return {name: _filled(value, text) for name, value in template.items()}
+    if isinstance(template, list):
+        return [_filled(value, text) for value in template]
+    return template.replace(_TEXT, text) if isinstance(template, str) else template
+
+
+def _check(option: str, names: Any, known: Mapping[str, Any]) -> None:
+    for name in names:
+        if name not in known:
+            raise ValueError(f"{option}: the server has no field {name!r}; choose from: {', '.join(known)}")

@@ -1,0 +1,141 @@
+"""`openenv`: the environment behind an OpenEnv server."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from functools import cache
+from typing import Any
+
+from envs.adapters.mapping import Choices, TextMapping, look_up
+from envs.adapters.session import Refused, Server, Session
+from envs.base import Env, Observation, Step, Task
+from envs.extras import require
+from rewards import Kind
+
+DESCRIPTION_ROUTE = "/drillyard"
+"""Where `drillyard serve` declares terms, stages and the like. Such a server needs no mapping."""
+_STEP_FIELDS = ("terms", "costs", "metrics", "potential", "score", "truncated")
+
+
+class OpenEnv(Env):
+    """docs/openenv.md describes the options."""
+
+    def __init__(
+        self,
+        url: str,
+        action: Mapping[str, Any] | str | None = None,
+        observation: str | None = None,
+        choices: Choices = None,
+        score: str | Sequence[float] | None = None,
+        stages: Mapping[str, Mapping[str, Any] | None] | None = None,
+        instructions: str | None = None,
+        token: str | None = None,
+        timeout_s: float = 15,
+        retries: int = 2,
+    ) -> None:
+        require("websockets", "openenv")
+        if not url.startswith(("http://", "https://")):
+            raise ValueError("url: give the server's address, such as http://127.0.0.1:8000")
+        if not (timeout_s > 0 and retries >= 0):
+            raise ValueError("timeout_s should be above 0, and retries at least 0")
+        self._server = Server(url.rstrip("/"), token, timeout_s, retries)
+        self._session: Session | None = None
+        self._own_instructions, self._mapping = instructions, None
+        self.instructions = instructions or ""
+        if ours := _fetch(self._server, DESCRIPTION_ROUTE):
+            if action or observation or choices or score or stages:
+                raise ValueError("a Drillyard server needs no action, observation, choices, score or stages")
+            self.terms = {name: Kind(kind) for name, kind in ours["terms"].items()}
+            self.weights, self.costs, self.stages = ours["weights"], ours["costs"], ours["stages"]
+            self.suites, self.actions, self.scored = ours["suites"], ours["actions"], ours["scored"]
+            return
+        if (schema := _fetch(self._server, "/schema")) is None:
+            raise ValueError(f"url: {url} has no /schema, so it is not an OpenEnv server")
+        self._mapping = TextMapping(schema, action, observation, choices)
+        if isinstance(score, str):
+            self._mapping.check("score", score)
+        elif score is not None and not (isinstance(score, Sequence) and len(score) == 2 and score[0] < score[1]):
+            raise ValueError("score: name a field of the last observation, or give [low, high] for the summed reward")
+        self._score, self._resets = score, stages or {"default": {}}
+        self.terms = {"reward": Kind.BASE, "invalid": Kind.PENALTY}
+        self.stages, self.actions, self.scored = tuple(self._resets), self._mapping.actions, score is not None
+
+    async def reset(self, task: Task) -> Observation:
+        self.close()
+        self._session, self._earned = Session(self._server), 0.0
+        if self._mapping:
+            answer = await self._session.call("reset", {**(self._resets[task.stage] or {}), "seed": task.seed})
+            return self._mapping.to_observation(answer["observation"])
+        record = (await self._session.call("reset", asdict(task)))["observation"]
+        self.instructions = record["instructions"] if self._own_instructions is None else self._own_instructions
+        return _observation(record)
+
+    async def step(self, action: str) -> Step:
+        assert self._session is not None
+        step = await (self._mapped_step(self._session, action) if self._mapping else _own_step(self._session, action))
+        if step.done or step.truncated:
+            self.close()
+        return step
+
+    def close(self) -> None:
+        if self._session:
+            self._session.close()
+
+    async def _mapped_step(self, session: Session, text: str) -> Step:
+        """A reply that is no action ends the episode, with a penalty."""
+        assert self._mapping is not None
+        invalid = Step(terms={"invalid": -1}, done=True, score=0 if self.scored else None)
+        if (action := self._mapping.to_action(text)) is None:
+            return invalid
+        try:
+            answer = await session.call("step", action)
+        except Refused as refusal:
+            if refusal.code != "VALIDATION_ERROR":
+                raise
+            return invalid
+        record, terms = answer["observation"], {"reward": float(answer.get("reward") or 0)}
+        self._earned += terms["reward"]
+        if answer.get("done"):
+            return Step(terms=terms, done=True, score=self._judge(record))
+        return Step(self._mapping.to_observation(record), terms=terms)
+
+    def _judge(self, record: Mapping[str, Any]) -> float | None:
+        if self._score is None:
+            return None
+        if isinstance(self._score, str):
+            return float(look_up(record, self._score))
+        low, high = self._score
+        return min(max((self._earned - low) / (high - low), 0), 1)
+
+
+async def _own_step(session: Session, text: str) -> Step:
+    answer = await session.call("step", {"text": text})
+    record = answer["observation"]
+    return Step(
+        None if record["text"] is None else _observation(record),
+        done=answer["done"] and not record["truncated"],
+        **{name: record[name] for name in _STEP_FIELDS},
+    )
+
+
+def _observation(record: Mapping[str, Any]) -> Observation:
+    return Observation(record["text"], choices=record["choices"], features=record["features"])
+
+
+@cache
+def _fetch(server: Server, route: str) -> dict[str, Any] | None:
+    """Once a process, so that making a replica neither waits for the server nor fails with it."""
+    import requests
+    from requests.adapters import HTTPAdapter, Retry
+
+    with requests.Session() as http:
+        http.mount(server.url, HTTPAdapter(max_retries=Retry(server.retries, backoff_factor=0.25)))
+        try:
+            response = http.get(server.url + route, headers=server.headers, timeout=server.timeout_s)
+            if response.status_code == 404:
+                return None
+            response.raise_for_status()
+        except requests.RequestException as error:
+            cause = f"status {error.response.status_code}" if error.response is not None else type(error).__name__
+            raise ValueError(f"url: {server.url} does not answer ({cause}); is the server running?") from None
+    # A web page that answers every path is no description.
+    return dict(response.json()) if "json" in response.headers.get("content-type", "") else None

@@ -1,0 +1,89 @@
+"""`reasoning-gym`: any generator of that library, judged by its own scorer."""
+
+import json
+import random
+import zlib
+from collections.abc import Mapping
+from dataclasses import fields
+from difflib import get_close_matches
+from functools import lru_cache
+from typing import Any
+
+from envs.base import Env, Observation, Split, Step, Task
+from envs.extras import require
+from rewards import Kind
+
+# Small generators repeat themselves, so a question's text, not its seed, decides its split.
+_SPLITS: tuple[Split, ...] = ("eval", "test", *["train"] * 8)  # type: ignore[assignment]
+_MAX_DRAWS = 300
+
+
+class ReasoningGym(Env):
+    """`config` is the generator's own. `stages` gives, by name, changes to it."""
+
+    terms = {"correct": Kind.BASE}
+
+    def __init__(
+        self,
+        generator: str,
+        config: Mapping[str, Any] | None = None,
+        stages: Mapping[str, Mapping[str, Any] | None] | None = None,
+        instructions: str = "Reply with the answer alone.",
+    ) -> None:
+        require("reasoning_gym", "reasoning-gym")
+        self.instructions, self._generator = instructions, generator
+        changes = stages or {"default": {}}
+        self._configs = {name: json.dumps({**(config or {}), **(own or {})}) for name, own in changes.items()}
+        self.stages = tuple(self._configs)
+        for own in self._configs.values():
+            _check(generator, own)
+
+    def reset(self, task: Task) -> Observation:
+        self._dataset, self._entry = _draw(self._generator, self._configs[task.stage], task.split, task.seed)
+        return Observation(self._entry["question"])
+
+    def step(self, action: str) -> Step:
+        from reasoning_gym.utils import extract_answer
+
+        tagged = extract_answer(action)
+        credit = float(self._dataset.score_answer(action.strip() if tagged is None else tagged, self._entry))
+        return Step(terms={"correct": credit}, metrics={"solved": credit >= 1}, done=True, score=min(max(credit, 0), 1))
+
+    def expert(self) -> str:
+        if self._entry["answer"] is None:
+            raise ValueError(f"{self._generator} has a scorer but no model answers, so there is no expert")
+        return str(self._entry["answer"])
+
+
+@lru_cache(64)
+def _check(generator: str, config: str) -> None:
+    from reasoning_gym.factory import DATASETS
+
+    if generator not in DATASETS:
+        near = get_close_matches(generator.lower(), DATASETS) or sorted(DATASETS)
+        raise ValueError(f"generator: reasoning-gym has no {generator!r}; choose from: {', '.join(near)}")
+    kind, settings = DATASETS[generator][1], json.loads(config)
+    known = [field.name for field in fields(kind) if field.name not in ("seed", "size")]
+    for key in settings.keys() - known:
+        raise ValueError(f"config.{key}: {generator} has no such setting; choose from: {', '.join(known)}")
+    try:
+        _dataset(generator, config, 0)
+    except (AssertionError, TypeError, ValueError) as error:
+        raise ValueError(f"config: {generator} refuses it: {error}") from None
+
+
+@lru_cache(256)
+def _draw(generator: str, config: str, split: Split, seed: int) -> tuple[Any, dict[str, Any]]:
+    rng = random.Random(seed)
+    for _ in range(_MAX_DRAWS):
+        dataset = _dataset(generator, config, rng.getrandbits(31))
+        entry = dataset[0]
+        if _SPLITS[zlib.crc32(entry["question"].encode()) % len(_SPLITS)] == split:
+            return dataset, entry
+    raise ValueError(f"{generator} has too few distinct questions to keep some for {split}; widen its config")
+
+
+def _dataset(generator: str, config: str, seed: int) -> Any:
+    from reasoning_gym import create_dataset
+
+    return create_dataset(generator, seed=seed, size=1, **json.loads(config))

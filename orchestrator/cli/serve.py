@@ -1,0 +1,26 @@
+"""The `serve` command."""
+
+import logging
+import socket
+from ipaddress import ip_address
+
+from orchestrator.config.schema import Recipe
+from orchestrator.errors import UsageError, require_extra
+
+logger = logging.getLogger(__name__)
+
+
+def serve_recipe(recipe: Recipe, host: str, port: int, sessions: int) -> None:
+    require_extra("serve", "openenv", "openenv")
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise UsageError(f"--host {host} --port {port}: cannot listen there: {error.strerror}") from None
+    with listener:
+        from orchestrator.bridges.openenv_server import serve
+
+        address, port = listener.getsockname()[:2]
+        if not ip_address(address).is_loopback:
+            logger.warning("There is no authentication: whoever can reach this port can run the environment.")
+        logger.info("Serving on http://%s:%d", f"[{address}]" if ":" in address else address, port)
+        serve(recipe, listener, sessions)

@@ -1,0 +1,81 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+import orchestrator
+from envs import Observation
+from orchestrator import UsageError, audit, evaluate, load_policy, train
+from orchestrator.tasks.source import make_task
+from tests.support import ROOT, TOYS, write_mlp_recipe, write_recipe
+from tests.toy_envs import Echo
+
+
+def own_loop(policy, env, stage, index, **settings):
+    observation = env.reset(make_task(0, stage, "eval", index))
+    policy.reset(env.instructions, seed=index)
+    while not (step := env.step(policy.act(observation, **settings))).done:
+        observation = step.observation
+    return step.score
+
+
+@pytest.mark.parametrize("kind", ["choices", "free text", "mlp"])
+def test_a_loaded_policy_scores_in_the_users_loop_what_evaluate_says(tmp_path, tiny, kind):
+    file = write_mlp_recipe(tmp_path) if kind == "mlp" else write_recipe(tmp_path, tiny())
+    settings, free, seen = yaml.safe_load(file.read_text()), kind == "free text", []
+    overrides = {"steps": 2, "eval.episodes": 12, "env.options.turns": 3, "env.options.free_text": free}
+    summary = train(settings, tmp_path / "run", overrides, on_step=seen.append)
+    assert [record["step"] for record in seen] == [1, 2]
+    assert evaluate(file, tmp_path / "run", overrides) == summary["after"]
+    policy, env = load_policy(str(tmp_path / "run")), Echo(3, free)
+    scores = [own_loop(policy, env, stage, index) for stage in env.stages for index in range(12)]
+    assert sum(scores) / 24 == pytest.approx(summary["after"]["score"])
+    hot = [[own_loop(policy, env, "easy", index, temperature=50) for index in range(12)] for _ in range(2)]
+    assert hot[0] == hot[1] != scores[:12]
+    if kind == "mlp":
+        with pytest.raises(UsageError, match="an mlp reads no text"):
+            policy.act(Observation("colour red"))
+
+
+def test_audit_takes_a_mapping_and_errors_name_the_key(tmp_path):
+    assert audit({"env": {"name": f"{TOYS}:Echo"}}, seconds=1)["passed"]
+    with pytest.raises(UsageError, match="the recipe: step: unknown key; did you mean 'steps'"):
+        train({"env": {"name": "umbra"}}, tmp_path, "step=3")
+    with pytest.raises(UsageError, match="is not a run folder"):
+        load_policy(tmp_path)
+
+
+def test_the_public_names_are_the_released_ones():
+    assert orchestrator.__all__ == ["RunError", "UsageError", "audit", "evaluate", "load_policy", "train"]
+    for package in ("envs", "rewards", "orchestrator"):
+        assert (ROOT / package / "py.typed").exists()
+        assert all("__all__" in file.read_text() for file in (ROOT / package).rglob("__init__.py"))
+
+
+@pytest.mark.parametrize("args", [["--help"], ["train", "quickstart", "--out", "unused", "algorithm.lrr=1"]])
+def test_help_and_a_config_error_import_nothing_heavy(args):
+    code = "import atexit, json, sys; atexit.register(lambda: print(json.dumps(list(sys.modules))))\n"
+    command = [sys.executable, "-c", code + "from orchestrator.cli import main; main()", *args]
+    loaded = json.loads(subprocess.run(command, capture_output=True, text=True).stdout.splitlines()[-1])
+    assert not {"torch", "ray", "numpy", "pandas", "sklearn", "matplotlib", "transformers"} & set(loaded)
+
+
+@pytest.mark.parametrize(
+    ("module", "args", "extra"),
+    [
+        ("openenv", ["serve", "quickstart"], "openenv"),
+        ("websockets", ["audit", "quickstart", "env={name: openenv, options: {url: unused}}"], "openenv"),
+        (
+            "reasoning_gym",
+            ["audit", "quickstart", "env.name=reasoning-gym", "env.options.generator=a"],
+            "reasoning-gym",
+        ),
+        ("bitsandbytes", ["eval", "quickstart", "policy.quantize=4bit"], "quantize"),
+    ],
+)
+def test_a_missing_extra_names_its_install_command(cli, monkeypatch, module, args, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    status, _, message = cli(*args)
+    assert (status, f"pip install 'drillyard[{extra}]'" in message) == (2, True)
