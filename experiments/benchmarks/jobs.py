@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from envs import Env, Observation, Step, Task
+from orchestrator.config.resolving import load_recipe
+from orchestrator.config.schema import Recipe
 from rewards import Kind
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -22,20 +24,24 @@ class Job:
     prompts: int
     samples: int
     new_tokens: int
+    turns: int = 1
+    """Each brings `own_tokens` and `new_tokens`."""
 
-    def prompt(self, seed: int) -> str:
-        words = random.Random(-1).choices(_WORDS, k=self.shared_tokens)
-        words += random.Random(f"own {seed}").choices(_WORDS, k=self.own_tokens)
+    def prompt(self, seed: int, turn: int = 0) -> str:
+        words = random.Random(-1).choices(_WORDS, k=0 if turn else self.shared_tokens)
+        words += random.Random(f"own {seed} {turn}").choices(_WORDS, k=self.own_tokens)
         return "".join(f" {word}" for word in words)
 
     @property
     def tokens(self) -> int:
-        return self.prompts * self.samples * (self.shared_tokens + self.own_tokens + self.new_tokens)
+        """Of all whole episodes in a step."""
+        return self.prompts * self.samples * (self.shared_tokens + self.turns * (self.own_tokens + self.new_tokens))
 
 
 JOBS = {
     "agent": Job(shared_tokens=150, own_tokens=100, prompts=4, samples=8, new_tokens=8),
     "long": Job(shared_tokens=0, own_tokens=64, prompts=2, samples=4, new_tokens=128),
+    "turns": Job(shared_tokens=64, own_tokens=24, prompts=2, samples=4, new_tokens=4, turns=8),
 }
 
 
@@ -51,10 +57,23 @@ class JobEnv(Env):
         self._job = JOBS[job]
 
     def reset(self, task: Task) -> Observation:
+        self._seed, self._turn = task.seed, 0
         return Observation(self._job.prompt(task.seed))
 
     def step(self, action: str) -> Step:
-        return Step(terms={"grade": grade(action)}, done=True, score=grade(action))
+        self._turn += 1
+        following = Observation(self._job.prompt(self._seed, self._turn))
+        return Step(following, terms={"grade": grade(action)}, done=self._turn == self._job.turns, score=grade(action))
+
+
+def job_recipe(name: str, model: Path, *overrides: str) -> Recipe:
+    job, lora = JOBS[name], {"rank": LORA_RANK, "alpha": LORA_ALPHA, "targets": LORA_TARGETS}
+    settings = {
+        "env": {"name": f"{__name__}:JobEnv", "options": {"job": name}},
+        "policy": {"model": model, "max_new_tokens": job.new_tokens, "lora": lora},
+        "algorithm": {"groups": job.prompts, "group_size": job.samples, "lr": 1e-6},
+    }
+    return load_recipe(settings, overrides)
 
 
 def prepare_model(folder: Path) -> None:

@@ -1,64 +1,71 @@
 """Time a whole GRPO step, Ray included, beside TRL's GRPOTrainer.
 
-    python -m experiments.benchmarks.step_time [--job agent] [--trl micro-4] [--steps 3] [--trl-steps 1]
+    python -m experiments.benchmarks.step_time [--job agent] [--trl unpadded] [--precision bf16]
 
-TRL runs under each of the named settings, and the ratio is taken against its fastest step under the best of them.
+TRL runs under each of the named settings, and each ratio is taken against its fastest step.
 Ours is the mean of the steps after the first, which also lays the weights out.
 """
 
 import argparse
-import json
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from experiments.benchmarks.jobs import JOBS, LORA_ALPHA, LORA_RANK, LORA_TARGETS, Job, grade, prepare_model
+from experiments.benchmarks.jobs import JOBS, LORA_ALPHA, LORA_RANK, LORA_TARGETS, Job, grade, job_recipe, prepare_model
 from orchestrator.cluster import open_crew
 from orchestrator.cluster.crew import usable_cores
-from orchestrator.config.resolving import load_recipe
 from orchestrator.trainer import Trainer
 
-# Over fp32 without gradient checkpointing. TRL's own defaults are bf16 and checkpointing.
+_TUNED = {"per_device_train_batch_size": 4, "pad_to_multiple_of": None}
+# All without gradient checkpointing. TRL's own defaults are bf16, checkpointing, and padding to a multiple of 128.
 TRL_SETTINGS: dict[str, dict[str, Any]] = {
-    "micro-2": {"per_device_train_batch_size": 2},
-    "micro-4": {"per_device_train_batch_size": 4},
-    "micro-8": {"per_device_train_batch_size": 8},
-    "continuous": {
-        "per_device_train_batch_size": 4,
+    "padded": {"per_device_train_batch_size": 4},
+    "unpadded": _TUNED,
+    "micro-2": _TUNED | {"per_device_train_batch_size": 2},
+    "micro-8": _TUNED | {"per_device_train_batch_size": 8},
+    "continuous": _TUNED
+    | {
         "use_transformers_continuous_batching": True,
         # Small pages and batches, so that prompts' shared prefixes are reused in generation.
         "transformers_continuous_batching_config": {"page_size": 16, "num_blocks": 512, "max_batch_tokens": 256},
     },
-    "bf16": {"per_device_train_batch_size": 4, "bf16": True},
 }
 
 
-def time_ours(name: str, model: Path, steps: int) -> list[float]:
-    job = JOBS[name]
-    settings = {
-        "env": {"name": "experiments.benchmarks.jobs:JobEnv", "options": {"job": name}},
-        "policy": {
-            "model": str(model),
-            "max_new_tokens": job.new_tokens,
-            "lora": {"rank": LORA_RANK, "alpha": LORA_ALPHA, "targets": LORA_TARGETS},
-        },
-        "algorithm": {"groups": job.prompts, "group_size": job.samples, "lr": 1e-6},
-    }
-    (model / "recipe.yaml").write_text(json.dumps(settings))
-    recipe = load_recipe(model / "recipe.yaml")
+def time_ours(name: str, model: Path, steps: int, precision: str) -> list[float]:
+    recipe, seconds = job_recipe(name, model, f"cluster.precision={precision}"), []
     with open_crew(recipe) as crew:
         trainer = Trainer(recipe, crew)
-        records = [trainer.step().record for _ in range(steps)]
-    for record in records:
-        _check_tokens(job, record["tokens/total"])
-        if not record["grad_norm"] > 0:
-            raise SystemExit("a step had no gradient")
-    return [record["seconds"] for record in records]
+        for result in (trainer.step() for _ in range(steps)):
+            last = [episode.turns[-1].sampled for group in result.groups for episode in group]
+            _check_tokens(JOBS[name], sum(len(own.prompt) + len(own.action) for own in last if own))
+            if not result.record["grad_norm"] > 0:
+                raise SystemExit("a step had no gradient")
+            seconds.append(result.record["seconds"])
+    return seconds
 
 
-def time_trl(job: Job, model: Path, steps: int, settings: dict[str, Any]) -> list[float]:
+def play_for_trl(job: Job, prompts: list[str], trainer: Any) -> dict[str, Any]:
+    """A `rollout_func`. As TRL's own loop for tools, it generates each turn for the whole batch, from the start."""
+    import torch
+
+    tokenizer, model = trainer.processing_class, trainer.model
+    ids, mask = torch.empty(len(prompts), 0, dtype=torch.long), []
+    for turn in range(job.turns):
+        seen = tokenizer([job.prompt(int(seed), turn) for seed in prompts], return_tensors="pt").input_ids
+        ids = torch.cat([ids, seen], dim=1)
+        with torch.no_grad(), trainer.accelerator.autocast():
+            ids = model.generate(ids, attention_mask=torch.ones_like(ids), generation_config=trainer.generation_config)
+        mask += [0] * job.own_tokens * bool(turn) + [1] * job.new_tokens
+    _check_tokens(job, ids.numel())
+    prompt_ids, completion_ids = ids[:, : -len(mask)].tolist(), ids[:, -len(mask) :].tolist()
+    return {"prompt_ids": prompt_ids, "completion_ids": completion_ids, "logprobs": None, "env_mask": [mask] * len(ids)}
+
+
+def time_trl(job: Job, model: Path, steps: int, settings: dict[str, Any], precision: str) -> list[float]:
     import torch
     from datasets import Dataset
     from peft import LoraConfig
@@ -79,7 +86,7 @@ def time_trl(job: Job, model: Path, steps: int, settings: dict[str, Any]) -> lis
         output_dir=str(model / "trl"),
         use_cpu=True,
         gradient_checkpointing=False,
-        model_init_kwargs={"dtype": torch.float32},
+        model_init_kwargs={"dtype": torch.float32 if precision == "fp32" else torch.bfloat16},
         gradient_accumulation_steps=job.prompts * job.samples // settings["per_device_train_batch_size"],
         num_generations=job.samples,
         max_completion_length=job.new_tokens,
@@ -87,18 +94,24 @@ def time_trl(job: Job, model: Path, steps: int, settings: dict[str, Any]) -> lis
         report_to="none",
         save_strategy="no",
         disable_tqdm=True,
-        **{"bf16": False} | settings,
+        bf16=precision == "bf16",
+        **settings,
     )
+    seeds = range(job.prompts * steps)
     trainer = GRPOTrainer(
         str(model),
         reward_funcs=lambda completions, **_: [grade(reply) for reply in completions],
         args=config,
-        train_dataset=Dataset.from_dict({"prompt": [job.prompt(seed) for seed in range(job.prompts * steps)]}),
+        train_dataset=Dataset.from_dict(
+            {"prompt": [job.prompt(seed) if job.turns == 1 else str(seed) for seed in seeds]}
+        ),
         peft_config=LoraConfig(r=LORA_RANK, lora_alpha=LORA_ALPHA, target_modules=list(LORA_TARGETS)),
         callbacks=[Clock()],
+        rollout_func=partial(play_for_trl, job) if job.turns > 1 else None,
     )
     trainer.train()
-    _check_tokens(job, trainer.state.num_input_tokens_seen / steps)
+    if job.turns == 1:
+        _check_tokens(job, trainer.state.num_input_tokens_seen / steps)
     return seconds
 
 
@@ -110,22 +123,22 @@ def _check_tokens(job: Job, found: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--job", nargs="+", choices=JOBS, default=list(JOBS))
-    parser.add_argument("--trl", nargs="+", choices=TRL_SETTINGS, default=["micro-4", "continuous"])
-    parser.add_argument("--steps", type=int, default=3, help="of ours, after the first")
+    parser.add_argument("--trl", nargs="+", choices=TRL_SETTINGS, default=["padded", "unpadded", "continuous"])
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32", help="of both")
+    parser.add_argument("--steps", type=int, default=10, help="of ours, after the first; every tenth checks itself")
     parser.add_argument("--trl-steps", type=int, default=1)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder)
         prepare_model(model)
         for name in args.job:
-            ours = time_ours(name, model, 1 + args.steps)
+            ours = time_ours(name, model, 1 + args.steps, args.precision)
             _report(name, "drillyard", ours)
-            theirs = []
             for setting in args.trl:
-                seconds = time_trl(JOBS[name], model, args.trl_steps, TRL_SETTINGS[setting])
-                _report(name, f"TRL {setting}", seconds)
-                theirs += seconds
-            print(f"{name}: {min(theirs) / fmean(ours[1:]):.2f} times as fast as TRL", flush=True)
+                if setting != "continuous" or JOBS[name].turns == 1:  # a `rollout_func` does its own generating
+                    seconds = time_trl(JOBS[name], model, args.trl_steps, TRL_SETTINGS[setting], args.precision)
+                    _report(name, f"TRL {setting}", seconds)
+                    print(f"{name}: {min(seconds) / fmean(ours[1:]):.2f} times as fast as TRL {setting}", flush=True)
 
 
 def _report(job: str, trainer: str, seconds: list[float]) -> None:

@@ -78,7 +78,7 @@ class _Layer:
 
     def outputs(self, inputs: Tensor) -> Tensor:
         # Only a (1, nodes, features) input has a row per node; an expert's share of the tokens has not.
-        tape = self._owner.tape if inputs.dim() == 3 and len(inputs) == 1 else None
+        tape = self._owner.tape if inputs.dim() == 3 and inputs.shape[0] == 1 else None
         if isinstance(tape, Replay) and (recorded := tape.store.get(self)) is not None:
             return recorded[None].index_select(1, tape.nodes)
         if self._pack:

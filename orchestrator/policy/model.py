@@ -25,6 +25,7 @@ from orchestrator.policy.critic import Critic
 from orchestrator.policy.frozen import FrozenLayers
 from orchestrator.policy.head import Head
 from orchestrator.policy.loading import Placement, load_network
+from orchestrator.policy.lora import streamline_lora
 from orchestrator.policy.paths import ComputePath, PaddedPath, TreePath
 from orchestrator.policy.prompts import PromptFormat
 from orchestrator.policy.tree_attention import IMPLEMENTATION
@@ -45,6 +46,7 @@ class PolicyModel:
         self._model = self.network.get_base_model() if isinstance(self.network, PeftModel) else self.network
         self._architecture = self._model.config.get_text_config()
         self._frozen = FrozenLayers(self._model.base_model)
+        streamline_lora(self._model.base_model)
         if self.placement.dtype != torch.float32:
             for module in (self._model, self._model.base_model):
                 module.forward = _in_mixed_precision(module.forward, self.placement)

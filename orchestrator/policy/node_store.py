@@ -15,11 +15,14 @@ class NodeStore:
     def get(self, name: Hashable) -> Tensor | None:
         return self._tensors.get(name)
 
+    def rows(self, name: Hashable, nodes: Tensor) -> Tensor:
+        return self._tensors[name].index_select(0, nodes)
+
     def write(self, name: Hashable, start: int, rows: Tensor) -> Tensor:
         """Store rows from node `start` on, and return all rows so far."""
-        stop = start + len(rows)
+        stop = start + rows.shape[0]
         held = self._tensors.get(name)
-        if held is None or len(held) < stop:
+        if held is None or held.shape[0] < stop:
             self._capacity = self._capacity if stop <= self._capacity else 2 * stop
             grown = self._tensors[name] = rows.new_empty(self._capacity, *rows.shape[1:])
             if held is not None:

@@ -35,7 +35,8 @@ class ComputePath(Protocol):
 class TreePath:
     """Keeps the sampler's tree, up to `budget` nodes, across tokens, turns and groups.
 
-    With `reuse`, the frozen layers' outputs are kept too, and `read` replays them when the tree holds all it needs.
+    With `reuse`, the outputs of attention and of the frozen layers are kept too, and `read` replays them when the tree
+    holds all it needs.
     """
 
     shares_prefixes = True
@@ -59,17 +60,18 @@ class TreePath:
             self._for_learner = not self._for_learner
             self.forget()
         computed = len(self._tree)
-        tips = [self._tree.insert(sequence)[-1] for sequence in sequences]
+        tips = self._tree.grow(sequences)
         if len(self._tree) > self._limit:
             computed = self._evict_all_but(sequences, computed)
-            tips = [self._tree.insert(sequence)[-1] for sequence in sequences]
+            tips = self._tree.grow(sequences)
             # With room to grow, or a full tree would be copied for every token.
             self._limit = max(self._budget, len(self._tree) + self._budget // 2)
         self._recording &= len(self._tree) <= self._budget  # the outputs are most of the memory
         for start in range(computed, len(self._tree), self._budget):
             stop = min(start + self._budget, len(self._tree))
-            with self._frozen.using(Recording(self._outputs, start) if self._recording else None):
-                hidden = run_nodes(self._body, self._tree, start, stop, self._attention)
+            tape = Recording(self._outputs, start) if self._recording else None
+            with self._frozen.using(tape):
+                hidden = run_nodes(self._body, self._tree, start, stop, self._attention, tape)
             self._attention.write("hidden", start, hidden)
             self.tokens_computed += stop - start
         stored = self._attention.get("hidden")
@@ -82,7 +84,7 @@ class TreePath:
         replay = self._replay(sequences, paths) if reuse else None
         self.tokens_computed += 0 if replay else len(tree)
         with self._frozen.using(replay):
-            hidden = run_nodes(self._body, tree, 0, len(tree))
+            hidden = run_nodes(self._body, tree, 0, len(tree), tape=replay)
         return hidden[[paths[row][position] for row, position in spots]]
 
     def _replay(self, sequences: Sequence[Tokens], paths: list[list[int]]) -> Replay | None:

@@ -20,6 +20,9 @@ class PrefixTree:
         self.positions: list[int] = []
         self._parents: list[int] = []
         self._nodes: dict[tuple[int, int], int] = {}
+        # From the last call, so that a long reply is not walked from the root for each new token.
+        self._tips: dict[Tokens, int] = {}
+        self._last_start, self._last_mask = 0, np.zeros((0, 0), dtype=np.bool_)
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -37,13 +40,17 @@ class PrefixTree:
         """Add a sequence, and return the node of each of its tokens."""
         path = self.find(sequence)
         for position in range(len(path), len(sequence)):
-            parent = path[-1] if path else _ROOT
-            path.append(len(self.tokens))
-            self._nodes[parent, sequence[position]] = path[-1]
-            self.tokens.append(sequence[position])
-            self.positions.append(position)
-            self._parents.append(parent)
+            path.append(self._child(path[-1] if path else _ROOT, sequence[position], position))
         return path
+
+    def grow(self, sequences: Sequence[Tokens]) -> list[int]:
+        """Add the sequences, and return the last node of each."""
+        tips = []
+        for own in sequences:
+            parent = self._tips.get(own[:-1])
+            tips.append(self.insert(own)[-1] if parent is None else self._child(parent, own[-1], len(own) - 1))
+        self._tips = dict(zip(sequences, tips, strict=True))
+        return tips
 
     def visibility(self, start: int, stop: int) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
         """The nodes that nodes `start` to `stop` attend to, and a mask with a row per node and a column for each."""
@@ -53,10 +60,21 @@ class PrefixTree:
             parent = self._parents[node]
             if parent >= start:
                 mask[row] |= mask[parent - start]
+            elif 0 <= parent - self._last_start < len(self._last_mask):
+                mask[row, : parent + 1] = self._last_mask[parent - self._last_start, : parent + 1]
             else:
                 mask[row, self._lineage(parent)] = True
+        self._last_start, self._last_mask = start, mask
         columns = np.flatnonzero(mask.any(axis=0))
         return columns, mask[:, columns]
+
+    def _child(self, parent: int, token: int, position: int) -> int:
+        node = self._nodes.setdefault((parent, token), len(self.tokens))
+        if node == len(self.tokens):
+            self.tokens.append(token)
+            self.positions.append(position)
+            self._parents.append(parent)
+        return node
 
     def _lineage(self, node: int) -> list[int]:
         nodes = []

@@ -25,7 +25,7 @@ def judged(number, *scores, status=Status.FINISHED, excess=0.0, draws=None):
     return Trial(number, draws or {}, status, [{"rung": 4, "steps": 8, "seeds": seeds}])
 
 
-@pytest.mark.parametrize("path", BUNDLED.glob("*.yaml"), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(BUNDLED.glob("*.yaml")), ids=lambda path: path.stem)
 def test_bundled_sweeps_load(path):
     assert load_sweep(path.stem).size > 1
 
