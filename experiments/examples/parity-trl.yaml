@@ -5,10 +5,10 @@ policy:
   lora: {targets: [q_proj, v_proj, o_proj, down_proj]}
 algorithm:
   name: trl
-  groups: 6
+  groups: 8
   group_size: 4
-  lr: 5e-4
+  lr: 3e-4
   schedule: linear
-  trl: {loss_type: dapo, entropy_coef: 0.1}
+  trl: {loss_type: dapo}
 curriculum: {stages: [small]}
 eval: {every: 0, episodes: 200, stages: [small]}

@@ -1,13 +1,13 @@
-# Tasks that we did not write: find who likes or dislikes a thing, among a few statements. Needs the extra.
-steps: 30
+# Tasks that we did not write: sums and differences of two numbers below 100. It needs the extra of this name.
+steps: 40
 env:
   name: reasoning-gym
   options:
-    generator: needle_haystack
-    config: {min_num_statements: 3, max_num_statements: 5}
+    generator: chain_sum
+    config: {min_terms: 2, max_terms: 2, min_digits: 1, max_digits: 2}
 policy:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
-  max_new_tokens: 5
+  max_new_tokens: 4
   lora: {rank: 16, alpha: 32, targets: [q_proj, v_proj, o_proj, down_proj], top_layers: 20}
-algorithm: {groups: 4, group_size: 16, optimizer: muon, lr: 1e-3, schedule: linear, scale: success}
+algorithm: {groups: 8, group_size: 16, optimizer: muon, lr: 1e-3, schedule: linear, scale: group}
 eval: {every: 0, episodes: 200}

@@ -32,10 +32,14 @@ class _Trainer(GRPOTrainer):  # type: ignore[misc]
     gap: float | None
     passes = 0
 
+    @property
+    def restricted(self) -> bool:
+        return all(own is not None for row in self.batch for own in row.allowed)
+
     def _generate(self, prompts: list[Any]) -> tuple[Any, ...]:
         """TRL renormalises over a `sampling_mask`, as `choices` need, but `rollout_func` cannot return one."""
         results = list(super()._generate(prompts))
-        if all(own is not None for row in self.batch for own in row.allowed):
+        if self.restricted:
             results[5] = [row.allowed for row in self.batch]
         return tuple(results)
 
@@ -105,6 +109,11 @@ class TrlLearner(Learner):
             return {"logprob_gap": 0.0, "updates": 0}
         trainer = self._trainer
         trainer.batch, trainer.gap = examples, None
+        if trainer.restricted and (trainer.args.entropy_coef or trainer.args.top_entropy_quantile < 1):
+            raise RunError(
+                "algorithm.entropy, entropy_coef and top_entropy_quantile: TRL's entropy ignores `choices`; "
+                "leave them out, or set algorithm.name=grpo"
+            )
         for group in self._optimizer.param_groups:
             group["lr"] = group["initial_lr"] = lr
         trainer.lr_scheduler = None

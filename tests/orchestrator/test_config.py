@@ -138,13 +138,13 @@ def test_text_that_is_no_path_stays_text(text):
     "path", [*BUNDLED.glob("*.yaml"), *ROOT.glob("experiments/examples/*.yaml")], ids=lambda p: p.stem
 )
 def test_shipped_recipes_load(path):
-    assert load_recipe(path).curriculum.stages
+    assert load_recipe(path, needs_model=path.stem != "umbra-cluster").curriculum.stages  # its model is not fetched
 
 
 def test_the_reference_lists_every_key():
     text = (ROOT / "docs" / "recipes.md").read_text()
     keys = [*flatten(Recipe(env={"name": "x"}).model_dump()), "env.options"]
-    keys += ["reward.weights", "reward.constraints", "reward.stage_multipliers"]
+    keys += ["algorithm.trl", "reward.weights", "reward.constraints", "reward.stage_multipliers"]
     assert [key for key in keys if f"`{key}`" not in text] == []
 
 

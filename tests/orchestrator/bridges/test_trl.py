@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from orchestrator.errors import UsageError
+from orchestrator.errors import RunError, UsageError
 from orchestrator.training import train
 from tests.support import assert_same_run, played, rows, stop_at, toy_recipe, weights_of
 
@@ -83,3 +83,8 @@ def test_every_accepted_key_is_one_of_trls():
     from orchestrator.config.trl import TrlConfig
 
     assert TrlConfig.model_fields.keys() <= GRPOConfig.__dataclass_fields__.keys()
+
+
+def test_an_entropy_bonus_over_the_whole_vocabulary_is_refused_for_choices(tmp_path, tiny):
+    with pytest.raises(RunError, match="TRL's entropy ignores `choices`"):
+        train(toy_recipe(tmp_path, tiny(), TRL, "algorithm.entropy=0.1"), tmp_path / "run")
