@@ -4,11 +4,6 @@ import importlib
 import sys
 from pathlib import Path
 
-from orchestrator.api import audit, evaluate, load_policy, train
-from orchestrator.errors import RunError, UsageError
-
-__all__ = ["RunError", "UsageError", "audit", "evaluate", "load_policy", "train"]
-
 # A user's own `rewards.py` or `envs/` often comes first on the path, in Ray's workers too. Ours are imported now.
 sys.path.insert(0, str(Path(__file__).parents[1]))
 try:
@@ -16,3 +11,9 @@ try:
     importlib.import_module("envs")
 finally:
     del sys.path[0]
+
+from orchestrator.acting import Policy
+from orchestrator.api import audit, evaluate, load_policy, train
+from orchestrator.errors import RunError, UsageError
+
+__all__ = ["Policy", "RunError", "UsageError", "audit", "evaluate", "load_policy", "train"]

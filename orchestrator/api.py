@@ -4,14 +4,14 @@ A recipe is a file, a bundled name, or its settings as a mapping. Overrides are 
 Bad input raises `UsageError`, and a run that fails raises `RunError`.
 """
 
-import json
-from collections.abc import Callable, Mapping, Sequence
+import asyncio
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from os import PathLike, fspath
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from orchestrator.trained import Policy
+from orchestrator.acting import Policy
 
 Location = str | PathLike[str]
 RecipeSource = Location | Mapping[str, Any]
@@ -29,35 +29,51 @@ def train(
     """Returns the run's summary. `on_step` gets each row of metrics.jsonl."""
     from orchestrator.config.resolving import load_recipe
 
-    resolved = load_recipe(recipe, _as_texts(overrides))
-    from orchestrator import training
+    with _own_event_loops():
+        resolved = load_recipe(recipe, _as_texts(overrides))
+        from orchestrator import training
 
-    return training.train(resolved, Path(out), resume=resume, on_step=on_step)
+        return training.train(resolved, Path(out), resume=resume, on_step=on_step)
 
 
 def evaluate(recipe: RecipeSource, policy: Location = "model", overrides: Overrides = ()) -> dict[str, Any]:
     """`policy` is `model`, `random`, `expert`, `constant:ACTION` or a run folder. Returns as `eval --json`."""
     from orchestrator import policies
 
-    return policies.evaluate(recipe, fspath(policy), _as_texts(overrides))
+    with _own_event_loops():
+        return policies.evaluate(recipe, fspath(policy), _as_texts(overrides))
 
 
 def audit(recipe: RecipeSource, overrides: Overrides = (), *, seconds: float = 15) -> dict[str, Any]:
     """Returns as `audit --json`."""
-    from orchestrator import auditing
+    from orchestrator.auditing import auditor
     from orchestrator.config.resolving import load_recipe
 
-    return auditing.audit(load_recipe(recipe, _as_texts(overrides), needs_model=False), seconds)
+    with _own_event_loops():
+        return auditor.audit(load_recipe(recipe, _as_texts(overrides), needs_model=False), seconds)
 
 
-def load_policy(run: Location, *, device: str = "cpu") -> "Policy":
+def load_policy(run: Location, *, device: str = "cpu") -> Policy:
     """The policy of a finished run, in this process. It needs neither Ray nor the environment."""
     from orchestrator.trained import load
 
     return load(Path(run), device)
 
 
+@contextmanager
+def _own_event_loops() -> Iterator[None]:
+    """In a notebook one is running. It waits for us anyway, but asyncio would refuse to run an environment's."""
+    outer = asyncio._get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        yield
+    finally:
+        asyncio._set_running_loop(outer)
+
+
 def _as_texts(overrides: Overrides) -> list[str]:
+    from orchestrator.config.reading import as_json
+
     if isinstance(overrides, Mapping):
-        return [f"{key}={json.dumps(value, default=fspath, ensure_ascii=False)}" for key, value in overrides.items()]
+        return [f"{key}={as_json(value)}" for key, value in overrides.items()]
     return [overrides] if isinstance(overrides, str) else list(overrides)

@@ -20,7 +20,8 @@ from orchestrator.rollout.episode import Group
 from orchestrator.rollout.failures import FailureWatch
 from orchestrator.rollout.jobs import MAX_LIVE_REPLICAS, Order, Workers
 from orchestrator.runs import files
-from orchestrator.runs.folder import FORMAT, RunFolder, claim_folder
+from orchestrator.runs.folder import RunFolder, claim_folder
+from orchestrator.runs.formats import FORMAT
 from orchestrator.tasks.source import make_task
 
 MAX_EPISODES = 10**9

@@ -10,11 +10,13 @@ _ADAPTER = "adapter_config.json"
 
 
 def check_model_exists(model: str) -> None:
-    if (adapter := adapter_settings(model)) is not None:
+    if _find(model, "config.json"):
+        return
+    if (adapter := _read_adapter(model)) is not None:
         check_model_exists(adapter["base_model_name_or_path"])
-    elif (Path(model) / "model").is_dir() and not (Path(model) / "config.json").is_file():
+    elif (Path(model) / "model").is_dir():
         raise UsageError(f"policy.model: {model} is a run folder; its model is {Path(model) / 'model'}")
-    elif _find(model, "config.json") is None:
+    else:
         raise UsageError(
             f"policy.model: {model} is neither a folder with a config.json nor a model that the hub could supply; "
             "check the spelling, the network and, for a private model, HF_TOKEN"
@@ -23,8 +25,11 @@ def check_model_exists(model: str) -> None:
 
 def adapter_settings(model: str) -> dict[str, Any] | None:
     """peft's settings, where the model is a LoRA adapter."""
-    path = None if _find(model, "config.json") else _find(model, _ADAPTER)
-    if path is None:
+    return None if _find(model, "config.json") else _read_adapter(model)
+
+
+def _read_adapter(model: str) -> dict[str, Any] | None:
+    if (path := _find(model, _ADAPTER)) is None:
         return None
     settings: dict[str, Any] = json.loads(path.read_bytes())
     if settings.get("peft_type") != "LORA":

@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from orchestrator.cluster import open_crew
+from orchestrator.cluster.crew import open_crew
 from orchestrator.config.reading import Source, name_of, read_recipe
 from orchestrator.config.resolving import check_numeric, load_recipe
 from orchestrator.config.schema import Recipe

@@ -7,17 +7,18 @@ from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any, TypeVar
 
-from orchestrator.cluster import Crew
+from orchestrator.cluster.crew import Crew
 from orchestrator.config.reading import flatten
 from orchestrator.config.schema import Recipe
 from orchestrator.errors import LearnerLost, RunError
 from orchestrator.interrupts import Interrupted, check_interrupt
 from orchestrator.monitor.records import episode_record, evaluation_record, sample_rows
 from orchestrator.monitor.wandb_sink import WandbSink
-from orchestrator.report import write_report
+from orchestrator.report.page import write_report
 from orchestrator.rollout.episode import Group
 from orchestrator.runs import files
-from orchestrator.runs.folder import FORMAT, RunFolder
+from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.formats import FORMAT
 from orchestrator.trainer import Trainer
 
 _LIBRARIES = ("drillyard", "peft", "ray", "torch", "transformers")

@@ -1,38 +1,16 @@
-"""A trained policy, for use in the user's own loop."""
+"""Load a trained policy, for use in the user's own loop."""
 
 import json
-import random
-from abc import ABC, abstractmethod
 from pathlib import Path
 
 from envs import Observation
+from orchestrator.acting import Policy
 from orchestrator.config.reading import read_recipe
 from orchestrator.config.schema import PolicyConfig
 from orchestrator.errors import RunError, UsageError, located
 from orchestrator.model_source import check_model_exists
-from orchestrator.rollout.messages import Request, Tokens
+from orchestrator.rollout.messages import Request
 from orchestrator.runs.folder import finished_run
-
-
-class Policy(ABC):
-    """Call `reset` before each episode, then `act` on each observation."""
-
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self, instructions: str = "", *, seed: int | None = None) -> None:
-        """`instructions` are the environment's. `seed` matters only at a temperature above 0."""
-        self._instructions, self._rng = instructions, random.Random(seed)
-        self._history: Tokens = ()
-
-    def act(self, observation: Observation | str, *, temperature: float = 0.0) -> str:
-        """The reply, prompted and restricted as in training. At temperature 0 it is the one that `evaluate` gets."""
-        if not temperature >= 0:
-            raise UsageError("temperature: should be at least 0")
-        return self._reply(Observation(observation) if isinstance(observation, str) else observation, temperature)
-
-    @abstractmethod
-    def _reply(self, observation: Observation, temperature: float) -> str: ...
 
 
 def load(path: Path, device: str) -> Policy:
@@ -47,12 +25,18 @@ def load(path: Path, device: str) -> Policy:
 
 class _LanguageModel(Policy):
     def __init__(self, config: PolicyConfig, device: str) -> None:
+        import torch
+
         from orchestrator.policy.loading import Placement
         from orchestrator.policy.model import PolicyModel
         from orchestrator.policy.sampler import Sampler
 
         super().__init__()
-        self._sampler, self._remembers = Sampler(PolicyModel(config, 0, Placement(device))), config.history == "full"
+        if device != "cpu" and not (device == "cuda" and torch.cuda.is_available()):
+            raise UsageError(f"device: should be cpu or, where torch finds a GPU, cuda; not {device!r}")
+        with torch.random.fork_rng():  # loading seeds it
+            self._sampler = Sampler(PolicyModel(config, 0, Placement(device)))
+        self._remembers = config.history == "full"
 
     def _reply(self, observation: Observation, temperature: float) -> str:
         request = Request(

@@ -10,7 +10,7 @@ from typing import Any
 from envs import Task
 from orchestrator.bridges.traces import rewarded_traces
 from orchestrator.bridges.transcripts import transcripts
-from orchestrator.cluster import Crew
+from orchestrator.cluster.crew import Crew
 from orchestrator.config.schema import Recipe
 from orchestrator.evaluation import evaluate_agent, evaluation_agent, training_agent
 from orchestrator.interrupts import Interrupted

@@ -7,13 +7,13 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from orchestrator.cluster import open_crew
+from orchestrator.cluster.crew import open_crew
 from orchestrator.cluster.startup import in_job_copy
 from orchestrator.config.schema import Recipe
 from orchestrator.config.secrets import public_settings
 from orchestrator.errors import UsageError
 from orchestrator.interrupts import deferred_interrupts
-from orchestrator.report import write_report
+from orchestrator.report.page import write_report
 from orchestrator.run import OnStep, Run
 from orchestrator.runs.folder import RunFolder, claim_folder
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from orchestrator.cluster import Crew
+from orchestrator.cluster.crew import Crew
 from orchestrator.config.schema import Recipe
 from orchestrator.errors import RunError
 from orchestrator.learn.batch import Example

@@ -11,9 +11,7 @@ from rewards.analysis import (
     break_down,
     compare,
 )
-from rewards.compose import POTENTIAL, Normalize, compose, potential_terms
-from rewards.constraints import Constraint, constrained_advantage
-from rewards.momentum import momentum_bonus, moving_average
+from rewards.compose import POTENTIAL, Normalize, compose
 from rewards.terms import Kind, Term
 from rewards.traces import parse_trace
 
@@ -23,7 +21,6 @@ __all__ = [
     "Analysis",
     "AnalysisConfig",
     "Breakdown",
-    "Constraint",
     "Kind",
     "Normalize",
     "Summary",
@@ -33,9 +30,5 @@ __all__ = [
     "break_down",
     "compare",
     "compose",
-    "constrained_advantage",
-    "momentum_bonus",
-    "moving_average",
     "parse_trace",
-    "potential_terms",
 ]

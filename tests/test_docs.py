@@ -7,7 +7,7 @@ import yaml
 
 from orchestrator.cli.app import app
 from orchestrator.config.reading import read_recipe
-from orchestrator.sweep import load_sweep
+from orchestrator.sweep.plan import load_sweep
 from orchestrator.sweep.schema import SweepConfig
 from tests.support import ROOT
 

@@ -26,7 +26,10 @@ class TextMapping:
     ) -> None:
         self._takes, self._shows = (schema[side].get("properties", {}) for side in ("action", "observation"))
         self._shows = self._shows | (schema.get("reset_observation") or {}).get("properties", {})
-        self._choices = choices
+        self.action_fields = set(self._takes)
+        if not isinstance(choices, str) and any(isinstance(choice, bool) for choice in choices or ()):
+            raise ValueError("choices: YAML reads yes, no, on and off as truth values; put them in quotes")
+        self._choices = {str(text): own for text, own in choices.items()} if isinstance(choices, Mapping) else choices
         if isinstance(choices, Mapping):
             records = list(choices.values())
         elif action == "json":
@@ -44,6 +47,8 @@ class TextMapping:
         self._action = action
         own = [name for name in self._shows if name not in _BUILT_IN]
         self._template = observation or "\n".join(f"{{{n}}}" if len(own) == 1 else f"{n}: {{{n}}}" for n in own)
+        if not self._template:
+            raise ValueError('observation: the server declares no fields; say what to show, such as "{metadata.text}"')
         self.check("observation", *_FIELD.findall(self._template))
         if isinstance(choices, str):
             self.check("choices", choices)
@@ -81,6 +86,9 @@ class TextMapping:
 
 def look_up(record: Any, path: str) -> Any:
     for name in path.split("."):
+        if not isinstance(record, Mapping) or name not in record:
+            known = ", ".join(record) if isinstance(record, Mapping) else "none"
+            raise LookupError(f"env.options names {path}, but the observation has no {name!r} there; it has: {known}")
         record = record[name]
     return record
 

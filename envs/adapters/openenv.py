@@ -1,8 +1,9 @@
 """`openenv`: the environment behind an OpenEnv server."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from envs.adapters.mapping import Choices, TextMapping, look_up
@@ -64,7 +65,8 @@ class OpenEnv(Env):
         self._session, self._earned = Session(self._server), 0.0
         if self._mapping:
             answer = await self._session.call("reset", {**(self._resets[task.stage] or {}), "seed": task.seed})
-            return self._mapping.to_observation(answer["observation"])
+            _notice_chance(self._server.url, task, first := self._mapping.to_observation(answer["observation"]))
+            return first
         record = (await self._session.call("reset", asdict(task)))["observation"]
         self.instructions = record["instructions"] if self._own_instructions is None else self._own_instructions
         return _observation(record)
@@ -89,14 +91,16 @@ class OpenEnv(Env):
         try:
             answer = await session.call("step", action)
         except Refused as refusal:
-            if refusal.code != "VALIDATION_ERROR":
+            # The server says the same when it fails to build its own observation.
+            if refusal.code != "VALIDATION_ERROR" or not refusal.fields <= {*action, *self._mapping.action_fields}:
                 raise
             return invalid
         record, terms = answer["observation"], {"reward": float(answer.get("reward") or 0)}
         self._earned += terms["reward"]
         if answer.get("done"):
             return Step(terms=terms, done=True, score=self._judge(record))
-        return Step(self._mapping.to_observation(record), terms=terms)
+        so_far = None if isinstance(self._score, str) else self._judge(record)  # in case it is cut off here
+        return Step(self._mapping.to_observation(record), terms=terms, score=so_far)
 
     def _judge(self, record: Mapping[str, Any]) -> float | None:
         if self._score is None:
@@ -119,6 +123,22 @@ async def _own_step(session: Session, text: str) -> Step:
 
 def _observation(record: Mapping[str, Any]) -> Observation:
     return Observation(record["text"], choices=record["choices"], features=record["features"])
+
+
+def _notice_chance(url: str, task: Task, first: Observation) -> None:
+    """OpenEnv drops, without a word, the arguments that a server's `reset` does not take."""
+    if _first_seen(url, task.stage, task.seed).setdefault("observation", first) != first:
+        _warn_once(f"{url} starts one seed in different ways, so replicas do not share a task and none is held out.")
+
+
+@lru_cache(1024)
+def _first_seen(url: str, stage: str, seed: int) -> dict[str, Observation]:
+    return {}
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logging.getLogger(__name__).warning("%s", message)
 
 
 @cache

@@ -1,12 +1,15 @@
 """`reasoning-gym`: any generator of that library, judged by its own scorer."""
 
+import inspect
 import json
 import random
+import re
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import fields
 from difflib import get_close_matches
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 from envs.base import Env, Observation, Split, Step, Task
@@ -16,6 +19,7 @@ from rewards import Kind
 # Small generators repeat themselves, so a question's text, not its seed, decides its split.
 _SPLITS: tuple[Split, ...] = ("eval", "test", *["train"] * 8)  # type: ignore[assignment]
 _MAX_DRAWS = 300
+_FUNCTIONS = {"sqrt", "exp", "log", "ln", "pi", "abs", "Abs", "sin", "cos", "tan", "asin", "acos", "atan"}
 
 
 class ReasoningGym(Env):
@@ -46,8 +50,12 @@ class ReasoningGym(Env):
         from reasoning_gym.utils import extract_answer
 
         tagged = extract_answer(action)
-        credit = float(self._dataset.score_answer(action.strip() if tagged is None else tagged, self._entry))
-        return Step(terms={"correct": credit}, metrics={"solved": credit >= 1}, done=True, score=min(max(credit, 0), 1))
+        answer, credit = action.strip() if tagged is None else tagged, None
+        if _is_inert(answer) or not _evaluates(type(self._dataset)):
+            with suppress(ValueError):  # how some scorers say that they cannot read it
+                credit = float(self._dataset.score_answer(answer, self._entry))
+        metrics = {"solved": (credit or 0) >= 1, "unreadable": credit is None}
+        return Step(terms={"correct": credit or 0}, metrics=metrics, done=True, score=min(max(credit or 0, 0), 1))
 
     def expert(self) -> str:
         if self._entry["answer"] is None:
@@ -55,10 +63,25 @@ class ReasoningGym(Env):
         return str(self._entry["answer"])
 
 
+@cache
+def _evaluates(kind: Any) -> bool:
+    """Whether its scorer may run a reply as Python."""
+    return bool(re.search(r"\b(eval|exec|parse_expr|sympify)\((?!entry)", inspect.getsource(kind.score_answer)))
+
+
+def _is_inert(answer: str) -> bool:
+    """Numbers, brackets, operators, variables and mathematical functions: no text, attribute or other name."""
+    names = re.findall(r"[A-Za-z][A-Za-z0-9]*", answer)
+    known = all(len(name) == 1 or name.isupper() or name in _FUNCTIONS for name in names)
+    return known and bool(re.fullmatch(r"(?:[A-Za-z0-9\s,+\-*/^=()\[\]]|_(?![_A-Za-z])|\.(?!\s*[A-Za-z_]))*", answer))
+
+
 @lru_cache(64)
 def _check(generator: str, config: str) -> None:
     from reasoning_gym.factory import DATASETS
 
+    if generator == "composite":
+        raise ValueError("generator: composite mixes others, whose scorers could not be guarded; name one of those")
     if generator not in DATASETS:
         near = get_close_matches(generator.lower(), DATASETS) or sorted(DATASETS)
         raise ValueError(f"generator: reasoning-gym has no {generator!r}; choose from: {', '.join(near)}")

@@ -6,6 +6,7 @@ server with few sessions.
 
 import asyncio
 import json
+import math
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -22,6 +23,8 @@ class Refused(Exception):
     def __init__(self, data: dict[str, Any]) -> None:
         super().__init__(f"{data.get('code')}: {data.get('message')}")
         self.code = data.get("code")
+        self.fields = {str(name) for error in data.get("errors", ()) for name in error.get("loc", ())[:1]}
+        """Those that failed validation."""
 
 
 @dataclass(frozen=True)
@@ -86,17 +89,17 @@ class Session:
             self._socket = None
 
     async def _when_admitted(self, message: dict[str, Any]) -> dict[str, Any]:
-        """Waiting for a place is bounded by the environment's own time limit."""
         if (answer := await self._try(message)) is not None:
             return answer
         async with self._crowd.turnstile:
-            while answer is None:
+            for _ in range(math.ceil(self._server.timeout_s / _PAUSE_S)):
                 if self._crowd.resting:
                     await next(iter(self._crowd.resting))._leave()
                 else:
                     await asyncio.sleep(_PAUSE_S)
-                answer = await self._try(message)
-        return answer
+                if (answer := await self._try(message)) is not None:
+                    return answer
+        raise RuntimeError(f"{self._server.url} stays full; allow it more sessions, or set cluster.env_workers=1")
 
     async def _leave(self) -> None:
         """Returns once the server has freed the place."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 
 from experiments.benchmarks.jobs import JOBS, job_recipe, prepare_model
-from orchestrator.cluster import open_crew
+from orchestrator.cluster.crew import open_crew
 from orchestrator.trainer import Trainer
 
 

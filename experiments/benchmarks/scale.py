@@ -12,7 +12,7 @@ from typing import Any
 
 from experiments.benchmarks.footprint import measure
 from experiments.benchmarks.waiting import STEP_S, TURNS
-from orchestrator.cluster import open_crew
+from orchestrator.cluster.crew import open_crew
 from orchestrator.cluster.startup import connect_for
 from orchestrator.collecting import collect
 from orchestrator.config.resolving import load_recipe, resolve

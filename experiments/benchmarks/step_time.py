@@ -15,8 +15,7 @@ from statistics import fmean
 from typing import Any
 
 from experiments.benchmarks.jobs import JOBS, LORA_ALPHA, LORA_RANK, LORA_TARGETS, Job, grade, job_recipe, prepare_model
-from orchestrator.cluster import open_crew
-from orchestrator.cluster.crew import usable_cores
+from orchestrator.cluster.crew import open_crew, usable_cores
 from orchestrator.trainer import Trainer
 
 _TUNED = {"per_device_train_batch_size": 4, "pad_to_multiple_of": None}

@@ -1,5 +1,5 @@
 # The first two stages of table repair with a small network on its features, through RLlib.
-steps: 120
+steps: 70
 env:
   name: datacentric
   end_training_on: [wasted]  # so all wrong commands tie, and an early `submit` does not teach it never to submit

@@ -1,5 +1,5 @@
 # Tasks that we did not write: sums and differences of two numbers below 100. It needs the extra of this name.
-steps: 40
+steps: 80
 env:
   name: reasoning-gym
   options:
@@ -9,5 +9,5 @@ policy:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   max_new_tokens: 4
   lora: {rank: 16, alpha: 32, targets: [q_proj, v_proj, o_proj, down_proj], top_layers: 20}
-algorithm: {groups: 8, group_size: 16, optimizer: muon, lr: 1e-3, schedule: linear, scale: group}
+algorithm: {groups: 8, group_size: 16, optimizer: muon, lr: 4e-3, schedule: linear, warmup: 3, scale: success}
 eval: {every: 0, episodes: 200}

@@ -1,5 +1,3 @@
 """Look for faults in an environment and its rewards, without a model."""
 
-from orchestrator.auditing.auditor import audit
-
-__all__ = ["audit"]
+__all__: list[str] = []

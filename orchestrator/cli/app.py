@@ -90,7 +90,8 @@ def sweep(
 ) -> None:
     """Search a recipe's settings with Ray Tune."""
     from orchestrator.cli.sweep import live_table, show_winner
-    from orchestrator.sweep import load_sweep, run_sweep
+    from orchestrator.sweep.plan import load_sweep
+    from orchestrator.sweep.sweeping import run_sweep
 
     plan = load_sweep(file, overrides or ())
     with live_table() as on_change:
@@ -206,7 +207,7 @@ def report(
     out: Annotated[Path | None, typer.Option(help="Default: report.html, in the run or, for several, here.")] = None,
 ) -> None:
     """Write one HTML page about a run, finished or not."""
-    from orchestrator.report import write_report
+    from orchestrator.report.page import write_report
 
     out = (out or (runs[0] if len(runs) == 1 else Path()) / "report.html").expanduser()
     if out.is_dir() or (runs[0].is_dir() and not out.parent.is_dir()):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import closing
 
 from orchestrator.cli.terminal import as_text
-from orchestrator.cluster import open_crew
+from orchestrator.cluster.crew import open_crew
 from orchestrator.config.schema import Recipe
 from orchestrator.errors import RunError, UsageError, suggest
 from orchestrator.learn.returns import plain_return

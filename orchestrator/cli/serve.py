@@ -1,11 +1,14 @@
 """The `serve` command."""
 
 import logging
+import resource
 import socket
 from ipaddress import ip_address
 
 from orchestrator.config.schema import Recipe
 from orchestrator.errors import UsageError, require_extra
+
+_OPEN_FILES = 10_240
 
 logger = logging.getLogger(__name__)
 
@@ -19,6 +22,8 @@ def serve_recipe(recipe: Recipe, host: str, port: int, sessions: int) -> None:
     with listener:
         from orchestrator.bridges.openenv_server import serve
 
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES if most < 0 else most, most))  # a session takes four
         address, port = listener.getsockname()[:2]
         if not ip_address(address).is_loopback:
             logger.warning("There is no authentication: whoever can reach this port can run the environment.")

@@ -1,5 +1,3 @@
-"""Where the work runs: in this process, or in Ray actors. Only this package knows Ray."""
+"""Where the work runs: in this process, or in Ray actors. Only this package starts or calls them."""
 
-from orchestrator.cluster.crew import Crew, open_crew
-
-__all__ = ["Crew", "open_crew"]
+__all__: list[str] = []

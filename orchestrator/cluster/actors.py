@@ -117,6 +117,8 @@ class ModelActor(_Actor):
             if weights.reference is not None and weights.version > self._version:
                 try:
                     content = await weights.reference
+                except ray.exceptions.RayTaskError as error:
+                    raise unwrapped(error) from None
                 except ray.exceptions.RayError as error:
                     raise SamplerLost(f"its weights were lost: {error}") from None
                 await self._compute(self._host.load_weights, content)

@@ -78,7 +78,7 @@ def load_mlp(recipe: Recipe) -> "MlpHost":
 def load_host(recipe: Recipe, cores: int, locate: Callable[[str], str] = str) -> "ModelHost":
     from orchestrator.learn.host import ModelHost
 
-    if recipe.algorithm.name != "trl" or not recipe.cluster.learners:
+    if recipe.algorithm.name != "trl" or not recipe.cluster.learners:  # `open_policy` asks for none
         return ModelHost(recipe, cores, locate)
     from orchestrator.bridges.trl_learner import TrlLearner
 

@@ -16,7 +16,7 @@ from orchestrator.cluster.supervisor import ActorLost, Supervisor, all_of, answe
 from orchestrator.config.schema import Recipe
 from orchestrator.errors import LearnerLost
 
-_ON_EVERY_LEARNER = ("update", "imitate", "start_afresh", "restore", "load_weights")
+_ON_EVERY_LEARNER = ("update", "imitate", "start_afresh", "restore")
 _RETRY_S = 0.1
 
 
@@ -40,6 +40,7 @@ class RemoteHost:
         for _ in range(self._cluster.samplers):
             self._supervisor.spawn(self._supervisor.keep_one("sampler", partial(self._sampler_life, faults)))
         self._start_learners()
+        self._supervisor.run(self._ready(self._cluster.samplers), "the samplers to start")
 
     def restart_learners(self) -> None:
         assert self._living is not None
@@ -61,8 +62,8 @@ class RemoteHost:
             self._living = self._supervisor.spawn(self._learners_life(self._gone))
         self._supervisor.run(self._ready(), "the model to load", interruptible=True)
 
-    async def _ready(self) -> None:
-        while not self.ready_samplers():
+    async def _ready(self, samplers: int = 0) -> None:
+        while not self.ready_samplers() or len(self.samplers) < samplers:
             await asyncio.sleep(_RETRY_S)
 
     async def _sampler_life(self, faults: Counter[str], on_ready: Callable[[], None]) -> None:
@@ -86,7 +87,7 @@ class RemoteHost:
                 start = partial(supervisor.actor, "learner", ModelActor, self._needs, self._sharers, group=group)
                 actors = await all_of([stack.enter_async_context(start()) for _ in range(size)])
                 if size > 1:
-                    await _introduce(actors)
+                    await _introduce(actors, self._cluster.actor_timeout_s)
                 await self._publish(actors[0])
                 self.learners = actors
                 await supervisor.watch(actors)
@@ -117,7 +118,8 @@ class RemoteHost:
             self._weights = Weights(self._weights.version + 1, reference)
 
 
-async def _introduce(actors: list[Any]) -> None:
-    address, size = await answer(actors[0].address.remote()), len(actors)
-    port = await answer(actors[0].call.remote("listen", address, size))
-    await all_of([answer(actor.call.remote("join", address, port, rank, size)) for rank, actor in enumerate(actors)])
+async def _introduce(actors: list[Any], patience: float) -> None:
+    address, size = await answer(actors[0].address.remote(), patience), len(actors)
+    port = await answer(actors[0].call.remote("listen", address, size), patience)
+    joins = [actor.call.remote("join", address, port, rank, size) for rank, actor in enumerate(actors)]
+    await all_of([answer(join, patience) for join in joins])

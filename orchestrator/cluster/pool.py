@@ -54,10 +54,10 @@ class WorkerPool(Workers):
         # RLlib's runner cannot pause within an episode.
         calls = recipe.env.max_turns + 1 if models and recipe.policy.is_mlp else 1
         self._patience = calls * recipe.cluster.step_timeout_s + GRACE_S
-        for _ in range(self._size):
-            supervisor.spawn(supervisor.keep_one("env worker", self._live))
 
-    async def ready(self) -> None:
+    async def start(self) -> None:
+        for _ in range(self._size):
+            self._supervisor.spawn(self._supervisor.keep_one("env worker", self._live))
         while len(self.actors) < self._size:
             await asyncio.sleep(_RETRY_S)
 

@@ -31,7 +31,8 @@ def start_actors(recipe: Recipe, *, with_model: bool) -> Iterator[Crew]:
             pool = WorkerPool(recipe, supervisor, host.ready_samplers)
             host.start(pool.faults)
             crew = Crew(pool, cast("ModelHost", host), host.restart_learners)
-        supervisor.run(pool.ready(), "the env workers to start")
+        # Last: spread over the nodes first, they might leave none with room for a model.
+        supervisor.run(pool.start(), "the env workers to start")
         try:
             yield crew
         finally:

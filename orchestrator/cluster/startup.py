@@ -30,11 +30,13 @@ QUIET_SETTINGS = {
 # Ray adds about 70 characters, and a socket's path must fit in 107.
 _MAX_TEMP_PATH = 32
 _MAX_CPUS_PER_CORE = 4
+_JOB_COPIES = "working_dir_files"
 
 
-def in_job_copy(path: str | Path) -> bool:
-    """Whether an absolute path is in Ray's temporary copy of a job's working directory."""
-    return "working_dir_files" in Path(path).parts
+def in_job_copy(path: str | Path) -> Path | None:
+    """Where a path lies within Ray's temporary copy of a job's working directory, if it does."""
+    parts = Path(path).parts
+    return Path(*parts[parts.index(_JOB_COPIES) + 2 :]) if _JOB_COPIES in parts else None
 
 
 def connect_for(

@@ -104,7 +104,9 @@ class Supervisor:
                 try:
                     local = await self._placed(actor, role, needs) == self._node
                     parcels = [] if local else await self._ship(actor, model=kind is ModelActor)
-                    await answer(actor.load.remote(self._recipe, parcels, *args))
+                    # A model may have to be downloaded first.
+                    patience = None if kind is ModelActor else max(self._recipe.cluster.actor_timeout_s, LONG_WAIT_S)
+                    await answer(actor.load.remote(self._recipe, parcels, *args), patience)
                 finally:
                     self.starting[role] -= 1
                 yield actor

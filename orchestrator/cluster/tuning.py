@@ -56,6 +56,8 @@ def run_trials(ledger: Ledger) -> None:
         except BaseException:
             if scheduler.controller:  # left to itself, Tune keeps the trials running
                 scheduler.controller.cleanup()
+            if ledger.write_error:  # which Tune has wrapped
+                raise ledger.write_error from None
             raise
 
 
@@ -114,7 +116,9 @@ class _Order:
 
     def __init__(self, ledger: Ledger, trial: Trial, capacity: Capacity) -> None:
         plan = ledger.plan
-        self.number, self.rungs = trial.number, plan.config.scheduler == "asha"
+        # One that is resumed is not judged again: it may have passed its rungs against fewer rivals.
+        resumed = ledger.run_folder(trial, plan.seeds[0]).exists()
+        self.number, self.rungs = trial.number, plan.config.scheduler == "asha" and not resumed
         runs: list[tuple[Recipe, Path]] = []
         for seed in plan.seeds:
             recipe = plan.recipe(ledger.settings(trial), seed)

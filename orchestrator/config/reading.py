@@ -15,6 +15,7 @@ from pydantic_core import ErrorDetails
 
 from orchestrator.config.schema import Recipe
 from orchestrator.errors import UsageError, located, suggest
+from orchestrator.runs.formats import check_format
 
 BUNDLED = Path(__file__).parents[2] / "experiments" / "recipes"
 MAX_RECIPE_BYTES = 1_000_000
@@ -64,6 +65,17 @@ def read_mapping(path: Path, noun: str, least: str) -> dict[str, Any]:
     return settings
 
 
+def as_json(value: Any) -> str:
+    """Settings from Python, where they may be paths or numpy's numbers."""
+
+    def plain(other: Any) -> Any:
+        if not (isinstance(other, os.PathLike) or hasattr(other, "tolist")):
+            raise UsageError(f"a recipe holds text, numbers, lists and mappings, not a {type(other).__name__}")
+        return os.fspath(other) if isinstance(other, os.PathLike) else other.tolist()
+
+    return json.dumps(value, default=plain, ensure_ascii=False)
+
+
 def name_of(source: Source) -> str:
     return "the recipe" if isinstance(source, Mapping) else os.fspath(source)
 
@@ -71,8 +83,10 @@ def name_of(source: Source) -> str:
 def read_settings(source: Source) -> dict[str, Any]:
     """A recipe as it was written, but for its paths."""
     if isinstance(source, Mapping):
-        return anchored(json.loads(json.dumps(dict(source), default=os.fspath)), Path.cwd())
+        return anchored(json.loads(as_json(dict(source))), Path.cwd())
     path = find_file(os.fspath(source), BUNDLED, "recipe")
+    if path.name == "config.yaml":
+        check_format(path.parent)
     return anchored(read_mapping(path, "recipe", "`env: {name: ...}`"), path.resolve().parent)
 
 

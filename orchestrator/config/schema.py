@@ -217,7 +217,7 @@ class ClusterConfig(Section):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto`: fp32 on a CPU, bf16 on a GPU, and fp16 with loss scaling on cards without it."""
     threads: Positive | None = None
-    """For the learner on a CPU. null: the cores of its node, or 1 when deterministic."""
+    """For each model on a CPU. null: its share of the node's cores; 1 when deterministic, and for an mlp."""
     deterministic: bool = False
     """Make results independent of batching and of the number of workers, at a cost in speed."""
 

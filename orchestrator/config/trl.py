@@ -20,6 +20,8 @@ _SHARED = {
     "num_iterations": "epochs",
     "scale_rewards": "scale",
 }
+_CLIPPED = ("grpo", "dapo", "bnpo", "dr_grpo", "luspo")
+_READ_BY = {"sapo_": ("sapo",), "vespo_": ("vespo",), "delta": _CLIPPED, "epsilon": (*_CLIPPED, "cispo")}
 _OURS = {
     "bf16": "cluster.precision",
     "generation_batch_size": "algorithm.groups",
@@ -84,13 +86,17 @@ def trl_settings(recipe: Recipe) -> dict[str, Any]:
     for theirs, ours in (*_SHARED.items(), ("loss_type", "average")):
         if theirs in given and getattr(algorithm, ours) != getattr(defaults, ours):
             raise UsageError(f"algorithm.trl.{theirs}: algorithm.{ours} sets the same thing; keep one of them")
+    loss = given.setdefault("loss_type", "dapo" if algorithm.average == "token" else "grpo")
+    for key in given:
+        for start, losses in _READ_BY.items():
+            if key.startswith(start) and loss not in losses:
+                raise UsageError(f"algorithm.trl.{key}: the loss {loss} does not read it; leave it out")
     batch = algorithm.groups * algorithm.group_size
     fitting = next(size for size in range(_MICRO_BATCH, 0, -1) if batch % size == 0)
     if batch % (micro := given.setdefault("per_device_train_batch_size", fitting)):
         raise UsageError(f"algorithm.trl.per_device_train_batch_size: should divide a step's {batch} episodes")
     return {
         **{theirs: getattr(algorithm, ours) for theirs, ours in _SHARED.items()},
-        "loss_type": "dapo" if algorithm.average == "token" else "grpo",
         "pad_to_multiple_of": None,
         "num_generations": algorithm.group_size,
         "gradient_accumulation_steps": batch // micro,

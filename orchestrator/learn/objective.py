@@ -8,7 +8,8 @@ from typing import Any
 from orchestrator.config.schema import RewardConfig
 from orchestrator.learn.returns import plain_return, training_rewards
 from orchestrator.rollout.episode import Episode, Group
-from rewards import Constraint, constrained_advantage, momentum_bonus, moving_average
+from rewards.constraints import Constraint, constrained_advantage
+from rewards.momentum import momentum_bonus, moving_average
 
 
 class Objective:

@@ -4,7 +4,8 @@ import math
 
 from orchestrator.config.schema import RewardConfig
 from orchestrator.rollout.episode import Ending, Episode
-from rewards import POTENTIAL, compose, potential_terms
+from rewards import POTENTIAL, compose
+from rewards.compose import potential_terms
 
 
 def plain_return(episode: Episode, reward: RewardConfig) -> float:

@@ -14,9 +14,8 @@ from orchestrator.rollout.episode import Group
 from orchestrator.runs import files
 from orchestrator.runs.checkpoints import Checkpoints
 from orchestrator.runs.claiming import claimed, output_path
+from orchestrator.runs.formats import FORMAT, check_format
 from orchestrator.runs.resuming import check_same_run
-
-FORMAT = 1
 
 
 class RunFolder:
@@ -71,19 +70,13 @@ class RunFolder:
         """None until the run has finished."""
         return dict(json.loads(self.summary.read_bytes())) if self.summary.exists() else None
 
-    def check_format(self) -> None:
-        """Due before anything else is read."""
-        for file in (self._format, self.summary, self.rollout):
-            if file.exists() and (found := json.loads(file.read_bytes())["format"]) > FORMAT:
-                raise UsageError(f"{self.path} has format {found}, newer than {FORMAT}; upgrade Drillyard")
-
 
 def open_run(path: Path) -> RunFolder:
     """For reading."""
     folder = RunFolder(path.expanduser().resolve())
     if not folder.config.is_file():
         raise UsageError(f"{path} is not a run folder: it has no config.yaml")
-    folder.check_format()
+    check_format(folder.path)
     return folder
 
 
@@ -100,7 +93,7 @@ def finished_run(path: Path) -> RunFolder:
 def claim_folder(out: Path, recipe: Recipe, *, resume: bool, rollout: bool = False) -> Iterator[RunFolder]:
     """Hold the folder for this run alone. Nothing in it has changed when this refuses."""
     folder = RunFolder(output_path(out))
-    folder.check_format()
+    check_format(folder.path)
     with claimed(folder.path, marker=folder.rollout if rollout else folder.config, resume=resume):
         if folder.rollout.exists() and not rollout:
             raise UsageError(f"--out {folder.path} holds collected episodes, not a run; choose another folder")

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from orchestrator.cluster.startup import in_job_copy
 from orchestrator.config.reading import flatten
 from orchestrator.config.schema import Recipe
 from orchestrator.config.secrets import public_settings
@@ -43,6 +44,4 @@ def _portable(value: Any) -> Any:
     """Each Ray job unpacks the working directory in a new place."""
     if isinstance(value, list):
         return [_portable(item) for item in value]
-    if isinstance(value, str) and "/working_dir_files/" in value:
-        return value.partition("/working_dir_files/")[2].partition("/")[2]
-    return value
+    return (in_job_copy(value) or value) if isinstance(value, str) else value

@@ -12,12 +12,12 @@ from typing import Any
 from orchestrator.config.secrets import concealed
 from orchestrator.errors import UsageError
 from orchestrator.runs.files import write_file
+from orchestrator.runs.formats import FORMAT, check_format
 from orchestrator.runs.resuming import first_difference
 from orchestrator.sweep.plan import Plan
 from orchestrator.sweep.search import draw, settings_of
 from orchestrator.sweep.trials import Status, Trial, mean_of, ranked
 
-FORMAT = 1
 MARKER = "sweep.json"
 
 Rows = list[dict[str, Any]]
@@ -27,6 +27,7 @@ _MAY_CHANGE = ("samples", "parallel", "recipe.cluster.", "recipe.checkpoint.", "
 class Ledger:
     def __init__(self, plan: Plan, path: Path, on_change: Callable[[Rows], None]) -> None:
         self.plan, self.path, self._on_change = plan, path, on_change
+        self.write_error: OSError | None = None
         self._check_same_sweep()
         stored = (json.loads(file.read_bytes()) for file in sorted(path.glob("trials/*/trial.json")))
         self.trials = {one["number"]: Trial(**one | {"status": Status(one["status"])}) for one in stored}
@@ -46,9 +47,13 @@ class Ledger:
 
     def record(self, trial: Trial) -> None:
         self.trials[trial.number] = trial
-        self.folder(trial).mkdir(parents=True, exist_ok=True)
-        write_file(self.folder(trial) / "trial.json", json.dumps(asdict(trial), indent=2).encode())
-        self.publish()
+        try:
+            self.folder(trial).mkdir(parents=True, exist_ok=True)
+            write_file(self.folder(trial) / "trial.json", json.dumps(asdict(trial), indent=2).encode())
+            self.publish()
+        except OSError as error:
+            self.write_error = error
+            raise
 
     def publish(self) -> None:
         rows, text = self.rows(), io.StringIO()
@@ -98,9 +103,8 @@ class Ledger:
             json.dumps(asked | {"format": FORMAT, "seeds": plan.seeds, "space": space, "recipe": recipe})
         )
         if file.exists():
+            check_format(self.path)
             stored = json.loads(file.read_bytes())
-            if stored["format"] > FORMAT:
-                raise UsageError(f"{self.path} has format {stored['format']}, newer than {FORMAT}; upgrade Drillyard")
             if difference := first_difference(stored, asked, _MAY_CHANGE):
                 raise UsageError(f"{self.path} holds another sweep: {difference}. Undo that, or choose another --out")
             if list(stored["space"]) != list(space) or stored["samples"] > asked["samples"]:

@@ -108,6 +108,8 @@ def _check(plan: Plan, fixed: list[str]) -> None:
     if plan.config.samples > 1 and all(own.grid for own in space.values()):
         raise UsageError("samples: a space of grids alone would repeat each trial; set 1, and add `seeds`")
     recipe = plan.corners[0]
+    if any(other.eval != recipe.eval for other in plan.corners):
+        raise UsageError("space: it changes the environment's stages, on which trials are judged; set eval.stages")
     if not recipe.eval.episodes or recipe.eval.split != "eval":
         raise UsageError("eval: trials are ranked on held-out tasks; set eval.episodes above 0 and eval.split=eval")
     env = make_env(recipe.env)

@@ -14,7 +14,8 @@ from orchestrator.evaluation import evaluate_agent
 from orchestrator.policies import open_policy
 from orchestrator.runs.claiming import claimed, output_path
 from orchestrator.runs.files import write_file
-from orchestrator.sweep.ledger import FORMAT, MARKER, Ledger, Rows
+from orchestrator.runs.formats import FORMAT
+from orchestrator.sweep.ledger import MARKER, Ledger, Rows
 from orchestrator.sweep.page import write_page
 from orchestrator.sweep.plan import Plan
 from orchestrator.sweep.trials import Status, Trial, broken_constraints, mean_of, outcome, ranked
@@ -40,8 +41,8 @@ def run_sweep(
             winner = next((one for one in ranked(ledger.trials.values()) if one.status is Status.FINISHED), None)
             if winner is None:
                 write_page(ledger, None)
-                first = next(one for one in ledger.trials.values() if one.error)
-                raise RunError(f"no trial finished; see {path / 'trials.csv'}. Trial {first.number}: {first.error}")
+                errors = (f" Trial {one.number}: {one.error}" for one in ledger.trials.values() if one.error)
+                raise RunError(f"no trial finished; see {path / 'trials.csv'}.{next(errors, '')}")
             summary = _summarise(ledger, winner)
         write_page(ledger, summary)
         write_file(file, json.dumps(summary, indent=2).encode())

@@ -51,3 +51,22 @@ def test_splits_share_no_question_even_where_there_are_few():
 def test_bad_options_are_refused(options, message):
     with pytest.raises(UsageError, match=message):
         evaluate(recipe(**options), "expert")
+
+
+@pytest.mark.parametrize(
+    "generator",
+    ["spiral_matrix", "string_insertion", "binary_matrix", "n_queens", "puzzle24", "simple_integration", "countdown"],
+)
+def test_a_reply_is_never_run_as_python(generator, tmp_path):
+    env = ReasoningGym(generator, {"n": 5, "max_remove": 3} if generator == "n_queens" else None)
+    env.reset(make_task(0, "default", "train", 0))
+    assert env.step(env.expert()).score == 1
+    for reply in (f"open('{tmp_path}/ran', 'w')", "exit()", "entry['answer']", "(1).real"):
+        assert env.step(reply).metrics == {"solved": False, "unreadable": True}
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_reply_that_the_scorer_cannot_read_is_wrong():
+    env = ReasoningGym("prime_factorization")
+    env.reset(make_task(0, "default", "train", 0))
+    assert (env.step("qqq").score, env.step("qqq").metrics["unreadable"]) == (0, True)

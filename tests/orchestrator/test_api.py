@@ -1,7 +1,9 @@
+import asyncio
 import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import yaml
 
@@ -47,8 +49,23 @@ def test_audit_takes_a_mapping_and_errors_name_the_key(tmp_path):
         load_policy(tmp_path)
 
 
+def test_it_works_in_a_notebooks_running_event_loop_and_with_numpys_numbers(tmp_path):
+    async def cell():
+        result = evaluate(write_mlp_recipe(tmp_path), "expert", {"eval.episodes": np.int64(3)})
+        await asyncio.sleep(0)
+        return result
+
+    assert asyncio.run(cell())["episodes"] == 6
+
+
+def test_somebody_elses_summary_is_no_run_of_ours(tmp_path):
+    (tmp_path / "summary.json").write_text("[1]")
+    with pytest.raises(UsageError, match="holds other files"):
+        train(write_mlp_recipe(tmp_path), tmp_path)
+
+
 def test_the_public_names_are_the_released_ones():
-    assert orchestrator.__all__ == ["RunError", "UsageError", "audit", "evaluate", "load_policy", "train"]
+    assert orchestrator.__all__ == ["Policy", "RunError", "UsageError", "audit", "evaluate", "load_policy", "train"]
     for package in ("envs", "rewards", "orchestrator"):
         assert (ROOT / package / "py.typed").exists()
         assert all("__all__" in file.read_text() for file in (ROOT / package).rglob("__init__.py"))

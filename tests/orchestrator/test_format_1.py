@@ -52,7 +52,8 @@ def test_a_newer_format_is_refused_and_left_alone(run, cli, file):
     (run / file).write_text('{"format": 2}')
     (run / "config.yaml").write_text("a_key_of_the_future: 1")
     before = snapshot(run)
-    for args in (("train", recipe, "--out", run, "--resume"), ("eval", recipe, "--policy", run), ("report", run)):
+    resumes = [("train", own, "--out", run, "--resume") for own in (recipe, run / "config.yaml")]
+    for args in (*resumes, ("eval", recipe, "--policy", run), ("report", run)):
         status, _, message = cli(*args)
         assert (status, "has format 2, newer than 1; upgrade Drillyard" in message) == (2, True)
     assert snapshot(run) == before

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from experiments.examples.use_model import choose
-from orchestrator.cluster import open_crew
+from orchestrator.cluster.crew import open_crew
 from orchestrator.config.resolving import load_recipe
 from orchestrator.errors import RunError, UsageError
 from orchestrator.runs.episode_table import SCHEMA

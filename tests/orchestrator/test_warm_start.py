@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.cluster import open_crew
+from orchestrator.cluster.crew import open_crew
 from orchestrator.errors import RunError, UsageError
 from orchestrator.rollout.agents import ModelAgent, ShownAgent
 from orchestrator.tasks.source import make_task

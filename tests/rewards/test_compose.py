@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rewards import compose, potential_terms
+from rewards import compose
+from rewards.compose import potential_terms
 
 
 @pytest.mark.parametrize(("mode", "expected"), [("none", 4), ("scale-to-abs-sum", 0.5), ("z-score", 0.5)])

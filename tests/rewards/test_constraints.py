@@ -1,6 +1,6 @@
 import pytest
 
-from rewards import Constraint, constrained_advantage
+from rewards.constraints import Constraint, constrained_advantage
 
 
 def test_the_multiplier_rises_over_the_limit_and_falls_under_it():

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from envs import Task
-from orchestrator.auditing import audit
+from orchestrator.auditing.auditor import audit
 from orchestrator.config.resolving import load_recipe
 from tests import flawed_envs
 from tests.support import ROOT

@@ -29,6 +29,8 @@ class Guessing(Environment):
         if self.turns and Guessing.stalls:
             Guessing.stalls -= 1
             time.sleep(1)
+        if action.number == 13:
+            return Hint(won="a bug")
         self.turns += 1
         won = action.number == self.secret
         hint = "higher" if action.number < self.secret else "lower"

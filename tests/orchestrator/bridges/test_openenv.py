@@ -146,14 +146,23 @@ def test_replies_become_actions_in_three_ways_and_a_bad_one_is_the_agents_fault(
         for options in ({}, {"action": "json"}):
             episodes = play(url, ConstantAgent("many"), score="won", **options)
             assert {(one.failed, one.score, one.terms["invalid"]) for one in episodes} == {(False, 0, -1)}
+        assert all(episode.failed for episode in play(url, ConstantAgent("13")))  # the server's fault
 
 
-def test_replicas_take_turns_on_a_server_with_one_session(monkeypatch):
+def test_an_episode_that_is_cut_off_keeps_its_scaled_reward():
+    with running(guessing_server.app(64)) as url:
+        settings = {"env": {"name": "openenv", "max_turns": 1, "options": {"url": url, "score": [-1, 1]}}}
+        with closing(local_workers(load_recipe(settings, needs_model=False))) as workers:
+            assert {episode.score for (episode,) in workers.play(TASKS, 1, ConstantAgent("9"))} == {0.25}
+
+
+def test_replicas_take_turns_on_a_server_with_one_session(monkeypatch, caplog):
     with running(guessing_server.app(64)) as roomy, running(guessing_server.app(1)) as cramped:
         assert play(cramped, RandomAgent(0), choices="options") == play(roomy, RandomAgent(0), choices="options")
         monkeypatch.setattr(Guessing, "fickle", True)
         errors = [one.error for one in play(cramped, RandomAgent(0), choices="options") if one.failed]
         assert "played the same seed and actions differently" in errors[0]
+        assert "starts one seed in different ways" in caplog.text
 
 
 def test_a_stalled_step_is_tried_again_and_then_fails_its_episode(monkeypatch):
@@ -173,6 +182,7 @@ def test_a_wrong_mapping_or_address_is_refused_before_training():
             ({"action": {"number": 1}}, "put .*text.* where"),
             ({"action": {"metadata": {"said": "{text}"}}}, "requires the field 'number'"),
             ({"observation": "{hnt}"}, "observation: the server has no field 'hnt'"),
+            ({"choices": [True, False]}, "put them in quotes"),
             ({"score": [1, 0]}, "score: name a field"),
         ]:
             with pytest.raises(UsageError, match=message):

@@ -62,6 +62,7 @@ def test_failed_episodes_are_left_out(tmp_path, tiny):
         ("algorithm.credit=turn", "algorithm.credit cannot be honoured"),
         ("policy.history=last", "policy.history cannot be honoured"),
         ("reward.constraints.slips.limit=0", "reward.constraints.slips.limit cannot be honoured"),
+        ("algorithm.trl.vespo_k_pos=3", "the loss dapo does not read it"),
         ("algorithm.scale=success", "TRL has no `success`"),
         ("algorithm.trl.learning_rate=1", "use algorithm.lr instead"),
         ("algorithm.trl.use_vllm=true", "use_vllm: unknown, or of no effect here"),

@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager, suppress
 
 import psutil
 
-from orchestrator.cluster import open_crew
+from orchestrator.cluster.crew import open_crew
 from orchestrator.cluster.startup import QUIET_SETTINGS, quiet_home, variables
 from orchestrator.run import Run
 from orchestrator.runs.folder import claim_folder

@@ -5,7 +5,7 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 
-from orchestrator.cluster import open_crew
+from orchestrator.cluster.crew import open_crew
 from orchestrator.collecting import collect
 from orchestrator.config.resolving import load_recipe
 from orchestrator.config.schema import RewardConfig

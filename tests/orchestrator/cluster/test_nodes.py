@@ -7,7 +7,7 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 
-from orchestrator.cluster import open_crew
+from orchestrator.cluster.crew import open_crew
 from orchestrator.cluster.resources import read_capacity
 from orchestrator.cluster.shipping import Parcel, parcels_of
 from orchestrator.config.resolving import load_recipe

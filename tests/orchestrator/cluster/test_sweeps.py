@@ -4,7 +4,8 @@ import json
 import pytest
 import yaml
 
-from orchestrator.sweep import load_sweep, run_sweep
+from orchestrator.sweep.plan import load_sweep
+from orchestrator.sweep.sweeping import run_sweep
 from tests.support import assert_same_run, rows, snapshot, write_mlp_recipe, write_recipe
 from tests.wandb_logs import history, records
 
@@ -57,7 +58,8 @@ def test_a_sweep_picks_by_score_stops_poor_trials_and_resumes(tmp_path, cli):
     assert snapshot(out / "trials" / "0000") == finished
 
     best, *others = table(out)
-    assert [row["status"] for row in (best, *others)] == ["finished", "stopped", "stopped"]
+    statuses = {row["trial"]: row["status"] for row in (best, *others)}
+    assert (best["trial"], statuses) == ("0", {"0": "finished", "1": "stopped", "2": "finished"})  # 2 was resumed
     assert all(float(row["return"]) > float(best["return"]) and float(row["score"]) < 0.8 for row in others)
     assert [seed["seed"] for seed in json.loads((out / "summary.json").read_text())["test"]["seeds"]] == [3, 4]
     assert (out / "report.html").read_text().count("<img") == 1

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from envs import Task
-from orchestrator.cluster import open_crew
+from orchestrator.cluster.crew import open_crew
 from orchestrator.config.schema import AlgorithmConfig, RewardConfig
 from orchestrator.evaluation import training_agent
 from orchestrator.learn.batch import Example

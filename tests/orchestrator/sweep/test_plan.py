@@ -3,9 +3,8 @@ import csv
 import pytest
 
 from orchestrator.errors import UsageError
-from orchestrator.sweep import load_sweep
 from orchestrator.sweep.ledger import Ledger
-from orchestrator.sweep.plan import BUNDLED
+from orchestrator.sweep.plan import BUNDLED, load_sweep
 from orchestrator.sweep.search import draw, settings_of
 from orchestrator.sweep.trials import Status, Trial, ranked
 from tests.support import TOYS, write_mlp_recipe
