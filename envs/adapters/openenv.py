@@ -54,7 +54,7 @@ class OpenEnv(Env):
         self._mapping = TextMapping(schema, action, observation, choices)
         if isinstance(score, str):
             self._mapping.check("score", score)
-        elif score is not None and not (isinstance(score, Sequence) and len(score) == 2 and score[0] < score[1]):
+        elif score is not None and not _is_range(score):
             raise ValueError("score: name a field of the last observation, or give [low, high] for the summed reward")
         self._score, self._resets = score, stages or {"default": {}}
         self.terms = {"reward": Kind.BASE, "invalid": Kind.PENALTY}
@@ -121,6 +121,10 @@ async def _own_step(session: Session, text: str) -> Step:
     )
 
 
+def _is_range(bounds: Any) -> bool:
+    return isinstance(bounds, Sequence) and len(bounds) == 2 and bounds[0] < bounds[1]
+
+
 def _observation(record: Mapping[str, Any]) -> Observation:
     return Observation(record["text"], choices=record["choices"], features=record["features"])
 
@@ -145,7 +149,8 @@ def _warn_once(message: str) -> None:
 def _fetch(server: Server, route: str) -> dict[str, Any] | None:
     """Once a process, so that making a replica neither waits for the server nor fails with it."""
     import requests
-    from requests.adapters import HTTPAdapter, Retry
+    from requests.adapters import HTTPAdapter
+    from urllib3 import Retry
 
     with requests.Session() as http:
         http.mount(server.url, HTTPAdapter(max_retries=Retry(server.retries, backoff_factor=0.25)))

@@ -17,7 +17,7 @@ from envs.extras import require
 from rewards import Kind
 
 # Small generators repeat themselves, so a question's text, not its seed, decides its split.
-_SPLITS: tuple[Split, ...] = ("eval", "test", *["train"] * 8)  # type: ignore[assignment]
+_SPLITS = ("eval", "test", *["train"] * 8)
 _MAX_DRAWS = 300
 _FUNCTIONS = {"sqrt", "exp", "log", "ln", "pi", "abs", "Abs", "sin", "cos", "tan", "asin", "acos", "atan"}
 
@@ -51,7 +51,7 @@ class ReasoningGym(Env):
 
         tagged = extract_answer(action)
         answer, credit = action.strip() if tagged is None else tagged, None
-        if _is_inert(answer) or not _evaluates(type(self._dataset)):
+        if _is_inert(answer) or not _evaluates(type(self._dataset).score_answer):
             with suppress(ValueError):  # how some scorers say that they cannot read it
                 credit = float(self._dataset.score_answer(answer, self._entry))
         metrics = {"solved": (credit or 0) >= 1, "unreadable": credit is None}
@@ -64,9 +64,9 @@ class ReasoningGym(Env):
 
 
 @cache
-def _evaluates(kind: Any) -> bool:
-    """Whether its scorer may run a reply as Python."""
-    return bool(re.search(r"\b(eval|exec|parse_expr|sympify)\((?!entry)", inspect.getsource(kind.score_answer)))
+def _evaluates(scorer: Any) -> bool:
+    """Whether it may run a reply as Python."""
+    return bool(re.search(r"\b(eval|exec|parse_expr|sympify)\((?!entry)", inspect.getsource(scorer)))
 
 
 def _is_inert(answer: str) -> bool:

@@ -7,8 +7,9 @@ algorithm:
   name: trl
   groups: 8
   group_size: 4
-  lr: 3e-4
+  lr: 1e-3
   schedule: linear
-  trl: {loss_type: dapo}
+  warmup: 3
+  trl: {loss_type: dapo, adam_beta2: 0.99}
 curriculum: {stages: [small]}
 eval: {every: 0, episodes: 200, stages: [small]}

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Sequence
 from contextlib import closing
 from copy import deepcopy
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -32,7 +32,7 @@ class MlpHost:
             spaces = {DEFAULT_MODULE_ID: (view.observation_space, view.action_space)}
         torch.manual_seed(recipe.seed)
         self._learner: Any = ppo_config(recipe).build_learner(spaces=spaces)
-        self._module: Any = self._learner.module[DEFAULT_MODULE_ID]
+        self._module = cast(Any, self._learner.module[DEFAULT_MODULE_ID])
         self._optimizer = self._learner.get_optimizer(DEFAULT_MODULE_ID)
         self._named = dict(self._module.named_parameters())
         self._saved = save(self._named)

@@ -37,7 +37,7 @@ def run_trials(ledger: Ledger) -> None:
         return
     logging.getLogger("ray.tune").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as storage, variables(_SETTINGS):
-        scheduler = _Asha(ledger) if plan.config.scheduler == "asha" else _Fifo()
+        scheduler = _Asha(ledger) if plan.config.scheduler == "asha" else _Fifo()  # type: ignore[no-untyped-call]
         config = tune.TuneConfig(
             search_alg=_Searcher(ledger, capacity),
             scheduler=scheduler,

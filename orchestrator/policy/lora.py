@@ -1,13 +1,14 @@
 """Plain LoRA layers in two products. peft's general forward costs as much as the frozen layer when few rows decode."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from peft.tuners.lora import Linear
 from torch import Tensor, nn
 
 
-def streamline_lora(network: nn.Module) -> None:
+def streamline_lora(network: Any) -> None:
     for module in network.modules():
         if type(module) is Linear and not module.lora_variant and len(module.active_adapters) == 1:
             (name,) = module.active_adapters
