@@ -15,7 +15,7 @@ def main() -> None:
         prepare_model(model := Path(folder))
         with open_crew(job_recipe("agent", model, "cluster.env_workers=0")) as crew:
             base = 0.0
-            for factor, steps in ((1, 7), (10, 2), (20, 1)):
+            for factor, steps in ((1, 5), (10, 1), (20, 1)):
                 recipe = job_recipe("agent", model, f"algorithm.groups={factor * JOBS['agent'].prompts}")
                 trainer = Trainer(recipe, crew)
                 records = [trainer.step().record for _ in range(steps)][steps // 2 :]  # the first ones claim memory

@@ -25,6 +25,7 @@ _SETTINGS = {
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # a trial that failed or gave up has no merit to report
     "TUNE_MAX_PENDING_TRIALS_PG": "1",  # so that the search knows as many results as it can
     "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S": "1e9",
+    "RAY_AIR_NEW_OUTPUT": "0",  # the newer output prints a banner even when told to be silent
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
 }
 

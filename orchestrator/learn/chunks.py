@@ -82,13 +82,14 @@ def lay_out(
         sampled = example.sampled
         if sampled.decisions or example.targets:
             by_sequence[sampled.prompt + sampled.action[: max(sampled.decisions, default=0)]].append(example)
-    by_idleness: dict[bool, list[Tokens]] = defaultdict(list)
+    # Of a batch beyond the budget the sampler still holds a part, which is replayed if it has a chunk to itself.
+    by_kind: dict[tuple[bool, bool], list[Tokens]] = defaultdict(list)
     for sequence in split_evenly(list(by_sequence), part[1])[part[0]]:
-        by_idleness[linear and _cancel(by_sequence[sequence], share)].append(sequence)
+        by_kind[linear and _cancel(by_sequence[sequence], share), model.path.holds(sequence)].append(sequence)
     device = model.network.device
     return [
         _chunk({sequences[i]: by_sequence[sequences[i]] for i in chunk}, share, len(examples), device, idle=idle)
-        for idle, sequences in by_idleness.items()
+        for (idle, _), sequences in by_kind.items()
         for chunk in split_by_budget(sequences, model.config.token_budget, shared=model.path.shares_prefixes)
     ]
 

@@ -28,6 +28,9 @@ class ComputePath(Protocol):
     def read(self, sequences: Sequence[Tokens], spots: Sequence[Spot], *, reuse: bool = True) -> Tensor:
         """For learning: differentiable hidden states at the spots. `reuse` allows the sampler's work."""
 
+    def holds(self, sequence: Tokens) -> bool:
+        """Whether `read` can reuse the sampler's work on it."""
+
     def forget(self) -> None:
         """Drop what was kept. Due whenever the weights change."""
 
@@ -86,6 +89,9 @@ class TreePath:
         with self._frozen.using(replay):
             hidden = run_nodes(self._body, tree, 0, len(tree), tape=replay)
         return hidden[[paths[row][position] for row, position in spots]]
+
+    def holds(self, sequence: Tokens) -> bool:
+        return self._recording and len(self._tree.find(sequence)) == len(sequence)
 
     def _replay(self, sequences: Sequence[Tokens], paths: list[list[int]]) -> Replay | None:
         if not self._recording:
@@ -158,6 +164,9 @@ class PaddedPath:
         hidden: Tensor = self._body(input_ids=ids, attention_mask=mask, use_cache=False)[0]
         self.tokens_computed += ids.numel()
         return hidden[[row for row, _ in spots], [position for _, position in spots]]
+
+    def holds(self, sequence: Tokens) -> bool:
+        return False
 
     def _pad(self, sequences: Sequence[Tokens], *, left: bool) -> tuple[Tensor, Tensor]:
         width = max(map(len, sequences))

@@ -1,3 +1,4 @@
+import csv
 import json
 import shutil
 import subprocess
@@ -78,3 +79,40 @@ def test_the_planted_hack_is_named(tmp_path, seed):
 @pytest.mark.parametrize("recipe", ["umbra", "datacentric"])
 def test_the_slower_bundled_recipes_pass_the_audit(recipe):
     assert json.loads(drillyard("audit", recipe, "--json"))["passed"]
+
+
+def summary_of(recipe, out, *overrides):
+    drillyard("train", recipe, "--out", out, *overrides)
+    summary = json.loads((out / "summary.json").read_text())
+    print(recipe, overrides, summary["before"]["score"], summary["after"])
+    return summary
+
+
+def test_reinforcement_learning_adds_to_datacentrics_warm_start(tmp_path):
+    summary = summary_of("datacentric", tmp_path, "eval.episodes=100")
+    assert summary["after"]["score"] >= max(0.7, summary["warm_start"]["score"] + 0.1)
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2])
+@pytest.mark.parametrize(
+    ("recipe", "least"),
+    [
+        ("quickstart-ppo", 0.8),
+        ("umbra-mlp", 0.9),
+        ("datacentric-mlp", 0.9),
+        ("reasoning-gym", 0.3),
+        (ROOT / "experiments" / "examples" / "parity-trl.yaml", 0.75),
+    ],
+)
+def test_the_other_learners_and_tasks(tmp_path, recipe, least, seed):
+    summary = summary_of(recipe, tmp_path, f"seed={seed}", "eval.episodes=200")
+    assert min(stage["score"] for stage in summary["after"]["stages"].values()) >= least
+
+
+def test_the_sweep_of_the_planted_hack_picks_score_over_reward(tmp_path):
+    drillyard("sweep", "planted-hack", "--out", tmp_path)
+    with (tmp_path / "trials.csv").open() as file:
+        best, *others = csv.DictReader(file)
+    richest = max(others, key=lambda row: float(row["return"]))
+    assert float(best["reward.weights.politeness"]) < 1 < float(richest["reward.weights.politeness"])
+    assert float(best["return"]) < float(richest["return"])

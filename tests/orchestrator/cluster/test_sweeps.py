@@ -55,6 +55,7 @@ def test_a_sweep_picks_by_score_stops_poor_trials_and_resumes(tmp_path, cli):
     finished = snapshot(out / "trials" / "0000")
     status, printed, _ = cli("sweep", file, "--out", out, "--resume")
     assert (status, "Trial 0 wins: 1.00 on eval, 1.00 on test." in printed) == (0, True)
+    assert "_Trainable" not in printed
     assert snapshot(out / "trials" / "0000") == finished
 
     best, *others = table(out)

@@ -87,6 +87,19 @@ def test_gradient_checkpointing_keeps_fewer_activations(tiny):
     assert kept(gradient_checkpointing=True) < kept() / 3
 
 
+def test_of_a_batch_beyond_the_budget_the_part_that_the_sampler_still_holds_is_replayed(tiny):
+    def learn(**policy):
+        model = load_model(tiny(), token_budget=100, **policy)
+        requests = [Request(text=f"{n} " * 12, choices=CHOICES, seed=n, for_learner=True) for n in range(8)]
+        examples = [Example(reply.sampled, n - 3.5, n) for n, reply in enumerate(Sampler(model).sample(requests))]
+        sampling = model.path.tokens_computed
+        return gradient(model, examples)[0], model.path.tokens_computed - sampling
+
+    (found, fewer), (expected, all_again) = learn(), learn(reuse_activations=False)
+    assert_same(found, expected)
+    assert 0 < fewer < all_again
+
+
 @pytest.mark.parametrize("reuse", [True, False])
 def test_the_learner_repeats_no_token_of_the_samplers_unless_told_to(tiny, reuse):
     model = load_model(tiny(), reuse_activations=reuse)
