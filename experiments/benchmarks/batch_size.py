@@ -1,5 +1,6 @@
-"""Time and peak memory of a step of the agent job, at its own size and at 10 and 20 times that, in one process."""
+"""Time and peak memory of a step of the agent job, at its own size and at multiples of it, in one process."""
 
+import argparse
 import resource
 import tempfile
 from pathlib import Path
@@ -11,14 +12,18 @@ from orchestrator.trainer import Trainer
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--factors", type=int, nargs="+", default=[10, 20])
+    parser.add_argument("--steps", type=int, default=2, help="of each larger batch, after its first")
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         prepare_model(model := Path(folder))
         with open_crew(job_recipe("agent", model, "cluster.env_workers=0")) as crew:
             base = 0.0
-            for factor, steps in ((1, 10), (10, 3), (20, 2)):
+            for factor, steps in ((1, 10), *((factor, args.steps) for factor in args.factors)):
                 recipe = job_recipe("agent", model, f"algorithm.groups={factor * JOBS['agent'].prompts}")
                 trainer = Trainer(recipe, crew)
-                first, *records = (trainer.step().record for _ in range(steps))  # the first claims memory
+                first, *records = (trainer.step().record for _ in range(1 + steps))  # the first claims memory
                 seconds = fmean(record["seconds"] for record in records)
                 base, peak = base or seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
                 times = f"{seconds:.1f} s ({seconds / base:.1f}x; first step {first['seconds']:.1f} s)"
