@@ -10,6 +10,12 @@ from typing import Any
 
 _BLANKS = frozenset(("", "na", "n/a", "#n/a", "nan", "null"))
 _PLACEHOLDER = re.compile(r"[?.*_-]+|err(or)?|missing|none|unknown|#[a-z/0]+[!?]", re.I)
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DATE = re.compile(
+    r"\d{4}([-/.]\d\d?){2}|(\d\d?[-/]){2}\d\d|(\d\d?\. ?){2}(19|20)\d\d"
+    rf"|\d\d?[ -]{_MONTH}[ -]\d\d|{_MONTH} \d\d?,? \d{{4}}",
+    re.I,
+)
 _GROUPS = {".": ", '", ",": ". '"}
 _NUMBERS = {
     mark: rf"[-+]?(?:(?:[1-9]\d{{0,2}}(?:[{groups}]\d{{3}})+|\d+)(?:\{mark}\d*)?|\{mark}\d+)(?:[eE][-+]?\d+)?"
@@ -29,6 +35,11 @@ def text_of(cell: Any) -> str:
 def is_placeholder(text: str) -> bool:
     """Whether the text only stands for a number that nobody knows, unlike `5+` or `51k`."""
     return bool(_PLACEHOLDER.fullmatch(text))
+
+
+def is_date(text: str) -> bool:
+    """With or without a time after it."""
+    return bool(_DATE.match(text))
 
 
 def decimal_mark(texts: Iterable[str], separator: str | None) -> str:

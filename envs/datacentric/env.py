@@ -62,7 +62,10 @@ class Datacentric(Env):
             raise ValueError("`rules` and `inject` are for a `table` of your own")
         self._own = None if table is None else load_user_table(table, str(target), rules).table
         self._inject, self._free_text, self._full_reports = inject, free_text, reports == "full"
-        classes = max(stage.classes for stage in STAGES.values()) if self._own is None else self._own.schema.classes
+        # Never fewer than the generated tables have, so that an mlp trained on those fits a user's table.
+        classes = max(
+            *(stage.classes for stage in STAGES.values()), 0 if self._own is None else self._own.schema.classes
+        )
         self.actions = every_command(classes)
         self._commands = {action: parse(action) for action in self.actions}
 

@@ -2,7 +2,7 @@
 
 import csv
 import io
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,8 @@ class Sheet:
     separator: str | None = None
     encoding: str = "utf-8"
     arrow_schema: Any = None
+    categories: dict[int, list[Any]] = field(default_factory=dict)
+    """Of Parquet's category columns, by index. Their order may mean something."""
 
     def column(self, name: str) -> int | None:
         keys = [column_key(own) for own in self.header]
@@ -39,10 +41,16 @@ class Sheet:
         import pyarrow as pa
         import pyarrow.parquet as pq
 
-        columns = [pa.array([row[index] for row in rows], field.type) for index, field in enumerate(self.arrow_schema)]
+        columns = [self._array(index, [row[index] for row in rows]) for index in range(len(self.header))]
         buffer = pa.BufferOutputStream()
         pq.write_table(pa.Table.from_arrays(columns, schema=self.arrow_schema), buffer)
         return bytes(buffer.getvalue())
+
+    def _array(self, index: int, cells: list[Any]) -> Any:
+        import pyarrow as pa
+
+        first = self.categories.get(index, [])  # Arrow numbers categories as it meets them
+        return pa.array([*first, *cells], self.arrow_schema[index].type)[len(first) :]
 
 
 def is_parquet(path: Path) -> bool:
@@ -69,7 +77,13 @@ def read_sheet(path: Path, target: str) -> Sheet:
     except (pa.ArrowException, OSError) as error:
         raise ValueError(f"{path} is not a Parquet file that can be read: {error}") from None
     rows = [list(row) for row in zip(*(column.to_pylist() for column in table.columns), strict=True)]
-    return Sheet(table.column_names, rows, list(range(1, len(rows) + 1)), arrow_schema=table.schema)
+    categories = {
+        index: column.combine_chunks().dictionary.to_pylist()
+        for index, column in enumerate(table.columns)
+        if pa.types.is_dictionary(column.type)
+    }
+    lines = list(range(1, len(rows) + 1))
+    return Sheet(table.column_names, rows, lines, arrow_schema=table.schema, categories=categories)
 
 
 def _check_size(path: Path, rows: int, columns: int) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from envs.datacentric.cells import decimal_mark, is_placeholder, number_in, text_of, written
+from envs.datacentric.cells import decimal_mark, is_date, is_placeholder, number_in, text_of, written
 from envs.datacentric.sheets import Sheet, read_sheet
 from envs.datacentric.table import Floats, Ints, Mask, Schema, Table, new_table
 from envs.delimited import column_key
@@ -24,6 +24,7 @@ _LEAST_FILLED = 0.05
 _CHANCE_TWINS = 0.05
 _STARTS_AS_A_NUMBER = re.compile(r"[-+$€£¥.]*[0-9]")
 _CODE = re.compile(r"[A-Z]{2,5}")
+_NAMED_AS_AN_ID = re.compile(r"(?i:|index|unnamed: ?\d+|__index_level_\d+__|(.*[ _.-])?id)|.*[a-z]I[dD]")
 _RULE = re.compile(r"(.+?)(<=|>=)(.+)")
 
 
@@ -46,7 +47,7 @@ class UserTable:
     """Of the rows that have a target. Its `source` counts the sheet's rows."""
     columns: list[Column]
     ignored: list[str]
-    """Free text, identifiers and empty columns: carried along, and never read or changed."""
+    """Free text, dates, identifiers and empty columns: carried along, and never read or changed."""
     mark: str
     class_names: list[str]
 
@@ -84,7 +85,8 @@ def _encode(sheet: Sheet, target: str, rules: tuple[str, ...]) -> UserTable:
     # By name, so that the order of the file's columns plays no part.
     order = sorted(range(len(cells)), key=lambda index: column_key(sheet.header[index]))
     found = (_column(i, cells[i], texts[i], meanings[i], mark) for i in order if i != aim)
-    if not (columns := [column for column in found if column and not _numbers_the_rows(column, different)]):
+    columns = [one for one in found if one and not _numbers_the_rows(one, sheet.header[one.index], different)]
+    if not columns:
         raise ValueError("no other column holds numbers or categories to learn from")
     identity = _identities([_codes(meanings[column.index]) for column in columns] + [labels])
     if (distinct := identity.max() + 1) < FEWEST_ROWS:
@@ -169,17 +171,19 @@ def _column(index: int, cells: list[Any], texts: list[str], meanings: list[float
         example = cells[int(sound.argmax())]
         return Column(index, numbers, filled & ~sound, [example], categorical=False, has_remarks=remarks)
     spellings = {meaning: cell for meaning, cell in zip(meanings[::-1], cells[::-1], strict=True) if meaning != ""}
-    if len(spellings) > min(_MOST_CATEGORIES, filled.sum() / 2):
+    if len(spellings) > min(_MOST_CATEGORIES, filled.sum() / 2) or 2 * sum(map(is_date, read)) > len(read):
         return None
     order = {meaning: code for code, meaning in enumerate(dict.fromkeys(m for m in meanings if m != ""))}
     codes = np.array([order.get(meaning, np.nan) for meaning in meanings], dtype=np.float64)
     return Column(index, codes, np.zeros_like(filled), [spellings[meaning] for meaning in order], categorical=True)
 
 
-def _numbers_the_rows(column: Column, different_rows: int) -> bool:
-    """Nearly every row has a whole number of its own, with few left out between them."""
+def _numbers_the_rows(column: Column, name: str, different_rows: int) -> bool:
+    """Nearly every row has a whole number of its own, with few left out; or the name says so, and they are many."""
     values = np.unique(column.values[~np.isnan(column.values)])
-    return bool(len(values) >= 0.9 * different_rows and not (values % 1).any() and np.ptp(values) < 2 * len(values))
+    dense = len(values) >= 0.9 * different_rows and np.ptp(values) < 2 * len(values)
+    named = _NAMED_AS_AN_ID.fullmatch(name.strip()) and len(values) > min(_MOST_CATEGORIES, different_rows / 2)
+    return bool((dense or named) and not (values % 1).any())
 
 
 def _rule(rule: str, sheet: Sheet, columns: list[Column]) -> tuple[int, int]:

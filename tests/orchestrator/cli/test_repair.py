@@ -12,7 +12,7 @@ from envs import Task
 from envs.datacentric import Datacentric, sheets
 from envs.datacentric.cells import decimal_mark, number_in
 from orchestrator.training import train
-from tests.support import ROOT, toy_recipe
+from tests.support import ROOT, mlp_recipe, toy_recipe
 
 HEADER = ["id", "Size", "weight", "colour", "note", "kind"]
 DATA = ROOT.parent / "shared" / "data"
@@ -167,6 +167,39 @@ def test_parquet_keeps_its_types(repair):
     assert pq.read_table(out)["weight"].null_count == 0 < table["weight"].null_count
 
 
+def test_parquet_keeps_the_order_of_its_categories_and_pandas_index_is_unread(repair):
+    import pandas as pd
+
+    frame = (
+        pd.DataFrame(records()[3:], columns=HEADER)
+        .sort_values("kind", ignore_index=True)
+        .sample(frac=0.4, random_state=0)
+    )
+    frame["colour"] = pd.Categorical(frame["colour"].replace("", None), ["white", "red", "blue"], ordered=True)
+    report, out = repair(frame.to_parquet(), name="in.parquet")
+    assert report["ignored_columns"] == ["id", "note", "__index_level_0__"]
+    written = pd.read_parquet(out)["colour"]
+    assert (list(written.cat.categories), written.cat.ordered) == (["white", "red", "blue"], True)
+    assert written[frame["colour"].notna()].equals(frame["colour"].dropna())
+
+
+@pytest.mark.parametrize(
+    ("name", "unread"),
+    [("", True), ("Unnamed: 0", True), ("pet_id", True), ("PetId", True), ("acid", False), ("price index", False)],
+)
+def test_sparse_whole_numbers_are_unread_where_they_are_named_as_ids(repair, name, unread):
+    report, _ = repair(as_csv([[int(row[0]) * 7, *row[1:]] for row in records()], [name, *HEADER[1:]]))
+    assert (name in report["ignored_columns"]) == unread
+
+
+@pytest.mark.parametrize("form", ["2024-03-0{} 00:00:00", "3/{}/24", "0{}.03.2024", "{}-Mar-24", "March {}, 2024"])
+def test_a_missing_date_is_not_made_up(repair, form):
+    rows = [[*row, form.format(1 + number % 5) if number % 7 else ""] for number, row in enumerate(records())]
+    report, out = repair(as_csv(rows, [*HEADER, "seen"]))
+    assert figures(report) == figures(repair(as_csv(records()), name="plain.csv")[0])
+    assert [row[-1] for row in csv.reader(out.open(newline=""))][1:] == [row[-1] for row in rows]
+
+
 def test_removed_and_added_rows_are_listed(tmp_path):
     from envs.datacentric.mending import mend
     from envs.datacentric.user_table import load_user_table
@@ -246,6 +279,13 @@ def test_a_model_trains_on_a_user_s_table_and_then_repairs_it(repair, tiny, tmp_
     assert json.loads((tmp_path / "run" / "warm_start.jsonl").read_text())["expert_score"] == 1
     by_model, _ = repair(as_csv(records()), "--policy", tmp_path / "run")
     assert by_model["before"] == repair(as_csv(records()))[0]["before"]
+
+
+def test_an_mlp_that_was_trained_on_generated_tables_repairs_one_of_two_classes(repair, tmp_path):
+    settings = "env.name=datacentric", "steps=1", "algorithm.groups=1", "eval.episodes=0"
+    train(mlp_recipe(tmp_path, *settings), tmp_path / "run")
+    by_mlp, _ = repair(as_csv(records()), "--policy", tmp_path / "run")
+    assert by_mlp["before"] == repair(as_csv(records()))[0]["before"]
 
 
 @pytest.mark.skipif(not DATA.exists(), reason="these tables are not ours, and are not in the repository")
