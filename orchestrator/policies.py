@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from orchestrator.cluster.crew import open_crew
+from orchestrator.config.fitting import with_whole_episodes
 from orchestrator.config.reading import Source, name_of, read_recipe
 from orchestrator.config.resolving import check_numeric, load_recipe
 from orchestrator.config.schema import Recipe
@@ -48,7 +49,7 @@ def open_policy(
     # Nothing is learned, so every model is a sampler, which is replaced alone if it is lost.
     models = {"samplers": recipe.cluster.samplers or recipe.cluster.learners, "learners": 0}
     recipe = recipe.model_copy(update={"cluster": recipe.cluster.model_copy(update=models)})
-    with open_crew(recipe, with_model=script is None) as crew:
+    with open_crew(with_whole_episodes(recipe), with_model=script is None) as crew:
         if run and recipe.policy.is_mlp:
             cast("MlpHost", crew.host).load_export({file.name: file.read_bytes() for file in run.model.glob("mlp.*")})
         yield crew.workers, script or (training_agent if sampling else evaluation_agent)(recipe)

@@ -6,6 +6,7 @@ from contextlib import closing
 
 from orchestrator.cli.terminal import as_text
 from orchestrator.cluster.crew import open_crew
+from orchestrator.config.fitting import with_whole_episodes
 from orchestrator.config.schema import Recipe
 from orchestrator.errors import RunError, UsageError, suggest
 from orchestrator.learn.returns import plain_return
@@ -24,7 +25,7 @@ def play_episode(recipe: Recipe, stage: str | None, index: int) -> None:
     if stage not in known:
         raise UsageError(f"--stage: the environment has no stage {stage!r}; {suggest(stage, known)}")
     in_process = recipe.model_copy(update={"cluster": recipe.cluster.model_copy(update={"env_workers": 0})})
-    with open_crew(in_process, with_model=False) as crew:
+    with open_crew(with_whole_episodes(in_process), with_model=False) as crew:
         try:
             [[episode]] = crew.workers.play([make_task(recipe.seed, stage, "train", index)], 1, _Person())
         except EOFError:

@@ -39,6 +39,12 @@ def fitted(recipe: Recipe) -> Recipe:
     return recipe
 
 
+def with_whole_episodes(recipe: Recipe) -> Recipe:
+    """Ending episodes early saves a learner's tokens. Where nothing is learned, it would only hide the rest of them."""
+    env = recipe.env.model_copy(update={"end_training_on": (), "max_training_turns": {}})
+    return recipe.model_copy(update={"env": env})
+
+
 def _check_algorithm(recipe: Recipe) -> None:
     algorithm = recipe.algorithm
     if algorithm.optimizer == "muon" and recipe.policy.lora is None:

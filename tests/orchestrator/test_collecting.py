@@ -55,3 +55,9 @@ def test_a_folder_of_episodes_is_kept_apart_from_runs(tmp_path, tiny, cli):
 def test_a_rollout_of_failures_stops_with_the_cause(tmp_path, tiny):
     with pytest.raises(RunError, match="the grader is down"):
         collect(toy_recipe(tmp_path, tiny(), "env.options.fault=raise", env="Faulty"), "random", 50, tmp_path / "out")
+
+
+def test_a_rollout_keeps_whole_episodes_where_training_would_end_them(tmp_path, tiny):
+    recipe = toy_recipe(tmp_path, tiny(), "env.end_training_on=right", "env.max_training_turns.easy=1")
+    assert collect(recipe, "expert", 4, tmp_path / "out")["score"] == 1
+    assert len(played(tmp_path / "out")) == 8

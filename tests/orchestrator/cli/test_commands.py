@@ -98,6 +98,13 @@ def test_play_takes_names_and_numbers_and_asks_again(cli, monkeypatch):
     assert "Stopped before the end" in cli("play", "quickstart")[1]
 
 
+def test_play_goes_on_where_training_would_end_the_episode(cli, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("inspect_dataset\nquery_analyst\nsubmit\n"))
+    _, stdout, _ = cli("play", "datacentric", "env.max_training_turns.tutorial=2")
+    assert "> submit: " in stdout
+    assert "Ended (done)" in stdout
+
+
 def test_play_shows_control_characters_and_markup_as_text(cli, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("\x1b[2J[bold]x\n"))
     _, stdout, _ = cli("play", PARITY, f"env.name={TOYS}:Echo", "env.options={free_text: true, turns: 1}")
