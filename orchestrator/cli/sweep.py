@@ -48,7 +48,7 @@ def show_winner(summary: dict[str, Any], out: Path) -> None:
     print(f"Trial {summary['winner']} wins: {number(chosen['score'])} on eval, {number(tested['score'])} on test.")
     if broken := chosen["broken_constraints"] or tested["broken_constraints"]:
         print(as_text(f"It breaks the constraint on {' and '.join(broken)}."))
-    print(as_text(f"`drillyard train {out / 'best.yaml'}` repeats its seed {summary['seed']}."))
+    print(as_text(f"`drillyard train {out / 'best.yaml'} --out DIR` repeats its seed {summary['seed']}."))
     print(as_text(f"See {out / 'report.html'} and {out / 'trials.csv'}."))
 
 

@@ -19,6 +19,7 @@ from orchestrator.sweep.ledger import Ledger
 from orchestrator.sweep.runs import LAST_RUNG, run_trial
 from orchestrator.sweep.trials import Status, Trial, merit
 
+_TRIAL_BYTES = 4e9  # of what Ray leaves to actors; the smallest useful language model needs about that
 _SETTINGS = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
@@ -43,7 +44,7 @@ def run_trials(ledger: Ledger) -> None:
             search_alg=_Searcher(ledger, capacity),
             scheduler=scheduler,
             num_samples=len(ledger.unfinished),
-            max_concurrent_trials=plan.config.parallel,
+            max_concurrent_trials=plan.config.parallel or _fit_in_memory(plan.corners, capacity),
             trial_dirname_creator=lambda trial: trial.trial_id,
         )
         run = tune.RunConfig(
@@ -60,6 +61,14 @@ def run_trials(ledger: Ledger) -> None:
             if ledger.write_error:  # which Tune has wrapped
                 raise ledger.write_error from None
             raise
+
+
+def _fit_in_memory(recipes: list[Recipe], capacity: Capacity) -> int | None:
+    """A laptop has cores for more language models than it has memory for."""
+    one_machine = sum(node["Alive"] for node in ray.nodes()) == 1 and capacity.most == capacity.now
+    if not one_machine or all(recipe.policy.is_mlp for recipe in recipes):
+        return None
+    return max(1, int(ray.cluster_resources()["memory"] // _TRIAL_BYTES))
 
 
 def _bundles(recipe: Recipe, capacity: Capacity) -> list[Bundle]:

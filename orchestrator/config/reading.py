@@ -99,7 +99,7 @@ def read_recipe(source: Source, overrides: Sequence[str] = ()) -> Recipe:
 
 def merged(*layers: dict[str, Any], overrides: Sequence[str] = ()) -> dict[str, Any]:
     """The later wins."""
-    typed = [anchored(_parse_override(override), Path.cwd()) for override in overrides]
+    typed = [anchored(nested(*read_override(override)), Path.cwd()) for override in overrides]
     return reduce(_merge, filter(None, [*layers, *typed]), {})
 
 
@@ -141,11 +141,11 @@ def _parse(text: str | bytes, where: str) -> Any:
         raise UsageError(f"{where}: not YAML text in UTF-8: {str(error).splitlines()[0]}") from None
 
 
-def _parse_override(override: str) -> dict[str, Any]:
+def read_override(override: str) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
     if not equals or not all(key.split(".")):
         raise UsageError(f"{key}: write an override as key=value, such as algorithm.lr=1e-4")
-    return nested(key, _parse(text, key))
+    return key, _parse(text, key)
 
 
 def _merge(base: Any, change: Any) -> Any:

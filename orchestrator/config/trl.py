@@ -87,10 +87,11 @@ def trl_settings(recipe: Recipe) -> dict[str, Any]:
         if theirs in given and getattr(algorithm, ours) != getattr(defaults, ours):
             raise UsageError(f"algorithm.trl.{theirs}: algorithm.{ours} sets the same thing; keep one of them")
     loss = given.setdefault("loss_type", "dapo" if algorithm.average == "token" else "grpo")
-    for key in given:
+    typed = {key: f"trl.{key}" for key in given} | ({"epsilon": "clip"} if algorithm.clip != defaults.clip else {})
+    for key, name in typed.items():
         for start, losses in _READ_BY.items():
             if key.startswith(start) and loss not in losses:
-                raise UsageError(f"algorithm.trl.{key}: the loss {loss} does not read it; leave it out")
+                raise UsageError(f"algorithm.{name}: the loss {loss} does not read it; leave it out")
     batch = algorithm.groups * algorithm.group_size
     fitting = next(size for size in range(_MICRO_BATCH, 0, -1) if batch % size == 0)
     if batch % (micro := given.setdefault("per_device_train_batch_size", fitting)):

@@ -1,14 +1,25 @@
 """Read a sweep file, and check its whole space before any trial starts."""
 
 import itertools
+import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config.reading import anchored, find_file, flatten, merged, nested, read_mapping, read_settings
+from orchestrator.config.reading import (
+    anchored,
+    find_file,
+    flatten,
+    merged,
+    nested,
+    read_mapping,
+    read_override,
+    read_settings,
+)
 from orchestrator.config.reading import with_overrides as validated
 from orchestrator.config.resolving import resolve
 from orchestrator.config.schema import Recipe
@@ -22,9 +33,23 @@ _MAX_CORNERS = 256
 _FIXED = {
     "eval": "all trials are judged on the same tasks",
     "env.name": "all trials are judged on the same tasks",
+    "env.max_turns": "all trials are judged on the same tasks; env.max_training_turns can be",
     "seed": "list them under `seeds`",
     "wandb": "it changes no result",
 }
+_IDLE_WITHOUT: dict[str, tuple[str, Callable[[Recipe], object]]] = {
+    "warm_start.": ("warm_start.episodes", lambda recipe: recipe.warm_start.episodes),
+    "adversary.": ("adversary.rounds", lambda recipe: recipe.adversary.rounds),
+    "algorithm.importance_cap": ("cluster.max_staleness", lambda recipe: recipe.cluster.max_staleness),
+    "algorithm.clip": (
+        "algorithm.epochs above 1",
+        lambda recipe: recipe.algorithm.epochs > 1 or recipe.policy.is_mlp or "num_iterations" in recipe.algorithm.trl,
+    ),
+    "curriculum.promote_at": ("a second stage", lambda recipe: len(recipe.curriculum.stages or ()) > 1),
+}
+_ALSO_IN_EVALUATION = ("env.options*", "reward.constraints.*.limit")
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -81,13 +106,22 @@ def load_sweep(name: str | Path, overrides: Sequence[str] = ()) -> Plan:
     settings, folder = read_mapping(path, "sweep", "`recipe` and `space`"), path.resolve().parent
     own = [text for text in overrides if text.partition("=")[0].partition(".")[0] in SweepConfig.model_fields]
     with located(name):
-        config = validated(SweepConfig, settings, [text for text in own if not text.startswith("set.")])
+        config = _read_config(settings, own)
         recipe = folder / config.recipe if (folder / config.recipe).is_file() else config.recipe
         fixed = [anchored(nested(key, value), folder) for key, value in config.set.items()]
         extra = [text.removeprefix("set.") for text in overrides if text not in own or text.startswith("set.")]
         plan = Plan(config, merged(read_settings(recipe), *fixed, overrides=extra), folder)
         _check(plan, [*flatten(merged(*fixed, overrides=extra))] if fixed or extra else [])
     return plan
+
+
+def _read_config(settings: dict[str, Any], overrides: Sequence[str]) -> SweepConfig:
+    """The keys of `space` have dots of their own, and an override replaces such a key's search as a whole."""
+    searches = [text.removeprefix("space.") for text in overrides if text.startswith("space.")]
+    settings = merged(settings, overrides=[text for text in overrides if not text.startswith(("set.", "space."))])
+    if searches and isinstance(space := settings.get("space", {}), dict):
+        settings["space"] = space | dict(map(read_override, searches))
+    return validated(SweepConfig, settings, ())
 
 
 def _check(plan: Plan, fixed: list[str]) -> None:
@@ -108,6 +142,8 @@ def _check(plan: Plan, fixed: list[str]) -> None:
     if plan.config.samples > 1 and all(own.grid for own in space.values()):
         raise UsageError("samples: a space of grids alone would repeat each trial; set 1, and add `seeds`")
     recipe = plan.corners[0]
+    for key in space:
+        _check_effect(key, plan.corners)
     if any(other.eval != recipe.eval for other in plan.corners):
         raise UsageError("space: it changes the environment's stages, on which trials are judged; set eval.stages")
     if not recipe.eval.episodes or recipe.eval.split != "eval":
@@ -116,6 +152,14 @@ def _check(plan: Plan, fixed: list[str]) -> None:
     env.close()
     if not env.scored:
         raise UsageError(f"env: {type(env).__name__} has no score, and trials are never ranked by reward")
+
+
+def _check_effect(key: str, corners: list[Recipe]) -> None:
+    for start, (needed, is_on) in _IDLE_WITHOUT.items():
+        if key.startswith(start) and not any(map(is_on, corners)):
+            raise UsageError(f"space.{key}: it has no effect without {needed}, so the winner would be chance")
+    if any(fnmatch(key, pattern) for pattern in _ALSO_IN_EVALUATION):
+        logger.warning("Each trial is also judged under its own %s: a value that eases the task will win.", key)
 
 
 def _overlap(key: str, other: str) -> bool:

@@ -63,6 +63,7 @@ def test_failed_episodes_are_left_out(tmp_path, tiny):
         ("policy.history=last", "policy.history cannot be honoured"),
         ("reward.constraints.slips.limit=0", "reward.constraints.slips.limit cannot be honoured"),
         ("algorithm.trl.vespo_k_pos=3", "the loss dapo does not read it"),
+        ("algorithm={clip: 0.5, trl: {loss_type: sapo}}", "algorithm.clip: the loss sapo does not read it"),
         ("algorithm.scale=success", "TRL has no `success`"),
         ("algorithm.trl.learning_rate=1", "use algorithm.lr instead"),
         ("algorithm.trl.use_vllm=true", "use_vllm: unknown, or of no effect here"),

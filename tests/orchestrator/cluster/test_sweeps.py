@@ -89,3 +89,12 @@ def test_a_trial_that_can_never_fit_fails_with_the_figures(tmp_path, cli):
     status, _, message = cli("sweep", file, "--out", tmp_path / "out")
     assert (status, "a trial needs 10.5 CPUs and 0 GPUs, but the cluster has 2 CPUs" in message) == (1, True)
     assert not (tmp_path / "out" / "trials").exists()
+
+
+def test_language_models_take_turns_on_a_machine_that_has_memory_for_one(tmp_path, tiny, monkeypatch):
+    monkeypatch.setattr("orchestrator.cluster.tuning._TRIAL_BYTES", 1e15)
+    file = write_sweep(write_recipe(tmp_path, tiny()), set={"steps": 1}, space={"algorithm.lr": {"grid": [0.1, 0.2]}})
+    seen = []
+    run_sweep(load_sweep(file), tmp_path / "out", on_change=lambda shown: seen.append([row["status"] for row in shown]))
+    assert max(statuses.count("running") for statuses in seen) == 1
+    assert seen[-1] == ["finished", "finished"]

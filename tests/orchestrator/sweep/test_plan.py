@@ -7,7 +7,7 @@ from orchestrator.sweep.ledger import Ledger
 from orchestrator.sweep.plan import BUNDLED, load_sweep
 from orchestrator.sweep.search import draw, settings_of
 from orchestrator.sweep.trials import Status, Trial, ranked
-from tests.support import TOYS, write_mlp_recipe
+from tests.support import TOYS, write_mlp_recipe, write_recipe
 
 
 @pytest.fixture
@@ -47,6 +47,9 @@ def test_bundled_sweeps_load(path):
         ("space: {algorithm.lr: {logunifrm: [1, 2]}}", "loguniform"),
         ("space: {algorithm.lr: {grid: [1], choice: [1]}}", "exactly one"),
         ("space: {eval.seed: {grid: [1, 2]}}", "same tasks"),
+        ("space: {env.max_turns: {grid: [1, 2]}}", "same tasks"),
+        ("space: {adversary.after: {grid: [0.1, 0.2]}}", "no effect without adversary.rounds"),
+        ("space: {curriculum.promote_at: {grid: [0.1]}}\nset: {curriculum.stages: [easy]}", "without a second stage"),
         ("space: {seed: {grid: [1, 2]}}", "list them under `seeds`"),
         ("space: {steps: {grid: [1, 2]}}\nset: {steps: 3}", "one would be ignored"),
         ("space: {steps: {grid: [1, 2]}}\nsamples: 2", "would repeat each trial"),
@@ -74,6 +77,34 @@ def test_every_point_of_the_grid_meets_every_sample(file):
     assert rates[::2] == rates[1::2]
     assert (len(set(rates)), 1e-4 <= min(rates) < 5e-4 < 2e-3 < max(rates) <= 1e-2) == (20, True)
     assert {(one.seed, one.algorithm.epochs, one.algorithm.clip) for one in recipes} == {(5, 7, 0.1)}
+
+
+@pytest.mark.parametrize(
+    ("key", "switch"),
+    [
+        ("warm_start.lr", "warm_start.episodes=2"),
+        ("algorithm.importance_cap", "cluster={env_workers: 1, max_staleness: 1}"),
+        ("algorithm.clip", "space.algorithm.epochs={grid: [1, 2]}"),
+    ],
+)
+def test_a_setting_of_something_that_is_off_in_every_trial_is_not_swept(tmp_path, tiny, key, switch):
+    (path := tmp_path / "sweep.yaml").write_text(f"recipe: {write_recipe(tmp_path, tiny()).name}")
+    space = f"space.{key}={{grid: [1.5, 3]}}"
+    with pytest.raises(UsageError, match=f"space.{key}: it has no effect without"):
+        load_sweep(path, [space])
+    assert load_sweep(path, [space, switch]).config.space[key].grid == (1.5, 3)
+
+
+@pytest.mark.parametrize("key", ["env.options.turns", "reward.constraints.slips.limit", "reward.weights.bribe"])
+def test_a_setting_that_may_ease_the_evaluation_gets_a_warning(file, caplog, key):
+    load_sweep(file(f"space: {{{key}: {{grid: [1, 2]}}}}"))
+    assert (f"also judged under its own {key}" in caplog.text) == ("weights" not in key)
+
+
+def test_an_override_replaces_one_search_and_keeps_the_others(file):
+    path = file("space: {algorithm.lr: {loguniform: [1e-4, 1e-2]}, steps: {grid: [1, 2]}}")
+    plan = load_sweep(path, ["space.algorithm.lr={grid: [1e-3, 2e-3, 3e-3]}"])
+    assert (plan.size, plan.config.space["algorithm.lr"].bounds) == (6, None)
 
 
 def test_optuna_closes_in_on_the_best_score(file):
