@@ -14,6 +14,10 @@ def check_model_exists(model: str) -> None:
         return
     if (adapter := _read_adapter(model)) is not None:
         check_model_exists(adapter["base_model_name_or_path"])
+    elif any((Path(model) / inside / "mlp.json").is_file() for inside in ("", "model")):
+        raise UsageError(
+            f"policy.model: {model} holds an mlp, which no new run can start from; extend it with --resume"
+        )
     elif (Path(model) / "model").is_dir():
         raise UsageError(f"policy.model: {model} is a run folder; its model is {Path(model) / 'model'}")
     else:

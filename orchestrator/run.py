@@ -135,7 +135,6 @@ class Run:
         record: dict[str, Any] = result.record | {"learner_restarts": self._restarts}
         step = record["step"]
         tables = self._store_episodes(step, result.groups)
-        self._on_step(record)
         _announce(record)
         try:
             if step == until or self._due(recipe.eval.every):
@@ -143,6 +142,7 @@ class Run:
         finally:
             files.append_rows(folder.metrics, [record])
             self._wandb.log(record, tables)
+        self._on_step(dict(record))
         fatal = [code for code in record["alarms"] if code in recipe.alarms.stop_on]
         # Last, so that every record of a checkpointed step is on disk.
         if fatal or self._due(recipe.checkpoint.every):

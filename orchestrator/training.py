@@ -41,7 +41,8 @@ def start_run(recipe: Recipe, folder: RunFolder, on_step: OnStep = lambda _: Non
     if done > recipe.steps:
         raise UsageError(f"steps: {folder.path} is already at step {done}; set steps to at least that")
     if summary and saved_step is None:
-        raise UsageError(f"{folder.path} has no checkpoint to extend; train a new run with policy.model={folder.model}")
+        start = "mlp" if recipe.policy.is_mlp else folder.model
+        raise UsageError(f"{folder.path} has no checkpoint to extend; train a new run with policy.model={start}")
     _warn_of_surprises(recipe)
     logger.info("Loading %s.", recipe.policy.model)
     with open_crew(recipe) as crew, closing(Run(recipe, crew, folder, on_step)) as run:

@@ -11,7 +11,7 @@ import orchestrator
 from envs import Observation
 from orchestrator import UsageError, audit, evaluate, load_policy, train
 from orchestrator.tasks.source import make_task
-from tests.support import ROOT, TOYS, write_mlp_recipe, write_recipe
+from tests.support import ROOT, TOYS, rows, write_mlp_recipe, write_recipe
 from tests.toy_envs import Echo
 
 
@@ -28,8 +28,9 @@ def test_a_loaded_policy_scores_in_the_users_loop_what_evaluate_says(tmp_path, t
     file = write_mlp_recipe(tmp_path) if kind == "mlp" else write_recipe(tmp_path, tiny())
     settings, free, seen = yaml.safe_load(file.read_text()), kind == "free text", []
     overrides = {"steps": 2, "eval.episodes": 12, "env.options.turns": 3, "env.options.free_text": free}
-    summary = train(settings, tmp_path / "run", overrides, on_step=seen.append)
-    assert [record["step"] for record in seen] == [1, 2]
+    summary = train(settings, tmp_path / "run", overrides, on_step=lambda row: seen.append(json.dumps(row)))
+    assert list(map(json.loads, seen)) == rows(tmp_path / "run" / "metrics.jsonl")
+    assert json.loads(seen[1])["eval/score"] == summary["after"]["score"]
     assert evaluate(file, tmp_path / "run", overrides) == summary["after"]
     policy, env = load_policy(str(tmp_path / "run")), Echo(3, free)
     scores = [own_loop(policy, env, stage, index) for stage in env.stages for index in range(12)]

@@ -60,6 +60,8 @@ def test_an_mlp_learns_and_leaves_a_whole_run_folder(tmp_path, cli, tiny):
         assert (status, json.loads(printed)["score"]) == (0, 1)
     status, _, message = cli("eval", "umbra-mlp", "--policy", out, "cluster.env_workers=0")
     assert (status, "other features or actions" in message) == (2, True)
+    status, _, message = cli("train", "quickstart", "--out", tmp_path / "next", f"policy.model={out / 'model'}")
+    assert (status, "holds an mlp" in message) == (2, True)
 
 
 def test_an_mlp_resumes_exactly(tmp_path):
