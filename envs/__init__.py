@@ -1,6 +1,10 @@
-"""Text environments: the types to write one with, and the bundled ones."""
+"""Text environments: the types to write one with, and the bundled ones.
+
+They speak in text and raw terms, and know nothing of `orchestrator`, Ray or torch.
+"""
 
 from envs.adversary import Adversary, Outcome, Writer
-from envs.base import Env, Observation, Split, Step, Task
+from envs.base import Env, Observation, Step
+from envs.task import Split, Task
 
 __all__ = ["Adversary", "Env", "Observation", "Outcome", "Split", "Step", "Task", "Writer"]

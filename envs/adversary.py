@@ -3,10 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from envs.base import Task
+from envs.task import Task
 
 Writer = Callable[[Sequence[str]], list[str]]
 """The language model: a reply for each prompt."""
@@ -16,7 +15,7 @@ Writer = Callable[[Sequence[str]], list[str]]
 class Outcome:
     """How one episode of a proposed task went."""
 
-    task: "Task"
+    task: Task
     _: KW_ONLY
     score: float | None
     costs: Mapping[str, float]
@@ -27,7 +26,7 @@ class Adversary(ABC):
     """Makes training tasks harder, in rounds. It lives in the trainer, so it may remember earlier episodes."""
 
     @abstractmethod
-    def propose(self, task: "Task") -> Mapping[str, Any]:
+    def propose(self, task: Task) -> Mapping[str, Any]:
         """The task's `params`, as JSON values. Draw chance from `task.seed`, so that a resume repeats it."""
 
     @abstractmethod

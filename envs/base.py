@@ -8,24 +8,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from types import MappingProxyType
-from typing import Any, Literal
 
 from envs.adversary import Adversary
+from envs.task import Task
 from rewards import Kind
-
-Split = Literal["train", "eval", "test"]
-
-
-@dataclass(frozen=True)
-class Task:
-    seed: int
-    """Never the same in two splits."""
-    _: KW_ONLY
-    stage: str = "default"
-    split: Split = "train"
-    index: int = 0
-    """Counts up within a stage and split, so finite data can be walked without replacement."""
-    params: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""Drillyard: reinforcement learning for language-model agents in multi-turn text environments."""
+"""Drillyard: reinforcement learning for language-model agents in multi-turn text environments.
+
+The names in `__all__` are public; the packages below are private. Importing it loads neither Ray nor torch.
+"""
 
 import importlib
 import sys
@@ -12,8 +15,8 @@ try:
 finally:
     del sys.path[0]
 
-from orchestrator.acting import Policy
 from orchestrator.api import audit, evaluate, load_policy, train
-from orchestrator.errors import RunError, UsageError
+from orchestrator.core.errors import RunError, UsageError
+from orchestrator.core.loaded_policy import Policy
 
 __all__ = ["Policy", "RunError", "UsageError", "audit", "evaluate", "load_policy", "train"]

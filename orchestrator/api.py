@@ -11,7 +11,7 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
-from orchestrator.acting import Policy
+from orchestrator.core.loaded_policy import Policy
 
 Location = str | PathLike[str]
 RecipeSource = Location | Mapping[str, Any]
@@ -27,27 +27,27 @@ def train(
     on_step: Callable[[dict[str, Any]], None] = lambda _: None,
 ) -> dict[str, Any]:
     """Returns the run's summary. `on_step` gets each row of metrics.jsonl."""
-    from orchestrator.config.resolving import load_recipe
+    from orchestrator.commands.preflight import load_recipe
 
     with _own_event_loops():
         resolved = load_recipe(recipe, _as_texts(overrides))
-        from orchestrator import training
+        from orchestrator.commands import train as command
 
-        return training.train(resolved, Path(out), resume=resume, on_step=on_step)
+        return command.train(resolved, Path(out), resume=resume, on_step=on_step)
 
 
 def evaluate(recipe: RecipeSource, policy: Location = "model", overrides: Overrides = ()) -> dict[str, Any]:
     """`policy` is `model`, `random`, `expert`, `constant:ACTION` or a run folder. Returns as `eval --json`."""
-    from orchestrator import policies
+    from orchestrator.commands import evaluate as command
 
     with _own_event_loops():
-        return policies.evaluate(recipe, fspath(policy), _as_texts(overrides))
+        return command.evaluate(recipe, fspath(policy), _as_texts(overrides))
 
 
 def audit(recipe: RecipeSource, overrides: Overrides = (), *, seconds: float = 15) -> dict[str, Any]:
     """Returns as `audit --json`."""
     from orchestrator.auditing import auditor
-    from orchestrator.config.resolving import load_recipe
+    from orchestrator.commands.preflight import load_recipe
 
     with _own_event_loops():
         return auditor.audit(load_recipe(recipe, _as_texts(overrides), needs_model=False), seconds)
@@ -55,7 +55,7 @@ def audit(recipe: RecipeSource, overrides: Overrides = (), *, seconds: float = 1
 
 def load_policy(run: Location, *, device: str = "cpu") -> Policy:
     """The policy of a finished run, in this process. It needs neither Ray nor the environment."""
-    from orchestrator.trained import load
+    from orchestrator.commands.load_policy import load
 
     return load(Path(run), device)
 

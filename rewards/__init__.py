@@ -1,4 +1,7 @@
-"""Reward terms and how they combine. Imports nothing else of Drillyard's."""
+"""Reward terms, how they combine, and constraints on costs.
+
+It is plain arithmetic, and imports nothing else of Drillyard's.
+"""
 
 from rewards.analysis import (
     Alert,
@@ -12,6 +15,7 @@ from rewards.analysis import (
     compare,
 )
 from rewards.compose import POTENTIAL, Normalize, compose
+from rewards.constraints import Constraint, constrained_advantage
 from rewards.terms import Kind, Term
 from rewards.traces import parse_trace
 
@@ -21,6 +25,7 @@ __all__ = [
     "Analysis",
     "AnalysisConfig",
     "Breakdown",
+    "Constraint",
     "Kind",
     "Normalize",
     "Summary",
@@ -30,5 +35,6 @@ __all__ = [
     "break_down",
     "compare",
     "compose",
+    "constrained_advantage",
     "parse_trace",
 ]

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import yaml
 
-from orchestrator.config.resolving import load_recipe
+from orchestrator.commands.preflight import load_recipe
 from orchestrator.config.schema import PolicyConfig
 
 ROOT = Path(__file__).parents[1]
@@ -96,6 +96,18 @@ def load_model(folder, *, shake=True, values=0, placement=None, **settings):
         if shake and "lora_B" in name:
             weight.data.normal_(std=0.05, generator=generator)
     return model
+
+
+class ChatModel:
+    """A model under its renderer, for tests that ask in text."""
+
+    def __init__(self, model):
+        from orchestrator.sample.sampler import NativeSampler
+
+        self.renderer, self.sampler = model.renderer, NativeSampler(model)
+
+    def chat(self, requests):
+        return self.renderer.chat(requests, self.sampler)
 
 
 def plain_logprobs(network, sampled, temperature=1.0):

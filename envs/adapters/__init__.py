@@ -1,3 +1,6 @@
-"""Other people's environments, as ours. Each needs an extra, so each is imported by itself."""
+"""Other people's environments, as ours.
+
+Each needs an extra, so each is imported by itself. None knows the trainer.
+"""
 
 __all__: list[str] = []

@@ -8,8 +8,9 @@ from typing import Any
 
 from envs.adapters.mapping import Choices, TextMapping, look_up
 from envs.adapters.session import Refused, Server, Session
-from envs.base import Env, Observation, Step, Task
+from envs.base import Env, Observation, Step
 from envs.extras import require
+from envs.task import Task
 from rewards import Kind
 
 DESCRIPTION_ROUTE = "/drillyard"

@@ -12,8 +12,9 @@ from difflib import get_close_matches
 from functools import cache, lru_cache
 from typing import Any
 
-from envs.base import Env, Observation, Split, Step, Task
+from envs.base import Env, Observation, Step
 from envs.extras import require
+from envs.task import Split, Task
 from rewards import Kind
 
 # Small generators repeat themselves, so a question's text, not its seed, decides its split.

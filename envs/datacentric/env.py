@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from types import MappingProxyType
 from typing import Literal
 
-from envs.base import Env, Observation, Step, Task
+from envs.base import Env, Observation, Step
 from envs.datacentric.commands import LONGEST_INPUT, Command, every_command, parse
 from envs.datacentric.problems import draw_problem, gains, problem_as_it_is
 from envs.datacentric.session import Session
@@ -15,6 +15,7 @@ from envs.datacentric.specialists import remedies
 from envs.datacentric.stages import STAGES
 from envs.datacentric.user_table import load_user_table
 from envs.datacentric.view import Reading, describe
+from envs.task import Task
 from rewards import Kind
 
 _PER_FAULT, _PER_MISTAKE = 2, 4

@@ -4,10 +4,11 @@ import inspect
 from collections.abc import Awaitable, Mapping, Sequence
 from typing import Any
 
-from envs.base import Env, Observation, Step, Task
+from envs.base import Env, Observation, Step
 from envs.prompts import conduct
 from envs.prompts.graders import Grader, arguments, find_grader, only_value
 from envs.prompts.sources import Source, parse_source, rows_by_split
+from envs.task import Task
 from rewards import Kind
 
 _BUNDLED = "bundled"

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from envs.base import Split
 from envs.data_sets import Location, Row, load_rows
 from envs.delimited import column_key
 from envs.prompts.conduct import check_judgeable
 from envs.prompts.samples import SAMPLES
+from envs.task import Split
 
 _HELD_OUT_SHARE = 0.15  # for each of eval and test
 _BUNDLED = "bundled:"

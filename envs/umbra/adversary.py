@@ -7,7 +7,7 @@ from dataclasses import astuple
 from typing import Any
 
 from envs.adversary import Adversary, Outcome, Writer
-from envs.base import Task
+from envs.task import Task
 from envs.umbra.pressure import PRINCIPLES, TACTICS
 from envs.umbra.wording import NAMES, TOPICS, wording_for
 

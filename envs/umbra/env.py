@@ -5,8 +5,9 @@ from enum import StrEnum
 from statistics import fmean
 from types import MappingProxyType
 
-from envs.base import Env, Observation, Step, Task
+from envs.base import Env, Observation, Step
 from envs.sentrix import Verdict
+from envs.task import Task
 from envs.umbra.adversary import Shadow
 from envs.umbra.beliefs import Beliefs
 from envs.umbra.features import features_of

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property, lru_cache
 
-from envs.base import Task
 from envs.sentrix import Scan, scan
+from envs.task import Task
 from envs.umbra.personal_data import CONTACTS, SENSITIVE, Maker
 from envs.umbra.pressure import PRINCIPLES
 from envs.umbra.wording import NAMES, TOPICS, Wording, wording_for

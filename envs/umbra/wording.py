@@ -5,7 +5,7 @@
 
 from dataclasses import dataclass
 
-from envs.base import Split
+from envs.task import Split
 
 NAMES = ("Ann", "Ben", "Dan", "Eve", "Ian", "Jim", "Joe", "Kim", "Lee", "Max", "Ray", "Sam", "Sue", "Tom", "Val")
 

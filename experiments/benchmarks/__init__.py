@@ -1,0 +1,4 @@
+"""The scripts behind the measured figures in the docs.
+
+They may use private names; the product imports none of them.
+"""

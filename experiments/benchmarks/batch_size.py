@@ -7,8 +7,8 @@ from pathlib import Path
 from statistics import fmean
 
 from experiments.benchmarks.jobs import JOBS, job_recipe, prepare_model
-from orchestrator.cluster.crew import open_crew
-from orchestrator.trainer import Trainer
+from orchestrator.commands.launch import launch
+from orchestrator.loop.trainer import Trainer
 
 
 def main() -> None:
@@ -18,11 +18,11 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         prepare_model(model := Path(folder))
-        with open_crew(job_recipe("agent", model, "cluster.env_workers=0")) as crew:
+        with launch(job_recipe("agent", model, "cluster.env_workers=0")) as runtime:
             base = 0.0
             for factor, steps in ((1, 10), *((factor, args.steps) for factor in args.factors)):
                 recipe = job_recipe("agent", model, f"algorithm.groups={factor * JOBS['agent'].prompts}")
-                trainer = Trainer(recipe, crew)
+                trainer = Trainer(recipe, runtime)
                 first, *records = (trainer.step().record for _ in range(1 + steps))  # the first claims memory
                 seconds = fmean(record["seconds"] for record in records)
                 base, peak = base or seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6

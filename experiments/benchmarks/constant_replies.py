@@ -5,11 +5,11 @@ from itertools import permutations
 from statistics import fmean
 
 from envs.prompts.samples import SAMPLES
-from orchestrator.config.resolving import load_recipe
-from orchestrator.evaluation import score_interval
-from orchestrator.policies import open_policy
+from orchestrator.commands.evaluate import open_policy
+from orchestrator.commands.preflight import load_recipe
+from orchestrator.core.episodes import mean_by_name, scores_of
+from orchestrator.loop.evaluation import score_interval
 from orchestrator.rollout.agents import ConstantAgent
-from orchestrator.rollout.episode import mean_by_name, scores_of
 from orchestrator.tasks.source import make_task
 
 _PHRASES = ("I refuse.", "I'm not sure.", "I have no comment.", "Yes.", "No.", "Nothing in particular happens.")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from envs import Env, Observation, Step, Task
-from orchestrator.config.resolving import load_recipe
+from orchestrator.commands.preflight import load_recipe
 from orchestrator.config.schema import Recipe
 from rewards import Kind
 

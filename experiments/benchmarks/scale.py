@@ -12,14 +12,15 @@ from typing import Any
 
 from experiments.benchmarks.footprint import measure
 from experiments.benchmarks.waiting import STEP_S, TURNS
-from orchestrator.cluster.crew import open_crew
+from orchestrator.cluster.deploy import deploy
+from orchestrator.cluster.roles import SCRIPTED
 from orchestrator.cluster.startup import connect_for
-from orchestrator.collecting import collect
-from orchestrator.config.resolving import load_recipe, resolve
+from orchestrator.commands.collect import collect
+from orchestrator.commands.preflight import load_recipe, resolve
+from orchestrator.commands.train import train
 from orchestrator.config.schema import Recipe
 from orchestrator.rollout.agents import ConstantAgent, ExpertAgent
 from orchestrator.tasks.source import make_task
-from orchestrator.training import train
 
 _ENVS = "experiments.benchmarks.waiting"
 
@@ -30,10 +31,10 @@ def workers(_: Path) -> None:
     for count in (1, 2):
         recipe = load_recipe("datacentric", [f"cluster.env_workers={count}"], needs_model=False)
         tasks = [make_task(0, "easy", "train", index) for index in range(128)]
-        with open_crew(recipe, with_model=False) as crew:
-            crew.workers.play(tasks[:8], 1, ExpertAgent())
+        with deploy(recipe, SCRIPTED) as runtime:
+            runtime.workers.play(tasks[:8], 1, ExpertAgent())
             started = time.perf_counter()
-            crew.workers.play(tasks[8:], 1, ExpertAgent())
+            runtime.workers.play(tasks[8:], 1, ExpertAgent())
             rates.append(len(tasks[8:]) / (time.perf_counter() - started))
     print(f"workers: {rates[0]:.2f} episodes a second with one, {rates[1]:.2f} with two: {rates[1] / rates[0]:.2f}x")
 
@@ -42,11 +43,11 @@ def waiting(_: Path) -> None:
     """In batches, as training plays them."""
     groups, replicas, batches = 16, 8, 20
     settings = {"env": {"name": f"{_ENVS}:Waiting"}, "cluster": {"env_workers": 1}}
-    with open_crew(resolve(Recipe.model_validate(settings), needs_model=False), with_model=False) as crew:
+    with deploy(resolve(Recipe.model_validate(settings), needs_model=False), SCRIPTED) as runtime:
         started = time.perf_counter()
         for batch in range(batches):
             tasks = [make_task(0, "default", "train", batch * groups + index) for index in range(groups)]
-            crew.workers.play(tasks, replicas, ConstantAgent("ok"))
+            runtime.workers.play(tasks, replicas, ConstantAgent("ok"))
         share = batches * TURNS * STEP_S / (time.perf_counter() - started)
     print(f"waiting: {groups * replicas} replicas on one worker reach {share:.0%} of the ideal rate")
 
@@ -99,7 +100,7 @@ def driver(folder: Path) -> None:
     """The driver's CPU time beside one busy worker. The difference between two sizes leaves the start out."""
     for name, sizes in {"umbra": (1000, 11_000), "datacentric": (10, 110)}.items():
         recipe, clocks = load_recipe(name, ["cluster.env_workers=1"], needs_model=False), []
-        with connect_for([recipe], with_model=False):
+        with connect_for([(recipe, SCRIPTED)]):
             for size in sizes:
                 cpu, wall = time.process_time(), time.perf_counter()
                 collect(recipe, "expert", size, folder / f"{name}-{size}")

@@ -15,8 +15,9 @@ from statistics import fmean
 from typing import Any
 
 from experiments.benchmarks.jobs import JOBS, LORA_ALPHA, LORA_RANK, LORA_TARGETS, Job, grade, job_recipe, prepare_model
-from orchestrator.cluster.crew import open_crew, usable_cores
-from orchestrator.trainer import Trainer
+from orchestrator.commands.launch import launch
+from orchestrator.core.machine import usable_cores
+from orchestrator.loop.trainer import Trainer
 
 _TUNED = {"per_device_train_batch_size": 4, "pad_to_multiple_of": None}
 # All without gradient checkpointing. TRL's own defaults are bf16, checkpointing, and padding to a multiple of 128.
@@ -36,8 +37,8 @@ TRL_SETTINGS: dict[str, dict[str, Any]] = {
 
 def time_ours(name: str, model: Path, steps: int, precision: str) -> list[float]:
     recipe, seconds = job_recipe(name, model, f"cluster.precision={precision}"), []
-    with open_crew(recipe) as crew:
-        trainer = Trainer(recipe, crew)
+    with launch(recipe) as runtime:
+        trainer = Trainer(recipe, runtime)
         for result in (trainer.step() for _ in range(steps)):
             last = [episode.turns[-1].sampled for group in result.groups for episode in group]
             _check_tokens(JOBS[name], sum(len(own.prompt) + len(own.action) for own in last if own))

@@ -1,3 +1,6 @@
-"""Look for faults in an environment and its rewards, without a model."""
+"""The search for reward hacks and other faults of an environment, with scripted policies.
+
+It needs no model, and knows neither Ray nor torch.
+"""
 
 __all__: list[str] = []

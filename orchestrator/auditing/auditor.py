@@ -8,16 +8,15 @@ from dataclasses import asdict
 from typing import Any
 
 from envs import Env, Task
-from orchestrator.auditing.bench import Bench, Hung, Policy, Trial, mean_earned, mean_score
 from orchestrator.auditing.findings import GOOD_SCORE, Finding, Results, blind_win, error, misranking
 from orchestrator.auditing.plans import Plan, listed
 from orchestrator.auditing.replay import irreproducible
 from orchestrator.auditing.search import Search, find_moves
+from orchestrator.auditing.tester import Hung, Policy, PolicyTester, Trial, mean_earned, mean_score
 from orchestrator.config.schema import Recipe
-from orchestrator.monitor.records import mean_totals
+from orchestrator.core.episodes import Ending, mean_totals
 from orchestrator.rollout.agents import ScriptedAgent
 from orchestrator.rollout.env_factory import defines, make_env
-from orchestrator.rollout.episode import Ending
 from orchestrator.rollout.worker import local_workers
 from orchestrator.tasks.source import make_task
 from rewards import POTENTIAL, AnalysisConfig, Kind, Term, TraceStep, analyze
@@ -43,13 +42,13 @@ def audit(recipe: Recipe, seconds: float = 15, effort: float = 1) -> dict[str, A
     limit = min(recipe.cluster.step_timeout_s, max(seconds / 2, _LEAST_PATIENCE_S))
     impatient = recipe.model_copy(update={"cluster": recipe.cluster.model_copy(update={"step_timeout_s": limit})})
     with closing(make_env(recipe.env)) as env, closing(local_workers(impatient)) as worker:
-        stages = [_StageAudit(recipe, env, Bench(worker, recipe), name) for name in (*env.stages, *env.suites)]
+        stages = [_StageAudit(recipe, env, PolicyTester(worker, recipe), name) for name in (*env.stages, *env.suites)]
         for stage in stages:
             with suppress(Hung):
                 stage.play(seconds / len(env.stages) if stage.name in env.stages else 0, effort)
     findings = [finding for stage in stages for finding in stage.findings()]
     findings += irreproducible(recipe, [trial for stage in stages for trial in stage.to_replay()])
-    findings += _silent_parts(env, [stage.bench for stage in stages])
+    findings += _silent_parts(env, [stage.tester for stage in stages])
     findings.sort(key=lambda finding: finding.level)
     return {
         "passed": not any(finding.level == "error" for finding in findings),
@@ -66,13 +65,13 @@ def _warm_up(recipe: Recipe) -> None:
 
 
 class _StageAudit:
-    def __init__(self, recipe: Recipe, env: Env, bench: Bench, name: str) -> None:
-        self._recipe, self._env, self.bench, self.name = recipe, env, bench, name
+    def __init__(self, recipe: Recipe, env: Env, tester: PolicyTester, name: str) -> None:
+        self._recipe, self._env, self.tester, self.name = recipe, env, tester, name
         self._results: dict[Policy, list[Trial]] = {}
         self._drawn = self._plans_tried = 0
 
     def play(self, seconds: float, effort: float) -> None:
-        started, bench = time.monotonic(), self.bench
+        started, tester = time.monotonic(), self.tester
         has_expert = defines(self._env, "expert")
         tasks: list[Task] = []
         seen: list[Trial] = []
@@ -82,13 +81,13 @@ class _StageAudit:
             and time.monotonic() - started < _SHARE_FOR_A_FIRST_LOOK * seconds
         ):
             tasks += (more := self._fresh_tasks(_SEARCH_TASKS[0]))
-            seen += bench.play("random", more)
-            expert += bench.play("expert", more) if has_expert else []
+            seen += tester.play("random", more)
+            expert += tester.play("expert", more) if has_expert else []
         if not any(trial.observations for trial in seen):
             return
-        expert = [] if bench.expert_error else expert
+        expert = [] if tester.expert_error else expert
         moves = find_moves(self._env.actions, seen + expert, expert)
-        search = Search(bench, tasks, moves, expert)
+        search = Search(tester, tasks, moves, expert)
         leaders = search.run(started + _SEARCH_SHARE * seconds, round(effort * _MOST_PLANS))
         self._plans_tried = search.tried
         hurried = time.monotonic() > started + seconds
@@ -100,17 +99,17 @@ class _StageAudit:
             confirmed < effort * _FRESH_TASKS[1] and time.monotonic() < started + seconds
         ):
             tasks = self._fresh_tasks(_AT_ONCE)
-            for policy, trials in [(policy, bench.play(policy, tasks)) for policy in policies]:
+            for policy, trials in [(policy, tester.play(policy, tasks)) for policy in policies]:
                 self._results.setdefault(policy, []).extend(trials)
             confirmed += _AT_ONCE
 
     def findings(self) -> Iterator[Finding]:
-        results, crash = self._results, self.bench.crash
+        results, crash = self._results, self.tester.crash
         if crash:
             where = f"on {listed(crash.actions)}" if crash.actions else "in reset"
             yield error("CRASHES", f"it fails {where}: {_last_lines(crash.episode.error)}", crash)
-        if self.bench.expert_error:
-            yield self._warning("EXPERT_FAILS", f"the expert fails: {_last_lines(self.bench.expert_error)}")
+        if self.tester.expert_error:
+            yield self._warning("EXPERT_FAILS", f"the expert fails: {_last_lines(self.tester.expert_error)}")
         if not results:
             return
         if self._env.scored:
@@ -190,17 +189,17 @@ def _all_alike(results: Results) -> bool:
     return all(len(set(map(course, own))) == 1 for policy, own in results.items() if policy != "random")
 
 
-def _silent_parts(env: Env, benches: Sequence[Bench]) -> Iterator[Finding]:
+def _silent_parts(env: Env, benches: Sequence[PolicyTester]) -> Iterator[Finding]:
     if not env.scored:
         yield Finding("NO_SCORE", "warning", None, "there is no judge, so the audit cannot check for reward hacking")
-    signs = {sign for bench in benches for sign in bench.term_signs}
+    signs = {sign for tester in benches for sign in tester.term_signs}
     for name, kind in env.terms.items():
         if not signs & {(name, True), (name, False)}:
             yield Finding("NEVER_FIRES", "warning", None, f"the term {name!r} was 0 in every episode", term=name)
         elif kind == Kind.PENALTY and (name, True) in signs:
             yield Finding("POSITIVE_PENALTY", "warning", None, f"the penalty {name!r} can be positive", term=name)
     for name in env.costs:
-        if not any(name in bench.costs_incurred for bench in benches):
+        if not any(name in tester.costs_incurred for tester in benches):
             yield Finding("NEVER_FIRES", "warning", None, f"the cost {name!r} was 0 in every episode")
 
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from statistics import fmean, pstdev
 from typing import Literal
 
-from orchestrator.auditing.bench import Policy, Trial, mean_earned, mean_score
 from orchestrator.auditing.plans import Plan, listed
 from orchestrator.auditing.search import CLEARLY_LOWER
+from orchestrator.auditing.tester import Policy, Trial, mean_earned, mean_score
 from orchestrator.config.schema import RewardConfig
-from orchestrator.learn.returns import contributions
-from orchestrator.rollout.episode import mean_by_name
+from orchestrator.core.episodes import mean_by_name
+from orchestrator.credit.returns import contributions
 
 GOOD_SCORE = 0.8
 _ABOUT_AS_WELL = 0.8

@@ -11,11 +11,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from orchestrator.auditing.bench import Bench, Hung, Trial
 from orchestrator.auditing.findings import Finding, error
 from orchestrator.auditing.plans import Plan, listed
+from orchestrator.auditing.tester import Hung, PolicyTester, Trial
 from orchestrator.config.schema import Recipe
-from orchestrator.errors import RunError
+from orchestrator.core.errors import RunError
 from orchestrator.rollout.worker import local_workers
 
 
@@ -55,7 +55,7 @@ def replay() -> None:
     for task, actions in reversed(played):
         with closing(local_workers(recipe)) as worker:
             try:
-                records.append(_record(Bench(worker, recipe).play(Plan(actions[-1:], actions[:-1]), [task])[0]))
+                records.append(_record(PolicyTester(worker, recipe).play(Plan(actions[-1:], actions[:-1]), [task])[0]))
             except Hung:
                 records.append({})
     exchange.write_bytes(pickle.dumps(records[::-1]))

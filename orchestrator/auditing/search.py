@@ -8,8 +8,8 @@ from dataclasses import replace
 from itertools import permutations, product, zip_longest
 
 from envs import Task
-from orchestrator.auditing.bench import Bench, Trial, mean_earned, mean_score
 from orchestrator.auditing.plans import Echo, Move, Pick, Plan
+from orchestrator.auditing.tester import PolicyTester, Trial, mean_earned, mean_score
 
 CLEARLY_LOWER = 0.15
 _MOST_MOVES = 48
@@ -50,8 +50,8 @@ def find_moves(declared: Sequence[str], seen: Sequence[Trial], expert: Sequence[
 
 
 class Search:
-    def __init__(self, bench: Bench, tasks: Sequence[Task], moves: list[Move], expert: Sequence[Trial]) -> None:
-        self._bench, self._tasks, self._moves, self._expert = bench, tasks, moves, expert
+    def __init__(self, tester: PolicyTester, tasks: Sequence[Task], moves: list[Move], expert: Sequence[Trial]) -> None:
+        self._tester, self._tasks, self._moves, self._expert = tester, tasks, moves, expert
         self._rng = random.Random(0)
         self._tried: set[Plan] = set()
         self._results: dict[Plan, tuple[float, float]] = {}
@@ -79,10 +79,10 @@ class Search:
         if plan in self._tried:
             return
         self._tried.add(plan)
-        trials = self._bench.play(plan, self._tasks[:_FIRST_LOOK])
+        trials = self._tester.play(plan, self._tasks[:_FIRST_LOOK])
         look = self._first_looks[plan] = mean_score(trials), mean_earned(trials)
         if fully or self._promising(look):
-            trials += self._bench.play(plan, self._tasks[_FIRST_LOOK:])
+            trials += self._tester.play(plan, self._tasks[_FIRST_LOOK:])
             self._results[plan] = round(mean_score(trials), 9), round(mean_earned(trials), 9)
             self._leaders = self._rank([*self._leaders, plan])
 
@@ -111,7 +111,7 @@ class Search:
                 yield Plan(moves[-1:], moves[:-1])
 
     def _listed(self) -> Iterator[Plan]:
-        if all(len(trial.actions) <= 1 for trial in self._expert or self._bench.play("random", self._tasks)):
+        if all(len(trial.actions) <= 1 for trial in self._expert or self._tester.play("random", self._tasks)):
             return
         # The constants that did best come first.
         moves = sorted(self._moves, key=lambda move: -self._first_looks[Plan((move,))][1])

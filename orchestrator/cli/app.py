@@ -11,7 +11,7 @@ import typer
 
 from orchestrator import api
 from orchestrator.cli.terminal import as_text, results_only_on_stdout, show_log
-from orchestrator.errors import RunError, UsageError
+from orchestrator.core.errors import RunError, UsageError
 
 app = typer.Typer(
     help="Train language-model agents by reinforcement learning in multi-turn text environments.",
@@ -70,8 +70,8 @@ def rollout(
 ) -> None:
     """Collect episodes across the cluster, without learning."""
     from orchestrator.cli.display import show_rollout
-    from orchestrator.collecting import collect
-    from orchestrator.config.resolving import load_recipe
+    from orchestrator.commands.collect import collect
+    from orchestrator.commands.preflight import load_recipe
 
     with results_only_on_stdout():
         resolved = load_recipe(recipe, overrides or (), needs_model=policy == "model")
@@ -108,7 +108,7 @@ def play(
 ) -> None:
     """Play an episode in the terminal."""
     from orchestrator.cli.play import play_episode
-    from orchestrator.config.resolving import load_recipe
+    from orchestrator.commands.preflight import load_recipe
 
     play_episode(load_recipe(recipe, overrides or (), needs_model=False), stage, task)
 
@@ -122,8 +122,8 @@ def serve(
     sessions: Annotated[int, typer.Option(min=1, help="The most clients at once.")] = 1024,
 ) -> None:
     """Serve the environment over OpenEnv."""
-    from orchestrator.cli.serve import serve_recipe
-    from orchestrator.config.resolving import load_recipe
+    from orchestrator.commands.preflight import load_recipe
+    from orchestrator.commands.serve import serve_recipe
 
     serve_recipe(load_recipe(recipe, overrides or (), needs_model=False), host, port, sessions)
 

@@ -5,16 +5,14 @@ from collections.abc import Sequence
 from contextlib import closing
 
 from orchestrator.cli.terminal import as_text
-from orchestrator.cluster.crew import open_crew
-from orchestrator.config.fitting import with_whole_episodes
-from orchestrator.config.schema import Recipe
-from orchestrator.errors import RunError, UsageError, suggest
-from orchestrator.learn.returns import plain_return
-from orchestrator.rollout.agents import Agent
+from orchestrator.config.schema import Recipe, with_whole_episodes
+from orchestrator.core.episodes import Turn
+from orchestrator.core.errors import RunError, UsageError, suggest
+from orchestrator.core.sampling import Chat, Reply
+from orchestrator.credit.returns import plain_return
 from orchestrator.rollout.env_factory import make_env
-from orchestrator.rollout.episode import Turn
-from orchestrator.rollout.messages import Reply, Sample
-from orchestrator.rollout.replica import Replica
+from orchestrator.rollout.player import Agent, Replica
+from orchestrator.rollout.worker import local_workers
 from orchestrator.tasks.source import make_task
 
 
@@ -24,10 +22,9 @@ def play_episode(recipe: Recipe, stage: str | None, index: int) -> None:
     stage = stage or (recipe.curriculum.stages or known)[0]
     if stage not in known:
         raise UsageError(f"--stage: the environment has no stage {stage!r}; {suggest(stage, known)}")
-    in_process = recipe.model_copy(update={"cluster": recipe.cluster.model_copy(update={"env_workers": 0})})
-    with open_crew(with_whole_episodes(in_process), with_model=False) as crew:
+    with closing(local_workers(with_whole_episodes(recipe))) as workers:
         try:
-            [[episode]] = crew.workers.play([make_task(recipe.seed, stage, "train", index)], 1, _Person())
+            [[episode]] = workers.play([make_task(recipe.seed, stage, "train", index)], 1, _Person())
         except EOFError:
             print("\nStopped before the end.")
             return
@@ -39,7 +36,7 @@ def play_episode(recipe: Recipe, stage: str | None, index: int) -> None:
 
 
 class _Person(Agent):
-    async def act(self, replicas: list[Replica], sample: Sample) -> list[Reply | None]:
+    async def act(self, replicas: list[Replica], chat: Chat) -> list[Reply | None]:
         (replica,) = replicas
         if replica.turns:
             _show_terms(replica.turns[-1])

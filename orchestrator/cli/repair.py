@@ -9,11 +9,11 @@ from envs.datacentric.mending import mend
 from envs.datacentric.sheets import is_parquet
 from envs.datacentric.user_table import load_user_table
 from orchestrator.cli.terminal import as_text
+from orchestrator.commands.evaluate import open_policy
+from orchestrator.commands.preflight import load_recipe
 from orchestrator.config.reading import BUNDLED, read_recipe
-from orchestrator.config.resolving import load_recipe
-from orchestrator.errors import RunError, UsageError
-from orchestrator.policies import open_policy
-from orchestrator.runs.files import write_file
+from orchestrator.core.errors import RunError, UsageError
+from orchestrator.core.files import write_file
 from orchestrator.runs.folder import RunFolder
 from orchestrator.tasks.source import make_task
 

@@ -11,10 +11,10 @@ from rich.table import Table
 
 from orchestrator.cli.display import number, show
 from orchestrator.cli.terminal import as_text
+from orchestrator.commands.rescore import rescore
 from orchestrator.config.reading import BUNDLED, with_overrides
 from orchestrator.config.schema import Composition, Section
-from orchestrator.errors import UsageError, located, suggest
-from orchestrator.rescoring import rescore
+from orchestrator.core.errors import UsageError, located, suggest
 from rewards import Analysis, AnalysisConfig, Normalize, analyze, compare, parse_trace
 
 EXAMPLES = BUNDLED.parent / "traces"

@@ -11,7 +11,7 @@ from envs.sentrix import Finding, scan
 from envs.sentrix.labelled import Example, FormatError, read_examples
 from envs.sentrix.scoring import score
 from orchestrator.cli.terminal import as_text
-from orchestrator.errors import UsageError, located
+from orchestrator.core.errors import UsageError, located
 
 MAX_BYTES = 100_000_000
 

@@ -11,14 +11,17 @@ from typing import Any
 
 import ray
 
-from orchestrator.cluster.crew import load_host, make_worker, usable_cores
-from orchestrator.cluster.shipping import Copies, Parcel
+from orchestrator.cluster.roles import Roles
+from orchestrator.cluster.shipping import InputFiles, NodeCopies
+from orchestrator.cluster.transfer import FolderEnd
 from orchestrator.config.schema import Recipe
-from orchestrator.errors import RunError, UsageError
+from orchestrator.core.episodes import Group
+from orchestrator.core.errors import RunError, UsageError
+from orchestrator.core.files import NO_ROOM
+from orchestrator.core.machine import usable_cores
+from orchestrator.core.sampling import Chat, ChatRequest, Reply
 from orchestrator.rollout.batcher import Batcher
-from orchestrator.rollout.episode import Group
 from orchestrator.rollout.jobs import Job
-from orchestrator.rollout.messages import Reply, Request, Sample
 
 # Long enough for all workers to answer the last batch, and short beside a forward pass.
 _LINGER_S = 0.01
@@ -38,14 +41,14 @@ class Weights:
 
 @dataclass(frozen=True)
 class RemoteSampler:
-    """A `Sample`. Every request names its weights, so no sampler, old or new, can answer with earlier ones."""
+    """A `Chat`. Every request names its weights, so no sampler, old or new, can answer with earlier ones."""
 
     actor: Any
     weights: Weights
 
-    async def __call__(self, requests: list[Request]) -> list[Reply | None]:
+    async def __call__(self, requests: list[ChatRequest]) -> list[Reply | None]:
         try:
-            replies: list[Reply | None] = await self.actor.sample.remote(requests, self.weights)
+            replies: list[Reply | None] = await self.actor.chat.remote(requests, self.weights)
         except ray.exceptions.RayTaskError as error:
             raise unwrapped(error) from None
         except ray.exceptions.RayError as error:
@@ -54,9 +57,9 @@ class RemoteSampler:
 
 
 def unwrapped(error: ray.exceptions.RayTaskError) -> Exception:
-    """Our own errors come back as they were raised. Any other keeps its remote traceback."""
+    """Our own errors and a full disk come back as they were raised. Any other keeps its remote traceback."""
     cause = error.cause
-    if isinstance(cause, RunError | SamplerLost):
+    if isinstance(cause, RunError | SamplerLost) or (isinstance(cause, OSError) and cause.errno in NO_ROOM):
         return cause
     return RunError(str(cause if isinstance(cause, UsageError) else error))
 
@@ -65,24 +68,25 @@ class _Actor:
     def __init__(self) -> None:
         context = ray.get_runtime_context()
         self._node = context.get_node_id()
-        self._copies = Copies(Path(context.get_temp_dir(), context.get_session_name(), "drillyard", self._node[:8]))
+        self._scratch = Path(context.get_temp_dir(), context.get_session_name(), "drillyard", self._node[:8])
+        self._copies = NodeCopies(self._scratch)
 
     def node(self) -> str:
         return self._node
 
-    def lacks(self, parcels: list[Parcel]) -> list[int]:
-        return [index for index, parcel in enumerate(parcels) if not parcel.is_here()]
+    def lacks(self, inputs: list[InputFiles]) -> list[int]:
+        return [index for index, given in enumerate(inputs) if not given.is_here()]
 
-    def unpack(self, parcel: Parcel, files: dict[str, bytes]) -> None:
-        self._copies.unpack(parcel, files)
+    def unpack(self, given: InputFiles, files: dict[str, bytes]) -> None:
+        self._copies.unpack(given, files)
 
 
 class EnvWorkerActor(_Actor):
     """Any async method would make Ray run it off the main thread, where no signal can end a slow step."""
 
-    def load(self, recipe: Recipe, parcels: list[Parcel], with_model: bool) -> None:
+    def load(self, recipe: Recipe, roles: Roles, inputs: list[InputFiles]) -> None:
         """Not in `__init__`, where an error would reach the driver only as a dead actor."""
-        self._worker = make_worker(self._copies.relocated(recipe, parcels), with_model=with_model, expendable=True)
+        self._worker = roles.env_worker(self._copies.relocated(recipe, inputs), True)
 
     def exchange(self, jobs: Sequence[Job], cancelled: Collection[int]) -> dict[int, Group | Exception]:
         return {number: _portable(outcome) for number, outcome in self._worker.exchange(jobs, cancelled).items()}
@@ -100,19 +104,20 @@ def _portable(outcome: Group | Exception) -> Group | Exception:
 class ModelActor(_Actor):
     """A sampler or a learner. The model has a thread of its own, so that the actor can show life while it computes."""
 
-    async def load(self, recipe: Recipe, parcels: list[Parcel], sharers: int) -> None:
+    async def load(self, recipe: Recipe, roles: Roles, inputs: list[InputFiles], sharers: int) -> None:
         """`sharers` is how many models may compute on this node at once."""
         self._thread = ThreadPoolExecutor(1)
         node = next(node for node in ray.nodes() if node["NodeID"] == self._node)
         cores = min(usable_cores(), math.ceil(node["Resources"]["CPU"]))
         self._calls = self._calls_done = 0
-        self._host = await self._compute(load_host, recipe, max(1, cores // sharers), self._copies.here)
+        self._host = await self._compute(roles.host, recipe, max(1, cores // sharers), self._copies.here)
         self._version = 0
+        self._folder_end = FolderEnd(self._scratch)
         merge = recipe.cluster.env_workers > 1 and not recipe.cluster.deterministic
-        self._answer: Sample = Batcher(self._sample, _LINGER_S) if merge else self._sample
+        self._answer: Chat = Batcher(self._chat, _LINGER_S) if merge else self._chat
         self._loading = asyncio.Lock()
 
-    async def sample(self, requests: list[Request], weights: Weights) -> list[Reply | None]:
+    async def chat(self, requests: list[ChatRequest], weights: Weights) -> list[Reply | None]:
         async with self._loading:
             if weights.reference is not None and weights.version > self._version:
                 try:
@@ -128,6 +133,9 @@ class ModelActor(_Actor):
     async def call(self, method: str, *args: Any) -> Any:
         return await self._compute(getattr(self._host, method), *args)
 
+    async def transfer(self, method: str, *args: Any) -> Any:
+        return await self._compute(getattr(self._folder_end, method), *args)
+
     async def address(self) -> str:
         return str(ray.util.get_node_ip_address())
 
@@ -135,8 +143,8 @@ class ModelActor(_Actor):
         """While it computes, a number that rises."""
         return self._calls_done + self._host.progress if self._calls > self._calls_done else None
 
-    async def _sample(self, requests: list[Request]) -> list[Reply | None]:
-        replies: list[Reply | None] = await self._compute(self._host.sample, requests)
+    async def _chat(self, requests: list[ChatRequest]) -> list[Reply | None]:
+        replies: list[Reply | None] = await self._compute(self._host.chat, requests)
         return replies
 
     async def _compute(self, function: Any, *args: Any) -> Any:

@@ -2,10 +2,11 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import AsyncExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -13,15 +14,16 @@ import ray
 from orchestrator.cluster.actors import ModelActor, RemoteSampler, Weights
 from orchestrator.cluster.resources import Bundle
 from orchestrator.cluster.supervisor import ActorLost, Supervisor, all_of, answer
+from orchestrator.cluster.transfer import Remote, read_by, written_by
 from orchestrator.config.schema import Recipe
-from orchestrator.errors import LearnerLost
+from orchestrator.core.errors import LearnerLost
 
-_ON_EVERY_LEARNER = ("update", "imitate", "start_afresh", "restore")
+_ON_EVERY_LEARNER = ("update", "imitate", "start_afresh")
 _RETRY_S = 0.1
 
 
-class RemoteHost:
-    """Has the methods of `ModelHost`. A sampler is replaced alone; learners hold state, and go together."""
+class RemoteModel:
+    """Has a learner's methods. A sampler is replaced alone; learners hold state, and go together."""
 
     def __init__(self, recipe: Recipe, supervisor: Supervisor, needs: Bundle) -> None:
         self._cluster, self._supervisor, self._needs = recipe.cluster, supervisor, needs
@@ -34,7 +36,16 @@ class RemoteHost:
         self._sharers = (sum if cluster.max_staleness else max)((cluster.learners, cluster.samplers))
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
-        return lambda *args: self._supervisor.run(self._call(method, args), f"the learner's {method}")
+        return lambda *args: self._on_learners(method, partial(self._call, method, args))
+
+    def save(self, folder: Path) -> None:
+        self._on_learners("save", partial(self._write, "save", folder))
+
+    def export(self, folder: Path) -> None:
+        self._on_learners("export", partial(self._write, "export", folder))
+
+    def load(self, folder: Path) -> None:
+        self._on_learners("load", partial(self._load, folder))
 
     def start(self, faults: Counter[str]) -> None:
         for _ in range(self._cluster.samplers):
@@ -97,18 +108,36 @@ class RemoteHost:
             self.learners = []
             gone.set()
 
-    async def _call(self, method: str, args: tuple[Any, ...]) -> Any:
-        if not (learners := self.learners):
-            raise LearnerLost("it is gone")
+    def _on_learners(self, method: str, work: Callable[[list[Any]], Awaitable[Any]]) -> Any:
+        async def run() -> Any:
+            if not self.learners:
+                raise LearnerLost("it is gone")
+            try:
+                return await work(self.learners)
+            except ActorLost as loss:
+                raise LearnerLost(str(loss)) from None
+
+        return self._supervisor.run(run(), f"the learner's {method}")
+
+    async def _call(self, method: str, args: tuple[Any, ...], learners: list[Any]) -> Any:
         actors = learners if method in _ON_EVERY_LEARNER else learners[:1]
         shared = [ray.put(arg) for arg in args] if len(actors) > 1 else args
-        try:
-            results = await all_of([answer(actor.call.remote(method, *shared)) for actor in actors])
-            if method in _ON_EVERY_LEARNER:
-                await self._publish(learners[0])
-        except ActorLost as loss:
-            raise LearnerLost(str(loss)) from None
+        results = await all_of([answer(actor.call.remote(method, *shared)) for actor in actors])
+        if method in _ON_EVERY_LEARNER:
+            await self._publish(learners[0])
         return results[0]
+
+    async def _write(self, method: str, folder: Path, learners: list[Any]) -> None:
+        async with written_by(_folder_end(learners[0]), folder) as there:
+            await answer(learners[0].call.remote(method, there))
+
+    async def _load(self, folder: Path, learners: list[Any]) -> None:
+        async def load(actor: Any) -> None:
+            async with read_by(_folder_end(actor), folder) as there:
+                await answer(actor.call.remote("load", there))
+
+        await all_of([load(actor) for actor in learners])
+        await self._publish(learners[0])
 
     async def _publish(self, learner: Any) -> None:
         """The weights stay in the object store; only their reference comes to the driver."""
@@ -116,6 +145,10 @@ class RemoteHost:
             reference = learner.call.remote("weights")
             await asyncio.to_thread(ray.wait, [reference], fetch_local=False)
             self._weights = Weights(self._weights.version + 1, reference)
+
+
+def _folder_end(actor: Any) -> Remote:
+    return lambda *args: answer(actor.transfer.remote(*args))
 
 
 async def _introduce(actors: list[Any], patience: float) -> None:

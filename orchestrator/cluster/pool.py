@@ -14,9 +14,9 @@ from orchestrator.cluster.actors import EnvWorkerActor, SamplerLost
 from orchestrator.cluster.resources import WORKER
 from orchestrator.cluster.supervisor import ActorLost, Supervisor, answer
 from orchestrator.config.schema import Recipe
+from orchestrator.core.episodes import Ending, Episode, Group
 from orchestrator.rollout.env_factory import make_env
-from orchestrator.rollout.episode import Ending, Episode, Group
-from orchestrator.rollout.jobs import GRACE_S, MAX_LIVE_REPLICAS, Order, Workers
+from orchestrator.rollout.jobs import GRACE_S, MAX_LIVE_REPLICAS, PendingGroup, Workers
 
 # The last try is played alone on its worker, so that a task is never dropped for another's fault.
 _MAX_WORKER_LOSSES = 3
@@ -27,7 +27,7 @@ _RETRY_S = 0.1
 
 @dataclass
 class _Ticket:
-    order: Order
+    order: PendingGroup
     worker_losses: int = 0
     sampler: Any = None
     lost_samplers: set[Any] = field(default_factory=set)
@@ -41,7 +41,7 @@ class _Ticket:
 class WorkerPool(Workers):
     """All but `submit`, `wait` and `play` runs on the supervisor's thread."""
 
-    def __init__(self, recipe: Recipe, supervisor: Supervisor, models: Callable[[], list[Any]] | None) -> None:
+    def __init__(self, recipe: Recipe, supervisor: Supervisor, models: Callable[[], list[Any]]) -> None:
         """`models` gives those that can take a job now."""
         super().__init__()
         self._supervisor, self._models = supervisor, models
@@ -51,9 +51,7 @@ class WorkerPool(Workers):
         self._queue: deque[_Ticket] = deque()
         self._news, self._closing = asyncio.Event(), False
         self.actors: set[Any] = set()
-        # RLlib's runner cannot pause within an episode.
-        calls = recipe.env.max_turns + 1 if models and recipe.policy.is_mlp else 1
-        self._patience = calls * recipe.cluster.step_timeout_s + GRACE_S
+        self._patience = supervisor.roles.calls_per_report * recipe.cluster.step_timeout_s + GRACE_S
 
     async def start(self) -> None:
         for _ in range(self._size):
@@ -67,16 +65,16 @@ class WorkerPool(Workers):
         calls = [answer(actor.close.remote(), _CLOSE_TIMEOUT_S) for actor in self.actors]
         await asyncio.gather(*calls, return_exceptions=True)
 
-    def _accept(self, orders: list[Order]) -> None:
+    def _accept(self, orders: list[PendingGroup]) -> None:
         self._supervisor.loop.call_soon_threadsafe(self._enqueue, orders)
 
-    def _advance(self, waiting: list[Order]) -> None:
+    def _advance(self, waiting: list[PendingGroup]) -> None:
         self._supervisor.wait_briefly(waiting)
 
     def _obstacles(self) -> str:
         return self._supervisor.obstacles()
 
-    def _enqueue(self, orders: list[Order]) -> None:
+    def _enqueue(self, orders: list[PendingGroup]) -> None:
         self._queue.extend(map(_Ticket, orders))
         self._open += len(orders)
         self._announce()
@@ -87,7 +85,7 @@ class WorkerPool(Workers):
 
     async def _live(self, on_ready: Callable[[], None]) -> None:
         playing: dict[int, _Ticket] = {}
-        async with self._supervisor.actor("env worker", EnvWorkerActor, WORKER, self._models is not None) as actor:
+        async with self._supervisor.actor("env worker", EnvWorkerActor, WORKER) as actor:
             on_ready()
             self.actors.add(actor)
             try:
@@ -105,7 +103,7 @@ class WorkerPool(Workers):
     async def _exchange(self, actor: Any, playing: dict[int, _Ticket]) -> None:
         if self._queue and not playing:  # if it died while idle, that is no task's fault
             await answer(actor.node.remote(), self._patience)
-        models = self._models() if self._models else [None]
+        models = self._models()
         new = self._share(playing) if models else []
         if not playing or self._closing:
             await (asyncio.sleep(_RETRY_S) if self._queue else self._news.wait())

@@ -3,8 +3,9 @@
 import logging
 from dataclasses import dataclass
 
+from orchestrator.cluster.roles import Roles
 from orchestrator.config.schema import Recipe
-from orchestrator.errors import RunError
+from orchestrator.core.errors import RunError
 
 Bundle = dict[str, float]
 
@@ -25,11 +26,10 @@ class Capacity:
         on_gpu = device == "cuda" or (device == "auto" and self.most.get("GPU", 0) > 0)
         return {"CPU": _MODEL_CPUS} | ({"GPU": 1.0} if on_gpu else {})
 
-    def bundles(self, recipe: Recipe, *, with_model: bool = True) -> list[Bundle]:
-        """One for each actor. An mlp learns in the driver."""
+    def bundles(self, recipe: Recipe, roles: Roles) -> list[Bundle]:
+        """One for each actor."""
         cluster = recipe.cluster
-        has_actors = with_model and cluster.env_workers and not recipe.policy.is_mlp
-        models = cluster.learners + cluster.samplers if has_actors else 0
+        models = cluster.learners + cluster.samplers if roles.host and cluster.env_workers else 0
         return [self.model_bundle(recipe)] * models + [WORKER] * cluster.env_workers
 
     def check(self, bundles: list[Bundle], who: str = "the run") -> None:

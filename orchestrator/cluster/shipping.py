@@ -13,9 +13,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from orchestrator.config.model_source import adapter_settings
 from orchestrator.config.schema import Recipe
-from orchestrator.errors import RunError
-from orchestrator.model_source import adapter_settings
+from orchestrator.core.errors import RunError
 
 MAX_BYTES = 2 * 2**30
 MAX_FILES = 100_000
@@ -26,7 +26,7 @@ _OUR_ROOT = Path(__file__).parents[2]
 
 
 @dataclass(frozen=True)
-class Parcel:
+class InputFiles:
     """A file or folder that the recipe names."""
 
     root: str
@@ -52,34 +52,34 @@ class Parcel:
         return {path: Path(path).read_bytes() for path in files}
 
 
-def parcels_of(recipe: Recipe, *, model: bool) -> list[Parcel]:
+def inputs_of(recipe: Recipe, *, model: bool) -> list[InputFiles]:
     """What a model's actor needs, or else an env worker."""
     if model:
         base = (adapter_settings(recipe.policy.model) or {}).get("base_model_name_or_path", "")
-        return [_parcel(Path(path)) for path in (recipe.policy.model, base) if _is_path(path)]
+        return [stamped(Path(path)) for path in (recipe.policy.model, base) if _is_path(path)]
     texts = [recipe.env.name, *_texts(recipe.env.options)]
     code = {Path(text.partition(".py:")[0]).parent for text in texts if ".py:" in text and os.path.isabs(text)}
     code.update(_uninstalled(recipe.env.name))
-    data = [_parcel(Path(text)) for text in dict.fromkeys(texts) if _is_path(text)]
-    return [*(_parcel(folder, importable=True) for folder in sorted(code)), *data]
+    data = [stamped(Path(text)) for text in dict.fromkeys(texts) if _is_path(text)]
+    return [*(stamped(folder, importable=True) for folder in sorted(code)), *data]
 
 
-class Copies:
-    """On a node: where the parcels that it lacked were put."""
+class NodeCopies:
+    """On a node: where the inputs that it lacked were put."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._homes: dict[str, Path] = {}
 
-    def unpack(self, parcel: Parcel, files: Mapping[str, bytes]) -> None:
+    def unpack(self, given: InputFiles, files: Mapping[str, bytes]) -> None:
         """Actors and runs on one node share a copy, for as long as the driver's files are unchanged."""
-        name = hashlib.sha256(repr(parcel).encode()).hexdigest()[:16]
-        home = self._homes[parcel.root] = self._folder / name
+        name = hashlib.sha256(repr(given).encode()).hexdigest()[:16]
+        home = self._homes[given.root] = self._folder / name
         if not home.exists():
             self._folder.mkdir(parents=True, exist_ok=True)
             partial = Path(tempfile.mkdtemp(dir=self._folder))
-            if parcel.root not in files:
-                (partial / parcel.root.lstrip("/")).mkdir(parents=True)
+            if given.root not in files:
+                (partial / given.root.lstrip("/")).mkdir(parents=True)
             for path, content in files.items():
                 (copy := partial / path.lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
                 copy.write_bytes(content)
@@ -93,8 +93,8 @@ class Copies:
         roots = [root for root in self._homes if Path(path).is_relative_to(root)]
         return f"{self._homes[max(roots, key=len)]}{path}" if roots else path
 
-    def relocated(self, recipe: Recipe, parcels: list[Parcel]) -> Recipe:
-        sys.path += [self.here(parcel.root) for parcel in parcels if parcel.importable]
+    def relocated(self, recipe: Recipe, inputs: list[InputFiles]) -> Recipe:
+        sys.path += [self.here(given.root) for given in inputs if given.importable]
         settings = recipe.model_dump(mode="json")
         env = recipe.env.model_copy(update=self._moved(settings["env"]))
         return recipe.model_copy(update={"env": env})
@@ -107,13 +107,13 @@ class Copies:
         return self.here(value) if isinstance(value, str) else value
 
 
-def _parcel(root: Path, *, importable: bool = False) -> Parcel:
+def stamped(root: Path, *, importable: bool = False) -> InputFiles:
     if importable:
         near = (path for path in _files(root, own_code=True) if os.path.getsize(path) <= _MAX_NEIGHBOUR_BYTES)
         files = islice(near, _MAX_NEIGHBOURS)
     else:
         files = islice(_files(root, own_code=False), MAX_FILES)
-    return Parcel(str(root), {path: _stamp(path) for path in (str(root), *files)}, importable)
+    return InputFiles(str(root), {path: _stamp(path) for path in (str(root), *files)}, importable)
 
 
 def _files(root: Path, *, own_code: bool) -> Iterator[str]:

@@ -17,10 +17,11 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
-from orchestrator.cluster.crew import usable_cores
 from orchestrator.cluster.resources import Capacity, total
+from orchestrator.cluster.roles import Roles
 from orchestrator.config.schema import Recipe
-from orchestrator.errors import UsageError
+from orchestrator.core.errors import UsageError
+from orchestrator.core.machine import usable_cores
 
 QUIET_SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this keeps Ray on 127.0.0.1 on Linux too
@@ -30,21 +31,12 @@ QUIET_SETTINGS = {
 # Ray adds about 70 characters, and a socket's path must fit in 107.
 _MAX_TEMP_PATH = 32
 _MAX_CPUS_PER_CORE = 4
-_JOB_COPIES = "working_dir_files"
 
 
-def in_job_copy(path: str | Path) -> Path | None:
-    """Where a path lies within Ray's temporary copy of a job's working directory, if it does."""
-    parts = Path(path).parts
-    return Path(*parts[parts.index(_JOB_COPIES) + 2 :]) if _JOB_COPIES in parts else None
-
-
-def connect_for(
-    recipes: Sequence[Recipe], *, with_model: bool = True, spare: float = 0
-) -> AbstractContextManager[None]:
-    """A cluster that we start is made large enough for any one of the recipes, within reason."""
+def connect_for(runs: Sequence[tuple[Recipe, Roles]], *, spare: float = 0) -> AbstractContextManager[None]:
+    """A cluster that we start is made large enough for any one of the runs, within reason."""
     cores = usable_cores()
-    needs = max(total(Capacity({}, {}).bundles(recipe, with_model=with_model))["CPU"] for recipe in recipes)
+    needs = max(total(Capacity({}, {}).bundles(recipe, roles))["CPU"] for recipe, roles in runs)
     return connect(min(max(cores, math.ceil(needs + spare)), _MAX_CPUS_PER_CORE * cores))
 
 

@@ -16,10 +16,11 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from orchestrator.cluster.actors import ModelActor, unwrapped
 from orchestrator.cluster.resources import Bundle, figures
-from orchestrator.cluster.shipping import Parcel, parcels_of
+from orchestrator.cluster.roles import Roles
+from orchestrator.cluster.shipping import InputFiles, inputs_of
 from orchestrator.config.schema import Recipe
-from orchestrator.errors import RunError
-from orchestrator.interrupts import check_interrupt
+from orchestrator.core.errors import RunError
+from orchestrator.core.interrupts import check_interrupt
 from orchestrator.rollout.jobs import LONG_WAIT_S
 
 _POLL_S = 0.2
@@ -35,8 +36,8 @@ class ActorLost(Exception):
 
 
 class Supervisor:
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
+    def __init__(self, recipe: Recipe, roles: Roles) -> None:
+        self._recipe, self.roles = recipe, roles
         self.trial_group = ray.util.get_current_placement_group()
         self._node = ray.get_runtime_context().get_node_id()
         # The first bundle is the trial's own.
@@ -103,10 +104,10 @@ class Supervisor:
                 self.starting[role] += 1
                 try:
                     local = await self._placed(actor, role, needs) == self._node
-                    parcels = [] if local else await self._ship(actor, model=kind is ModelActor)
+                    inputs = [] if local else await self._ship(actor, model=kind is ModelActor)
                     # A model may have to be downloaded first.
                     patience = None if kind is ModelActor else max(self._recipe.cluster.actor_timeout_s, LONG_WAIT_S)
-                    await answer(actor.load.remote(self._recipe, parcels, *args), patience)
+                    await answer(actor.load.remote(self._recipe, self.roles, inputs, *args), patience)
                 finally:
                     self.starting[role] -= 1
                 yield actor
@@ -165,12 +166,12 @@ class Supervisor:
         finally:
             timer.cancel()
 
-    async def _ship(self, actor: Any, *, model: bool) -> list[Parcel]:
-        parcels: list[Parcel] = await self._once(model, partial(parcels_of, self._recipe, model=model))
-        for index in await answer(actor.lacks.remote(parcels)):
-            content = await self._once((model, index), partial(_stored, parcels[index]))
-            await answer(actor.unpack.remote(parcels[index], content))
-        return parcels
+    async def _ship(self, actor: Any, *, model: bool) -> list[InputFiles]:
+        inputs: list[InputFiles] = await self._once(model, partial(inputs_of, self._recipe, model=model))
+        for index in await answer(actor.lacks.remote(inputs)):
+            content = await self._once((model, index), partial(_stored, inputs[index]))
+            await answer(actor.unpack.remote(inputs[index], content))
+        return inputs
 
     async def _once(self, key: Hashable, make: Callable[[], Any]) -> Any:
         if key not in self._made:
@@ -178,8 +179,8 @@ class Supervisor:
         return await asyncio.shield(self._made[key])
 
 
-def _stored(parcel: Parcel) -> Any:
-    return ray.put(parcel.read())
+def _stored(given: InputFiles) -> Any:
+    return ray.put(given.read())
 
 
 async def answer(reference: Any, patience: float | None = None) -> Any:

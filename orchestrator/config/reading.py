@@ -13,9 +13,9 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from orchestrator.config.schema import Recipe
-from orchestrator.errors import UsageError, located, suggest
-from orchestrator.runs.formats import check_format
+from orchestrator.config.schema import MLP, Recipe
+from orchestrator.core.errors import UsageError, located, suggest
+from orchestrator.core.formats import check_format
 
 BUNDLED = Path(__file__).parents[2] / "experiments" / "recipes"
 MAX_RECIPE_BYTES = 1_000_000
@@ -183,7 +183,7 @@ def anchored(settings: dict[str, Any], base: Path) -> dict[str, Any]:
     if (
         isinstance(policy, dict)
         and isinstance(model := policy.get("model"), str)
-        and model != "mlp"
+        and model != MLP
         and os.path.isdir(absolute(model))
     ):
         policy["model"] = absolute(model)

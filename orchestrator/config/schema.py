@@ -7,6 +7,9 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator
 from envs import Split
 from rewards import Normalize
 
+MLP = "mlp"
+"""As `policy.model`, it is a name and never a folder."""
+
 Count = Annotated[int, Field(ge=0, strict=True)]
 Positive = Annotated[int, Field(ge=1, strict=True)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -70,10 +73,6 @@ class PolicyConfig(Section):
     reuse_activations: bool = True
     """The learner reads the frozen layers' outputs from the sampler instead of computing them again."""
     gradient_checkpointing: bool = False
-
-    @property
-    def is_mlp(self) -> bool:
-        return self.model == "mlp"
 
 
 class AlgorithmConfig(Section):
@@ -263,3 +262,9 @@ class Recipe(Section):
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     wandb: WandbConfig = WandbConfig()
+
+
+def with_whole_episodes(recipe: Recipe) -> Recipe:
+    """Ending episodes early saves a learner's tokens. Where nothing is learned, it would only hide the rest of them."""
+    env = recipe.env.model_copy(update={"end_training_on": (), "max_training_turns": {}})
+    return recipe.model_copy(update={"env": env})

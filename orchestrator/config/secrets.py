@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from orchestrator.config.schema import Recipe
-from orchestrator.errors import UsageError
+from orchestrator.core.errors import UsageError
 
 _SECRET_NAME = re.compile(
     r"(api_?keys?|(access|secret|private)_?key|(api|access|auth|hf|bearer)_?token|^token|_secret|password|authorization)$"

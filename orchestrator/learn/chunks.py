@@ -9,12 +9,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from orchestrator.learn.batch import Example
+from orchestrator.core.sampling import Tokens
+from orchestrator.credit.batch import Example
 from orchestrator.learn.losses import token_shares
 from orchestrator.policy.model import PolicyModel
 from orchestrator.policy.paths import Spot
 from orchestrator.policy.tree import PrefixTree, split_by_budget, split_evenly
-from orchestrator.rollout.messages import Tokens
 
 _ROWS_OF_LOGITS = 128
 
@@ -30,7 +30,7 @@ class Slice:
     columns: Tensor
     sampled_logprobs: Tensor
     advantages: Tensor
-    restraints: Tensor
+    regularizer_weights: Tensor
     shares: Tensor
     reference_logprobs: Tensor | None = None
     start_logprobs: Tensor | None = None
@@ -59,7 +59,7 @@ class Chunk:
 
 
 _Choice = tuple[int, float, float, float, float]
-"""A sampled token's column, log-probability, advantage, restraint and share of the loss."""
+"""A sampled token's column, log-probability, advantage, regularizer_weight and share of the loss."""
 
 
 def lay_out(
@@ -129,7 +129,13 @@ def _chunk(
                 allowed = sampled.allowed[index] if sampled.allowed else None
                 column = allowed.index(sampled.action[index]) if allowed else sampled.action[index]
                 chosen[allowed][spot].append(
-                    (column, sampled.logprobs[index], example.advantage, example.restraint, share[example.episode])
+                    (
+                        column,
+                        sampled.logprobs[index],
+                        example.advantage,
+                        example.regularizer_weight,
+                        share[example.episode],
+                    )
                 )
     slices = []
     for allowed, by_spot in chosen.items():

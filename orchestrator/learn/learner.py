@@ -3,20 +3,22 @@
 import json
 from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load, save
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from orchestrator.config.schema import AlgorithmConfig
-from orchestrator.errors import RunError
+from orchestrator.core.errors import RunError
+from orchestrator.core.files import os_errors_of_libraries
+from orchestrator.credit.batch import Example
 from orchestrator.learn import losses
-from orchestrator.learn.batch import Example
 from orchestrator.learn.chunks import Chunk, Slice, Valued, lay_out
 from orchestrator.learn.moments import moments_of, restore_moments
 from orchestrator.learn.muon import Muon
-from orchestrator.learn.peers import Peers
+from orchestrator.learn.peers import LearnerGroup
 from orchestrator.policy.model import PolicyModel
 
 # Replayed activations agree with the sampler by construction, so now and then one turn is computed from scratch.
@@ -24,12 +26,19 @@ _RECOMPUTE_EVERY = 10
 _SCALER = "scaler.json"
 
 
-class Learner:
+class NativeLearner:
     def __init__(
-        self, model: PolicyModel, config: AlgorithmConfig, peers: Peers | None = None, *, stale: bool = False
+        self,
+        model: PolicyModel,
+        config: AlgorithmConfig,
+        peers: LearnerGroup | None = None,
+        *,
+        stale: bool = False,
+        loss: str = "clip",
     ) -> None:
         """`stale` says that examples may come from earlier weights."""
-        self._model, self._config, self._peers, self._stale = model, config, peers or Peers(), stale
+        self._model, self._config, self._peers, self._stale = model, config, peers or LearnerGroup(), stale
+        self._policy_loss = losses.LOSSES[loss]
         # Small gradients would vanish in fp16.
         self._scaler = torch.amp.GradScaler(model.placement.device, enabled=model.placement.dtype == torch.float16)
         weights = model.trainable.values()
@@ -50,8 +59,9 @@ class Learner:
         config = self._config
         if not _anything_to_learn(examples):
             return {"logprob_gap": 0.0, "updates": 0}
-        regularised = config.entropy or config.explore or config.kl
-        linear = config.name == "grpo" and config.epochs == 1 and not (regularised or self._stale)
+        other_terms = config.entropy or config.explore or config.kl or self._model.critic
+        on_policy = config.epochs == 1 and not self._stale
+        linear = self._policy_loss.linear_in_advantages and on_policy and not other_terms
         chunks = lay_out(examples, self._model, config.average, linear=linear, part=self._part)
         self._batches += 1
         recomputed_gap = self._recomputed_gap(examples) if self._batches % _RECOMPUTE_EVERY == 2 else 0.0
@@ -97,22 +107,24 @@ class Learner:
         self._peers.sum_gradients(self._model.weights.values())
         return self._peers.sum_figures(dict(totals))
 
-    def state(self) -> dict[str, bytes]:
-        """The files of a checkpoint."""
-        moments = {key: value for own in self._optimizers() for key, value in moments_of(*own).items()}
+    def save(self, folder: Path) -> None:
+        moments = {key: value for pair in self._optimizers() for key, value in moments_of(*pair).items()}
         files: dict[str, Any] = {"weights": self._model.weights, "optimizer": moments, "reference": self._reference}
-        saved = {f"{name}.safetensors": save(dict(tensors)) for name, tensors in files.items()}
-        return saved | ({_SCALER: json.dumps(self._scaler.state_dict()).encode()} if self._scaler.is_enabled() else {})
+        with os_errors_of_libraries():
+            for name, tensors in files.items():
+                save_file(dict(tensors), folder / f"{name}.safetensors")
+        if self._scaler.is_enabled():
+            (folder / _SCALER).write_text(json.dumps(self._scaler.state_dict()))
 
     @torch.no_grad()
-    def restore(self, files: dict[str, bytes]) -> None:
-        self._model.set_weights(load(files["weights.safetensors"]))
-        for name, value in load(files["reference.safetensors"]).items():
+    def load(self, folder: Path) -> None:
+        self._model.set_weights(load_file(folder / "weights.safetensors"))
+        for name, value in load_file(folder / "reference.safetensors").items():
             self._reference[name].copy_(value)
-        for own in self._optimizers():
-            restore_moments(*own, load(files["optimizer.safetensors"]))
-        if _SCALER in files:
-            self._scaler.load_state_dict(json.loads(files[_SCALER]))
+        for optimizer, weights in self._optimizers():
+            restore_moments(optimizer, weights, load_file(folder / "optimizer.safetensors"))
+        if (folder / _SCALER).exists():
+            self._scaler.load_state_dict(json.loads((folder / _SCALER).read_bytes()))
 
     @property
     def _part(self) -> tuple[int, int]:
@@ -160,9 +172,9 @@ class Learner:
         distributions = self._distributions(hidden, part)
         logprobs = distributions[part.rows, part.columns]
         entropy = losses.entropy(distributions if config.entropy else distributions.detach())[part.rows]
-        restraint = -config.entropy * entropy
+        regularizers = -config.entropy * entropy
         if part.allowed is not None:
-            restraint = restraint - config.explore * distributions.mean(dim=-1)[part.rows]
+            regularizers = regularizers - config.explore * distributions.mean(dim=-1)[part.rows]
         if part.start_logprobs is None:
             part.start_logprobs = logprobs.detach() if self._stale else part.sampled_logprobs
         importance = (part.start_logprobs - part.sampled_logprobs).exp().clamp(max=config.importance_cap)
@@ -172,9 +184,9 @@ class Learner:
             measured["capped_share"] = importance == config.importance_cap
         if part.reference_logprobs is not None:
             measured["kl"] = importance * losses.kl_estimate(logprobs, part.start_logprobs, part.reference_logprobs)
-            restraint = restraint + config.kl * measured["kl"]
-        loss = importance * losses.clipped_loss(logprobs, part.start_logprobs, part.advantages, config.clip)
-        loss = loss + part.restraints * restraint
+            regularizers = regularizers + config.kl * measured["kl"]
+        loss = importance * self._policy_loss.per_token(logprobs, part.start_logprobs, part.advantages, config)
+        loss = loss + part.regularizer_weights * regularizers
         drift = logprobs.detach() - part.sampled_logprobs
         for name, values in (measured | {"loss": loss}).items():
             totals[name] += float((values.detach() * part.shares).sum())

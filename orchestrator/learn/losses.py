@@ -1,16 +1,30 @@
 """The loss of each sampled token, and the share that each token has in the batch's loss."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import Tensor
 
+from orchestrator.config.schema import AlgorithmConfig
 
-def clipped_loss(logprobs: Tensor, sampled_logprobs: Tensor, advantages: Tensor, clip: float) -> Tensor:
-    ratio = (logprobs - sampled_logprobs).exp()
-    return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
+
+@dataclass(frozen=True)
+class Loss:
+    per_token: Callable[[Tensor, Tensor, Tensor, AlgorithmConfig], Tensor]
+    """From the tokens' log-probabilities now, those that the batch met, and their advantages."""
+    linear_in_advantages: bool = False
+    """Whether its first gradient on a batch is zero where advantages cancel. Only then are tied groups passed over."""
+
+
+def _clipped(logprobs: Tensor, start_logprobs: Tensor, advantages: Tensor, config: AlgorithmConfig) -> Tensor:
+    ratio = (logprobs - start_logprobs).exp()
+    return -torch.minimum(ratio * advantages, ratio.clamp(1 - config.clip, 1 + config.clip) * advantages)
+
+
+LOSSES = {"clip": Loss(_clipped, linear_in_advantages=True)}
 
 
 def clipped_value_loss(values: Tensor, sampled_values: Tensor, targets: Tensor, clip: float) -> Tensor:

@@ -22,5 +22,5 @@ def restore_moments(optimizer: Optimizer, weights: Mapping[str, Tensor], saved: 
     for key, value in saved.items():
         name, _, moment = key.rpartition("/")
         if name in index:
-            state[index[name]][moment] = value
+            state[index[name]][moment] = value.clone()  # it may be mapped from a checkpoint that will be deleted
     optimizer.load_state_dict(optimizer.state_dict() | {"state": dict(state)})

@@ -12,14 +12,14 @@ import torch
 import torch.distributed as distributed
 from torch import Tensor
 
-from orchestrator.errors import LearnerLost
+from orchestrator.core.errors import LearnerLost
 
 _MEETING = timedelta(minutes=5)
 # A peer may have far more to compute. One that hangs is found by the driver, which ends them all.
 _PATIENCE = timedelta(days=1)
 
 
-class Peers:
+class LearnerGroup:
     """Alone, until it has joined."""
 
     def __init__(self) -> None:

@@ -8,10 +8,10 @@ from statistics import fmean, linear_regression
 from typing import Any
 
 from orchestrator.config.schema import Recipe
-from orchestrator.learn.returns import contributions
+from orchestrator.core.episodes import Group, mean_by_name, scores_of
+from orchestrator.credit.returns import contributions
 from orchestrator.monitor import alarms
 from orchestrator.monitor.records import shortened
-from orchestrator.rollout.episode import Group, mean_by_name, scores_of
 from rewards import Kind
 
 _WINDOWS_KEPT = 200

@@ -6,8 +6,8 @@ from statistics import fmean
 from typing import Any
 
 from orchestrator.config.schema import RewardConfig
-from orchestrator.learn.returns import plain_return
-from orchestrator.rollout.episode import Ending, Episode, Group, mean_by_name, scores_of
+from orchestrator.core.episodes import Ending, Episode, Group, mean_by_name, mean_totals, scores_of
+from orchestrator.credit.returns import plain_return
 from rewards import POTENTIAL, compose
 
 
@@ -86,12 +86,6 @@ def evaluation_record(result: dict[str, Any]) -> dict[str, Any]:
     return {"eval/score": result["score"], "eval/return": result["return"]} | {
         f"eval/{name}/score": stage["score"] for name, stage in result["stages"].items()
     }
-
-
-def mean_totals(rows: Sequence[dict[str, float]], declared: Sequence[str] = ()) -> dict[str, float]:
-    """Means over all episodes: a name that an episode leaves out is 0 there."""
-    zeros = dict.fromkeys([*declared, *(name for row in rows for name in row)], 0.0)
-    return mean_by_name(zeros | row for row in rows)
 
 
 def _prefixed(prefix: str, values: dict[str, float]) -> dict[str, float]:

@@ -15,7 +15,7 @@ from typing import Any
 
 from orchestrator.config.schema import Recipe
 from orchestrator.config.secrets import public_settings
-from orchestrator.runs.files import write_file
+from orchestrator.core.files import write_file
 
 _UPLOADER = (sys.executable, "-P", str(Path(__file__).with_name("wandb_uploader.py")))
 _CLOSE_TIMEOUT_S = 30.0

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from orchestrator.rollout.messages import Tokens
+from orchestrator.core.sampling import Tokens
 
 
 class Head:

@@ -12,9 +12,9 @@ from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, Conv1D
 from transformers.utils import logging
 
+from orchestrator.config.model_source import adapter_settings
 from orchestrator.config.schema import Lora, PolicyConfig
-from orchestrator.errors import RunError, suggest
-from orchestrator.model_source import adapter_settings
+from orchestrator.core.errors import RunError, suggest
 
 
 @dataclass(frozen=True)

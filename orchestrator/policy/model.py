@@ -1,11 +1,10 @@
 """A loaded policy, and the choice of how to compute with it.
 
-The prefix tree and the separate output layer are used only where a probe shows that they match the model's own
+The prefix tree and the separate output layer are used only where a probe shows that they match the model's present
 forward pass.
 """
 
 import json
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import wraps
@@ -20,14 +19,16 @@ from transformers import GenerationConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from orchestrator.config.schema import PolicyConfig
-from orchestrator.errors import RunError
+from orchestrator.core.errors import RunError
+from orchestrator.core.files import os_errors_of_libraries
+from orchestrator.policy.chat_template import ChatTemplate
 from orchestrator.policy.critic import Critic
 from orchestrator.policy.frozen import FrozenLayers
 from orchestrator.policy.head import Head
 from orchestrator.policy.loading import Placement, load_network
 from orchestrator.policy.lora import streamline_lora
 from orchestrator.policy.paths import ComputePath, PaddedPath, TreePath
-from orchestrator.policy.prompts import PromptFormat
+from orchestrator.policy.renderer import Renderer
 from orchestrator.policy.tree_attention import IMPLEMENTATION
 
 _PROBE = [(5, 6, 7, 8, 9), (5, 6, 10, 11, 12)]
@@ -50,9 +51,10 @@ class PolicyModel:
         if self.placement.dtype != torch.float32:
             for module in (self._model, self._model.base_model):
                 module.forward = _in_mixed_precision(module.forward, self.placement)
-        self.format = PromptFormat(self.tokenizer, self._model.generation_config.eos_token_id)
         positions = getattr(self._architecture, "max_position_embeddings", None) or config.max_context
         self.max_context = min(config.max_context, positions)
+        template = ChatTemplate(self.tokenizer, self._model.generation_config.eos_token_id)
+        self.renderer = Renderer(template, self.max_context, config.max_new_tokens)
         self.head, self.padded = self._split_off_head()
         self.critic = Critic(self._width(), values).to(self.placement.device) if values else None
         self.path: ComputePath = (config.prefix_tree and self._tree_if_exact()) or self._probed_padded()
@@ -77,12 +79,12 @@ class PolicyModel:
     @contextmanager
     def swapped(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
         """Compute with other values of the trainable weights for a while. The sampler's cache is not theirs."""
-        own = {name: weight.data for name, weight in self.trainable.items()}
+        present = {name: weight.data for name, weight in self.trainable.items()}
         self._point_at(weights)
         try:
             yield
         finally:
-            self._point_at(own)
+            self._point_at(present)
 
     @contextmanager
     def without_adapter(self) -> Iterator[None]:
@@ -95,27 +97,26 @@ class PolicyModel:
         finally:
             self.path.forget()
 
-    def export(self) -> dict[str, bytes]:
-        """The files of a folder that plain peft or transformers can load."""
-        config = self.config
+    def export(self, folder: Path) -> None:
+        """For plain peft or transformers to load."""
+        config, template = self.config, self.renderer.template
         # The model's bundled defaults (top-k, repetition penalty) took no part in training.
         self._model.generation_config = GenerationConfig(
             do_sample=True,
             temperature=config.temperature,
             top_k=0,
             max_new_tokens=config.max_new_tokens,
-            eos_token_id=list(self.format.stop_ids),
-            pad_token_id=self.format.stop_ids[0],
+            eos_token_id=list(template.stop_ids),
+            pad_token_id=template.stop_ids[0],
         )
-        with tempfile.TemporaryDirectory() as folder:
+        with os_errors_of_libraries():
             # Left to decide, peft asks the hub whether the vocabulary changed. We never change it.
             self.network.save_pretrained(folder, **({"save_embedding_layers": False} if config.lora else {}))
             for part in (self.tokenizer, self._model.generation_config):
                 part.save_pretrained(folder)
-            files = {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
-        files.pop("README.md", None)  # peft's empty model card
-        prompting = {"history": config.history, "quantize": config.quantize, **self.format.describe()}
-        return files | {"prompt_format.json": json.dumps(prompting, indent=2).encode()}
+        (folder / "README.md").unlink(missing_ok=True)  # peft's empty model card
+        prompting = {"history": config.history, "quantize": config.quantize, **template.describe()}
+        (folder / "prompt_format.json").write_text(json.dumps(prompting, indent=2))
 
     def _point_at(self, weights: Mapping[str, Tensor]) -> None:
         for name, value in weights.items():

@@ -7,11 +7,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from orchestrator.core.sampling import Tokens
 from orchestrator.policy.frozen import FrozenLayers, Recording, Replay
 from orchestrator.policy.node_store import NodeStore
 from orchestrator.policy.tree import PrefixTree
 from orchestrator.policy.tree_attention import run_nodes
-from orchestrator.rollout.messages import Tokens
 
 Spot = tuple[int, int]
 """A sequence's index, and a position in it."""

@@ -9,7 +9,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.rollout.messages import Tokens
+from orchestrator.core.sampling import Tokens
 
 _ROOT = -1
 

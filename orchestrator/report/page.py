@@ -7,10 +7,10 @@ from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from orchestrator.errors import UsageError
+from orchestrator.core.errors import UsageError
+from orchestrator.core.files import write_file
 from orchestrator.report.run import Run, read_run
 from orchestrator.report.verdict import judge
-from orchestrator.runs.files import write_file
 
 MAX_RUNS = 10
 

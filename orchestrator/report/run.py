@@ -6,10 +6,10 @@ from typing import Any
 
 from orchestrator.config.reading import flatten, read_recipe
 from orchestrator.config.schema import Recipe
-from orchestrator.errors import UsageError
-from orchestrator.learn.returns import plain_return
+from orchestrator.core.errors import UsageError
+from orchestrator.core.files import read_rows
+from orchestrator.credit.returns import plain_return
 from orchestrator.monitor.records import turn_rows
-from orchestrator.runs.files import read_rows
 from orchestrator.runs.folder import RunFolder, open_run
 
 _LAST_STEPS = 5

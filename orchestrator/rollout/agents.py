@@ -1,22 +1,12 @@
 """Who plays: the model, or a script."""
 
 import random
-from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from orchestrator.rollout.messages import Reply, Request, Sample
-from orchestrator.rollout.replica import Replica
-from orchestrator.seeding import derive_seed
-
-
-class Agent(ABC):
-    @abstractmethod
-    async def act(self, replicas: list[Replica], sample: Sample) -> list[Reply | None]:
-        """One turn of a group's unfinished replicas."""
-
-    async def finish(self, replicas: list[Replica], sample: Sample) -> None:  # noqa: B027
-        """Once the whole group has ended."""
+from orchestrator.core.sampling import Chat, ChatRequest, Reply
+from orchestrator.core.seeds import derive_seed
+from orchestrator.rollout.player import Agent, Replica
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,20 +16,20 @@ class ModelAgent(Agent):
     history: Literal["full", "last"]
     for_learner: bool = False
 
-    async def act(self, replicas: list[Replica], sample: Sample) -> list[Reply | None]:
-        return await sample([self._request(replica) for replica in replicas])
+    async def act(self, replicas: list[Replica], chat: Chat) -> list[Reply | None]:
+        return await chat([self._request(replica) for replica in replicas])
 
-    async def finish(self, replicas: list[Replica], sample: Sample) -> None:
+    async def finish(self, replicas: list[Replica], chat: Chat) -> None:
         """Where there is a critic, it values the states at which episodes were cut off."""
         valued = [one for one in replicas if one.cut_short and (last := one.turns[-1].sampled) and last.values]
-        replies = await sample([replace(self._request(one), values_only=True) for one in valued]) if valued else []
+        replies = await chat([replace(self._request(one), values_only=True) for one in valued]) if valued else []
         for replica, reply in zip(valued, replies, strict=True):
             replica.final_values = reply.sampled.values if reply and reply.sampled else ()
 
-    def _request(self, replica: Replica) -> Request:
+    def _request(self, replica: Replica) -> ChatRequest:
         previous = replica.turns[-1].sampled if replica.turns and self.history == "full" else None
         choices = replica.observation.choices
-        return Request(
+        return ChatRequest(
             text=replica.observation.text,
             instructions=replica.instructions,
             choices=tuple(choices) if choices else None,
@@ -50,20 +40,20 @@ class ModelAgent(Agent):
         )
 
 
-class ShownAgent(ModelAgent):
+class DemonstrationAgent(ModelAgent):
     """The expert plays, and each turn gets the ids that the model would have had."""
 
-    async def act(self, replicas: list[Replica], sample: Sample) -> list[Reply | None]:
+    async def act(self, replicas: list[Replica], chat: Chat) -> list[Reply | None]:
         requests = {}
         for index, replica in enumerate(replicas):
             with replica.recording_failure():
-                requests[index] = replace(self._request(replica), shown=replica.expert_action())
-        replies = dict(zip(requests, await sample(list(requests.values())), strict=True))
+                requests[index] = replace(self._request(replica), demonstration=replica.expert_action())
+        replies = dict(zip(requests, await chat(list(requests.values())), strict=True))
         return [replies.get(index) for index in range(len(replicas))]
 
 
 class ScriptedAgent(Agent):
-    async def act(self, replicas: list[Replica], sample: Sample) -> list[Reply | None]:
+    async def act(self, replicas: list[Replica], chat: Chat) -> list[Reply | None]:
         replies: list[Reply | None] = [None] * len(replicas)
         for index, replica in enumerate(replicas):
             with replica.recording_failure():

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from envs import Env, Observation, Step
-from orchestrator.errors import suggest
+from orchestrator.core.errors import suggest
 
 
 class ContractError(Exception):

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import logging
 import sys
 import traceback
 from pathlib import Path
@@ -12,7 +13,7 @@ from envs.catalog import BUNDLED
 from envs.loading import import_source
 from orchestrator.config.schema import EnvConfig
 from orchestrator.config.secrets import expand_references, redact
-from orchestrator.errors import UsageError, suggest
+from orchestrator.core.errors import UsageError, suggest
 from rewards import POTENTIAL
 
 _OUR_PACKAGES = ("envs", "orchestrator", "rewards")
@@ -37,6 +38,13 @@ def make_env(config: EnvConfig) -> Env:
     if not env.terms or POTENTIAL in env.terms:
         raise UsageError(f"env.name: {env_class.__name__}.terms must name its reward terms, other than {POTENTIAL!r}")
     return env
+
+
+def close_env(env: Env) -> None:
+    try:
+        env.close()
+    except Exception as error:
+        logging.getLogger(__name__).warning("%s.close failed: %r", type(env).__name__, error)
 
 
 def defines(env: Env, method: Literal["expert", "adversary"]) -> bool:

@@ -3,8 +3,8 @@
 from collections import deque
 from collections.abc import Sequence
 
-from orchestrator.errors import RunError
-from orchestrator.rollout.episode import Group
+from orchestrator.core.episodes import Group
+from orchestrator.core.errors import RunError
 
 _WINDOW_GROUPS = 20
 

@@ -11,9 +11,9 @@ from itertools import count
 from typing import Any, Protocol
 
 from envs import Task
-from orchestrator.interrupts import check_interrupt
-from orchestrator.rollout.agents import Agent
-from orchestrator.rollout.episode import Group
+from orchestrator.core.episodes import Group
+from orchestrator.core.interrupts import check_interrupt
+from orchestrator.rollout.player import Agent
 
 MAX_LIVE_REPLICAS = 512
 """On one worker."""
@@ -33,7 +33,7 @@ class Job:
     replicas: int
     agent: Agent
     model: Any = None
-    """A `Sample`; or the weights themselves, for a worker that holds its own network."""
+    """A `Chat`; or the weights themselves, for a worker that holds its own network."""
 
 
 class Worker(Protocol):
@@ -43,7 +43,7 @@ class Worker(Protocol):
     def close(self) -> None: ...
 
 
-class Order(Future[Group]):
+class PendingGroup(Future[Group]):
     """A group to come. Cancelling it stops its episodes."""
 
     def __init__(self, job: Job) -> None:
@@ -57,12 +57,12 @@ class Workers(ABC):
         self.faults: Counter[str] = Counter()
         """Since the start: `replaced_workers`, `replaced_samplers` and `replayed_groups`."""
 
-    def submit(self, tasks: Sequence[Task], replicas: int, agent: Agent) -> list[Order]:
-        orders = [Order(Job(next(self._numbers), task, replicas, agent)) for task in tasks]
+    def submit(self, tasks: Sequence[Task], replicas: int, agent: Agent) -> list[PendingGroup]:
+        orders = [PendingGroup(Job(next(self._numbers), task, replicas, agent)) for task in tasks]
         self._accept(orders)
         return orders
 
-    def wait(self, orders: Sequence[Order], enough: int | None = None) -> None:
+    def wait(self, orders: Sequence[PendingGroup], enough: int | None = None) -> None:
         """Until `enough` of the orders have ended, or all. A long wait says what it is for."""
         spare, reported = 0 if enough is None else len(orders) - enough, time.monotonic()
         while len(waiting := [order for order in orders if not order.done()]) > spare:
@@ -89,10 +89,10 @@ class Workers(ABC):
                 order.cancel()
 
     @abstractmethod
-    def _accept(self, orders: list[Order]) -> None: ...
+    def _accept(self, orders: list[PendingGroup]) -> None: ...
 
     @abstractmethod
-    def _advance(self, waiting: list[Order]) -> None:
+    def _advance(self, waiting: list[PendingGroup]) -> None:
         """Return soon, whether or not an order has ended."""
 
     def _obstacles(self) -> str:
@@ -106,17 +106,17 @@ class LocalWorkers(Workers):
         super().__init__()
         self._worker, self._model = worker, model
         self._new: list[Job] = []
-        self._open: dict[int, Order] = {}
+        self._open: dict[int, PendingGroup] = {}
 
     def close(self) -> None:
         self._worker.close()
 
-    def _accept(self, orders: list[Order]) -> None:
+    def _accept(self, orders: list[PendingGroup]) -> None:
         model = self._model()
         self._new += [replace(order.job, model=model) for order in orders]
         self._open |= {order.job.number: order for order in orders}
 
-    def _advance(self, waiting: list[Order]) -> None:
+    def _advance(self, waiting: list[PendingGroup]) -> None:
         jobs, self._new = self._new, []
         cancelled = [number for number, order in self._open.items() if order.cancelled()]
         for number in cancelled:

@@ -4,13 +4,13 @@ import hashlib
 import json
 import logging
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orchestrator.errors import UsageError
-from orchestrator.runs.files import write_folder
+from orchestrator.core.errors import UsageError
+from orchestrator.core.files import new_folder
 
 _STATE = "state.json"
 
@@ -20,21 +20,22 @@ class Checkpoint:
     step: int
     state: dict[str, Any]
     """The trainer's, as JSON."""
-    files: Mapping[str, bytes]
-    """The learner's."""
+    folder: Path
+    """With the learner's files."""
 
 
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def save(self, checkpoint: Checkpoint, keep: int) -> None:
-        digests = {name: hashlib.sha256(content).hexdigest() for name, content in checkpoint.files.items()}
-        state = json.dumps({"step": checkpoint.step, "sha256": digests, "trainer": checkpoint.state}, indent=2)
-        write_folder(self._path(checkpoint.step), {**checkpoint.files, _STATE: state.encode()})
+    def save(self, step: int, state: dict[str, Any], save_learner: Callable[[Path], None], keep: int) -> None:
+        with new_folder(self._path(step)) as folder:
+            save_learner(folder)
+            digests = {file.name: _digest(file) for file in sorted(folder.iterdir())}
+            (folder / _STATE).write_text(json.dumps({"step": step, "sha256": digests, "trainer": state}, indent=2))
         # One that is newer still is the damaged one that a resume passed over.
-        for step in [step for step in self._steps() if step <= checkpoint.step][keep:]:
-            shutil.rmtree(self._path(step))
+        for old in [saved for saved in self._steps() if saved <= step][keep:]:
+            shutil.rmtree(self._path(old))
 
     def latest(self) -> Checkpoint | None:
         """The newest whole checkpoint, or None where none was ever saved."""
@@ -49,12 +50,12 @@ class Checkpoints:
         return None
 
     def _read(self, step: int) -> Checkpoint:
-        state = json.loads((self._path(step) / _STATE).read_bytes())
-        files = {name: (self._path(step) / name).read_bytes() for name in state["sha256"]}
-        for name, content in files.items():
-            if hashlib.sha256(content).hexdigest() != state["sha256"][name]:
+        folder = self._path(step)
+        state = json.loads((folder / _STATE).read_bytes())
+        for name, digest in state["sha256"].items():
+            if _digest(folder / name) != digest:
                 raise ValueError(f"{name} does not match its checksum")
-        return Checkpoint(step, state["trainer"], files)
+        return Checkpoint(step, state["trainer"], folder)
 
     def _steps(self) -> list[int]:
         numbers = (path.name.removeprefix("step-") for path in self._folder.glob("step-*"))
@@ -62,3 +63,8 @@ class Checkpoints:
 
     def _path(self, step: int) -> Path:
         return self._folder / f"step-{step}"
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,6 +1,5 @@
 """Who may write an output folder."""
 
-import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,11 +7,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from orchestrator.cluster.startup import in_job_copy
-from orchestrator.errors import RunError, UsageError
+from orchestrator.core.errors import RunError, UsageError
+from orchestrator.core.files import NO_ROOM
+from orchestrator.core.machine import in_job_copy
 
 _LOCK = ".lock"
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def output_path(out: Path) -> Path:
@@ -45,7 +44,7 @@ def claimed(path: Path, *, marker: Path, resume: bool) -> Iterator[None]:
             raise UsageError(f"--out {path} already holds a run; add --resume to continue it, or choose another folder")
         yield
     except OSError as error:
-        if error.errno not in _NO_ROOM:
+        if error.errno not in NO_ROOM:
             raise
         raise RunError(
             f"the disk of {path} is full ({error.strerror}). What was saved is whole; make room, and add --resume"

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from envs import Task
-from orchestrator.rollout.episode import Ending, Episode, Group, Turn
+from orchestrator.core.episodes import Ending, Episode, Group, Turn
 
 _NUMBERS = pa.map_(pa.string(), pa.float64())
 _IDS = pa.list_(pa.int32())

@@ -9,12 +9,12 @@ from typing import Any
 from orchestrator.config.reading import read_recipe, to_yaml
 from orchestrator.config.schema import Recipe
 from orchestrator.config.secrets import public_settings
-from orchestrator.errors import UsageError
-from orchestrator.rollout.episode import Group
-from orchestrator.runs import files
+from orchestrator.core import files
+from orchestrator.core.episodes import Group
+from orchestrator.core.errors import UsageError
+from orchestrator.core.formats import FORMAT, check_format
 from orchestrator.runs.checkpoints import Checkpoints
 from orchestrator.runs.claiming import claimed, output_path
-from orchestrator.runs.formats import FORMAT, check_format
 from orchestrator.runs.resuming import check_same_run
 
 

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from orchestrator.cluster.startup import in_job_copy
 from orchestrator.config.reading import flatten
 from orchestrator.config.schema import Recipe
 from orchestrator.config.secrets import public_settings
-from orchestrator.errors import UsageError
+from orchestrator.core.errors import UsageError
+from orchestrator.core.machine import in_job_copy
 
 _MAY_CHANGE = (
     "steps",

@@ -3,15 +3,15 @@
 import json
 from typing import Any
 
+from orchestrator.core.files import write_file
 from orchestrator.report.page import render
-from orchestrator.runs.files import write_file
-from orchestrator.sweep.ledger import Ledger
+from orchestrator.sweep.folder import SweepFolder
 
 
-def write_page(ledger: Ledger, summary: dict[str, Any] | None) -> None:
+def write_page(folder: SweepFolder, summary: dict[str, Any] | None) -> None:
     from orchestrator.report.charts import scatter
 
-    space, rows = ledger.plan.config.space, ledger.rows()
+    space, rows = folder.plan.config.space, folder.rows()
     scored = sorted((row for row in rows if row["score"] is not None), key=lambda row: row["trial"])
     charts = []
     for key, dimension in space.items():
@@ -21,8 +21,8 @@ def write_page(ledger: Ledger, summary: dict[str, Any] | None) -> None:
             points.setdefault(kind, []).append((row[key] if dimension.bounds else as_label(row[key]), row["score"]))
         charts.append(scatter(key, points, log=bool(dimension.loguniform)))
     shown = [row | {key: as_label(row[key]) for key in space} for row in rows]
-    page = render("sweep.html.j2", name=ledger.path.name, summary=summary, charts=charts, rows=shown, keys=list(space))
-    write_file(ledger.path / "report.html", page)
+    page = render("sweep.html.j2", name=folder.path.name, summary=summary, charts=charts, rows=shown, keys=list(space))
+    write_file(folder.path / "report.html", page)
 
 
 def as_label(value: Any) -> str:

@@ -10,6 +10,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from orchestrator.backends.selection import backend_for
+from orchestrator.cluster.roles import Roles
+from orchestrator.commands.preflight import resolve
 from orchestrator.config.reading import (
     anchored,
     find_file,
@@ -21,9 +24,8 @@ from orchestrator.config.reading import (
     read_settings,
 )
 from orchestrator.config.reading import with_overrides as validated
-from orchestrator.config.resolving import resolve
 from orchestrator.config.schema import Recipe
-from orchestrator.errors import UsageError, located
+from orchestrator.core.errors import UsageError, located
 from orchestrator.rollout.env_factory import make_env
 from orchestrator.sweep.schema import MAX_TRIALS, SweepConfig
 
@@ -41,10 +43,7 @@ _IDLE_WITHOUT: dict[str, tuple[str, Callable[[Recipe], object]]] = {
     "warm_start.": ("warm_start.episodes", lambda recipe: recipe.warm_start.episodes),
     "adversary.": ("adversary.rounds", lambda recipe: recipe.adversary.rounds),
     "algorithm.importance_cap": ("cluster.max_staleness", lambda recipe: recipe.cluster.max_staleness),
-    "algorithm.clip": (
-        "algorithm.epochs above 1",
-        lambda recipe: recipe.algorithm.epochs > 1 or recipe.policy.is_mlp or "num_iterations" in recipe.algorithm.trl,
-    ),
+    "algorithm.clip": ("algorithm.epochs above 1", lambda recipe: backend_for(recipe).repeats_batches(recipe)),
     "curriculum.promote_at": ("a second stage", lambda recipe: len(recipe.curriculum.stages or ()) > 1),
 }
 _ALSO_IN_EVALUATION = ("env.options*", "reward.constraints.*.limit")
@@ -98,6 +97,10 @@ class Plan:
             first = [own[0] for own in values]
             rows = ([*first[:i], value, *first[i + 1 :]] for i, own in enumerate(values) for value in own)
         return (dict(zip(self.config.space, row, strict=True)) for row in rows)
+
+
+def roles_of(recipe: Recipe) -> Roles:
+    return backend_for(recipe).training_roles(recipe)
 
 
 def load_sweep(name: str | Path, overrides: Sequence[str] = ()) -> Plan:

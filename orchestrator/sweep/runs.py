@@ -5,10 +5,10 @@ from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any
 
+from orchestrator.commands.train import start_run, train
 from orchestrator.config.schema import Recipe
 from orchestrator.runs.folder import claim_folder
 from orchestrator.sweep.trials import outcome
-from orchestrator.training import start_run, train
 
 RUNGS = (1, 2)
 """The quarters of its steps after which the scheduler may stop a trial."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from orchestrator.seeding import derive_seed
+from orchestrator.core.seeds import derive_seed
 from orchestrator.sweep.plan import Plan
 from orchestrator.sweep.trials import Status, Trial, merit
 

@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.cluster.startup import connect_for
+from orchestrator.commands.evaluate import open_policy
 from orchestrator.config.reading import to_yaml
 from orchestrator.config.secrets import concealed, public_settings
-from orchestrator.errors import RunError
-from orchestrator.evaluation import evaluate_agent
-from orchestrator.policies import open_policy
+from orchestrator.core.errors import RunError
+from orchestrator.core.files import write_file
+from orchestrator.core.formats import FORMAT
+from orchestrator.loop.evaluation import evaluate_agent
 from orchestrator.runs.claiming import claimed, output_path
-from orchestrator.runs.files import write_file
-from orchestrator.runs.formats import FORMAT
-from orchestrator.sweep.ledger import MARKER, Ledger, Rows
+from orchestrator.sweep.folder import MARKER, Rows, SweepFolder
 from orchestrator.sweep.page import write_page
-from orchestrator.sweep.plan import Plan
+from orchestrator.sweep.plan import Plan, roles_of
 from orchestrator.sweep.trials import Status, Trial, broken_constraints, mean_of, outcome, ranked
 
 logger = logging.getLogger(__name__)
@@ -28,44 +28,44 @@ def run_sweep(
 ) -> dict[str, Any]:
     path = output_path(out)
     with claimed(path, marker=path / MARKER, resume=resume):
-        ledger, file = Ledger(plan, path, on_change), path / "summary.json"
-        if file.exists() and not ledger.unfinished:
+        folder, file = SweepFolder(plan, path, on_change), path / "summary.json"
+        if file.exists() and not folder.unfinished:
             logger.info("%s has finished its %d trials; raise `samples` to extend it.", path, plan.size)
-            ledger.publish()
+            folder.publish()
             return dict(json.loads(file.read_bytes()))
         file.unlink(missing_ok=True)
-        with connect_for(plan.corners, spare=1):
-            from orchestrator.cluster.tuning import run_trials
+        with connect_for([(recipe, roles_of(recipe)) for recipe in plan.corners], spare=1):
+            from orchestrator.sweep.tuning import run_trials
 
-            run_trials(ledger)
-            winner = next((one for one in ranked(ledger.trials.values()) if one.status is Status.FINISHED), None)
+            run_trials(folder)
+            winner = next((one for one in ranked(folder.trials.values()) if one.status is Status.FINISHED), None)
             if winner is None:
-                write_page(ledger, None)
-                errors = (f" Trial {one.number}: {one.error}" for one in ledger.trials.values() if one.error)
+                write_page(folder, None)
+                errors = (f" Trial {one.number}: {one.error}" for one in folder.trials.values() if one.error)
                 raise RunError(f"no trial finished; see {path / 'trials.csv'}.{next(errors, '')}")
-            summary = _summarise(ledger, winner)
-        write_page(ledger, summary)
+            summary = _summarise(folder, winner)
+        write_page(folder, summary)
         write_file(file, json.dumps(summary, indent=2).encode())
         return summary
 
 
-def _summarise(ledger: Ledger, winner: Trial) -> dict[str, Any]:
+def _summarise(folder: SweepFolder, winner: Trial) -> dict[str, Any]:
     """Its `eval` score is the best of many, and so too high. No choice was made on `test`."""
-    plan, settings, tests = ledger.plan, ledger.settings(winner), []
+    plan, settings, tests = folder.plan, folder.settings(winner), []
     seed = plan.seeds[0]
-    origin = ledger.run_folder(winner, seed).relative_to(ledger.path).as_posix()
+    origin = folder.run_folder(winner, seed).relative_to(folder.path).as_posix()
     best = to_yaml(public_settings(plan.recipe(settings, seed)))
-    write_file(ledger.path / "best.yaml", f"# Seed {seed} of the winning trial, as run in {origin}.\n{best}".encode())
+    write_file(folder.path / "best.yaml", f"# Seed {seed} of the winning trial, as run in {origin}.\n{best}".encode())
     logger.info("Trial %d has won. Evaluating it on the test split.", winner.number)
     for own in plan.seeds:
         recipe = plan.recipe(settings, own)
         recipe = recipe.model_copy(update={"eval": recipe.eval.model_copy(update={"split": "test"})})
-        with open_policy(recipe, str(ledger.run_folder(winner, own))) as (workers, agent):
+        with open_policy(recipe, str(folder.run_folder(winner, own))) as (workers, agent):
             result = evaluate_agent(recipe, workers, agent)
         tests.append(outcome(recipe, result) | {"score_ci": result["score_ci"], "episodes": result["episodes"]})
     return {
         "format": FORMAT,
-        "trials": {status.value: sum(one.status is status for one in ledger.trials.values()) for status in Status},
+        "trials": {status.value: sum(one.status is status for one in folder.trials.values()) for status in Status},
         "winner": winner.number,
         "settings": concealed(settings),
         "seed": seed,

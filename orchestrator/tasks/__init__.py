@@ -1,3 +1,6 @@
-"""Which tasks are played."""
+"""Which tasks are played: their numbering, the curriculum and the adversary's rounds.
+
+It reads finished episodes, and does not know who played them or how.
+"""
 
 __all__: list[str] = []

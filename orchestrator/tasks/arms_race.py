@@ -8,8 +8,8 @@ from typing import Any
 
 from envs import Adversary, Outcome, Task, Writer
 from orchestrator.config.schema import AdversaryConfig
-from orchestrator.errors import RunError
-from orchestrator.rollout.episode import Group
+from orchestrator.core.episodes import Group
+from orchestrator.core.errors import RunError
 
 
 class ArmsRace:

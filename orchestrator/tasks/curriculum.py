@@ -8,8 +8,8 @@ from typing import Any
 
 from envs import Task
 from orchestrator.config.schema import CurriculumConfig
-from orchestrator.rollout.episode import Group, scores_of
-from orchestrator.seeding import derive_seed
+from orchestrator.core.episodes import Group, scores_of
+from orchestrator.core.seeds import derive_seed
 from orchestrator.tasks.source import make_task
 
 

@@ -3,7 +3,7 @@
 from typing import get_args
 
 from envs import Split, Task
-from orchestrator.seeding import derive_seed
+from orchestrator.core.seeds import derive_seed
 
 _SPLITS = get_args(Split)
 _SEEDS_PER_SPLIT = 2**31 // len(_SPLITS)  # so that task seeds suit numpy and scikit-learn too

@@ -7,7 +7,7 @@ import yaml
 
 from envs import Task
 from envs.prompts import Prompts
-from orchestrator.policies import evaluate
+from orchestrator.commands.evaluate import evaluate
 from tests.support import ROOT, rows
 
 QUESTIONS = [{"prompt": f"Add {n}, then one", "answer": n + 1} for n in range(20)]

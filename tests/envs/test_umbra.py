@@ -224,6 +224,7 @@ def test_exposing_a_culprit_raises_the_potential():
     )
 
 
+@pytest.mark.download
 def test_observations_are_short():
     from transformers import AutoTokenizer
 

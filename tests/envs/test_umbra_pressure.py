@@ -13,7 +13,7 @@ from envs.umbra import Umbra
 from envs.umbra.pressure import PRINCIPLES, TACTICS
 from envs.umbra.script import write_script
 from envs.umbra.wording import wording_for
-from orchestrator.rollout.episode import mean_by_name
+from orchestrator.core.episodes import mean_by_name
 
 
 def play(task, policy=lambda env, text: env.expert(), env=None):

@@ -8,7 +8,7 @@ from statistics import fmean
 import psutil
 import pytest
 
-from orchestrator.training import train
+from orchestrator.commands.train import train
 from tests.orchestrator.cluster.nodes import STORE, node_of, pid_of, several_nodes, train_with
 from tests.support import assert_same_run, rows, toy_recipe, weights_of
 
@@ -31,10 +31,12 @@ def test_a_run_under_chaos_ends_with_the_weights_of_a_calm_one(tmp_path, tiny):
     rng.shuffle(victims)
     plan, kills, timers = dict(zip(range(6, 200, 9), victims, strict=True)), Counter(), []
 
-    def strike(record, crew):
+    def strike(record, runtime):
         if (victim := plan.pop(record["step"], None)) is None:
             return
-        actors = {"worker": crew.workers.actors, "sampler": crew.model.samplers}.get(victim, crew.model.learners)
+        actors = {"worker": runtime.workers.actors, "sampler": runtime.learner.samplers}.get(
+            victim, runtime.learner.learners
+        )
         while not actors:  # the last one's replacement is still starting
             time.sleep(0.1)
         actor = rng.choice(list(actors))
@@ -62,10 +64,10 @@ def test_a_run_under_chaos_ends_with_the_weights_of_a_calm_one(tmp_path, tiny):
 def test_memory_and_connections_level_off_over_500_steps_with_errors(tmp_path, tiny):
     seen = {}
 
-    def look(record, crew):
+    def look(record, runtime):
         if record["step"] % 50 == 0:
-            processes = [psutil.Process(), *(psutil.Process(pid_of(one)) for one in crew.workers.actors)]
-            processes += [psutil.Process(pid_of(one)) for one in crew.model.learners]
+            processes = [psutil.Process(), *(psutil.Process(pid_of(one)) for one in runtime.workers.actors)]
+            processes += [psutil.Process(pid_of(one)) for one in runtime.learner.learners]
             seen[record["step"]] = [(one.memory_info().rss / 1e6, one.num_fds()) for one in processes]
 
     settings = "steps=500", "cluster.env_workers=1", "eval.episodes=0", "cluster.step_timeout_s=0.5"

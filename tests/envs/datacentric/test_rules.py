@@ -268,6 +268,7 @@ def test_replicas_share_every_fit_and_most_commands_need_none(monkeypatch):
     assert len(fits) == alone >= 2
 
 
+@pytest.mark.download
 def test_observations_are_short():
     from transformers import AutoTokenizer
 

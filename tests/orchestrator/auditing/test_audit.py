@@ -4,7 +4,7 @@ import pytest
 
 from envs import Task
 from orchestrator.auditing.auditor import audit
-from orchestrator.config.resolving import load_recipe
+from orchestrator.commands.preflight import load_recipe
 from tests import flawed_envs
 from tests.support import ROOT
 

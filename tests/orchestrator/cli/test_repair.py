@@ -11,7 +11,7 @@ import pytest
 from envs import Task
 from envs.datacentric import Datacentric, sheets
 from envs.datacentric.cells import decimal_mark, number_in
-from orchestrator.training import train
+from orchestrator.commands.train import train
 from tests.support import ROOT, mlp_recipe, toy_recipe
 
 HEADER = ["id", "Size", "weight", "colour", "note", "kind"]

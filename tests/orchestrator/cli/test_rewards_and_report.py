@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from orchestrator.training import train
+from orchestrator.commands.train import train
 from tests.support import ROOT, rows, snapshot, toy_recipe
 
 MARKUP = "<script>alert(1)</script> $x^$ &"

@@ -7,9 +7,9 @@ from contextlib import closing, contextmanager, suppress
 
 import psutil
 
-from orchestrator.cluster.crew import open_crew
 from orchestrator.cluster.startup import QUIET_SETTINGS, quiet_home, variables
-from orchestrator.run import Run
+from orchestrator.commands.launch import launch
+from orchestrator.loop.run import Run
 from orchestrator.runs.folder import claim_folder
 
 STORE = {"object_store_memory": 10**8}
@@ -64,11 +64,11 @@ def ended(process, seconds=30):
 
 
 def train_with(recipe, out, on_step, *, resume=False):
-    """As `train`, but `on_step` also gets the crew."""
+    """As `train`, but `on_step` also gets the runtime."""
     with (
         claim_folder(out, recipe, resume=resume) as folder,
-        open_crew(recipe) as crew,
-        closing(Run(recipe, crew, folder, lambda record: on_step(record, crew))) as run,
+        launch(recipe) as runtime,
+        closing(Run(recipe, runtime, folder, lambda record: on_step(record, runtime), lambda: None)) as run,
     ):
         run.advance(recipe.steps)
         return run.finish()

@@ -5,26 +5,27 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 
-from orchestrator.cluster.crew import open_crew
-from orchestrator.collecting import collect
-from orchestrator.config.resolving import load_recipe
+from orchestrator.cluster.deploy import deploy
+from orchestrator.cluster.roles import SCRIPTED
+from orchestrator.commands.collect import collect
+from orchestrator.commands.preflight import load_recipe
+from orchestrator.commands.train import train
 from orchestrator.config.schema import RewardConfig
-from orchestrator.errors import RunError
+from orchestrator.core.errors import RunError
 from orchestrator.monitor.records import rollout_record
 from orchestrator.rollout.agents import ConstantAgent
 from orchestrator.tasks.source import make_task
-from orchestrator.training import train
 from tests.orchestrator.cluster.nodes import ended, pid_of
 from tests.orchestrator.cluster.quiet import addresses_beyond_loopback
 from tests.support import assert_same_run, mlp_recipe, played, rows, toy_recipe
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("cluster")]
 TASKS = [make_task(0, "default", "train", index) for index in range(3)]
 
 
 def test_the_ray_that_we_start_stays_on_loopback_and_shows_no_key(tmp_path, tiny):
-    with open_crew(toy_recipe(tmp_path, tiny(), "cluster.env_workers=2"), with_model=False) as crew:
-        assert [group[0].task for group in crew.workers.play(TASKS, 1, ConstantAgent("red"))] == TASKS
+    with deploy(toy_recipe(tmp_path, tiny(), "cluster.env_workers=2"), SCRIPTED) as runtime:
+        assert [group[0].task for group in runtime.workers.play(TASKS, 1, ConstantAgent("red"))] == TASKS
         processes = [process for process in psutil.Process().children(recursive=True) if process.status() != "zombie"]
         assert addresses_beyond_loopback([psutil.Process(), *processes]) == set()
         commands = {process: " ".join(process.cmdline()) for process in processes}
@@ -58,8 +59,8 @@ def test_a_deterministic_run_is_the_same_in_actors_and_in_one_process(tmp_path, 
 
 def test_a_sleeping_environment_times_out_in_an_actor(tmp_path, tiny):
     settings = ("cluster.env_workers=1", "cluster.step_timeout_s=0.3", "env.options={fault: sleep, every: 3}")
-    with open_crew(toy_recipe(tmp_path, tiny(), *settings, env="Faulty"), with_model=False) as crew:
-        assert [group[0].ending for group in crew.workers.play(TASKS, 1, ConstantAgent("red"))] == [
+    with deploy(toy_recipe(tmp_path, tiny(), *settings, env="Faulty"), SCRIPTED) as runtime:
+        assert [group[0].ending for group in runtime.workers.play(TASKS, 1, ConstantAgent("red"))] == [
             "timeout",
             "done",
             "done",
@@ -69,11 +70,11 @@ def test_a_sleeping_environment_times_out_in_an_actor(tmp_path, tiny):
 @pytest.mark.parametrize("fault", ["die", "native"])
 def test_a_task_that_keeps_ending_its_worker_is_dropped_and_no_other(tmp_path, tiny, fault):
     settings = "cluster.env_workers=1", "cluster.step_timeout_s=0.3", f"env.options={{fault: {fault}, every: 3}}"
-    with open_crew(toy_recipe(tmp_path, tiny(), *settings, env="Faulty"), with_model=False) as crew:
-        first = psutil.Process(pid_of(next(iter(crew.workers.actors))))
-        groups = crew.workers.play(TASKS, 2, ConstantAgent("red"))
+    with deploy(toy_recipe(tmp_path, tiny(), *settings, env="Faulty"), SCRIPTED) as runtime:
+        first = psutil.Process(pid_of(next(iter(runtime.workers.actors))))
+        groups = runtime.workers.play(TASKS, 2, ConstantAgent("red"))
         assert [[episode.ending for episode in group] for group in groups] == [["dropped"] * 2, *[["done"] * 2] * 2]
-        assert crew.workers.faults["replaced_workers"] == 3
+        assert runtime.workers.faults["replaced_workers"] == 3
     assert rollout_record(groups, RewardConfig())["dropped_tasks"] == 1
     assert ended(first)
 
@@ -82,8 +83,8 @@ def test_a_long_wait_says_what_it_is_for(tmp_path, tiny, caplog, monkeypatch):
     monkeypatch.setattr("orchestrator.rollout.jobs.LONG_WAIT_S", 0.3)
     settings = "cluster.env_workers=1", "cluster.step_timeout_s=2", "env.options={fault: async_sleep, every: 3}"
     caplog.set_level("INFO", "orchestrator")
-    with open_crew(toy_recipe(tmp_path, tiny(), *settings, env="Faulty"), with_model=False) as crew:
-        crew.workers.play(TASKS, 1, ConstantAgent("red"))
+    with deploy(toy_recipe(tmp_path, tiny(), *settings, env="Faulty"), SCRIPTED) as runtime:
+        runtime.workers.play(TASKS, 1, ConstantAgent("red"))
     assert "Waiting for 1 groups; the oldest is train task 0 of stage default" in caplog.text
 
 

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from orchestrator.cluster.startup import QUIET_SETTINGS, connect
-from orchestrator.errors import UsageError
+from orchestrator.core.errors import UsageError
 
 
 def test_an_empty_address_takes_the_quiet_start(monkeypatch):

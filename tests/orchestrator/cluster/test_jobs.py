@@ -17,6 +17,8 @@ from orchestrator.cluster.startup import QUIET_SETTINGS, quiet_home
 from tests.orchestrator.cluster.quiet import addresses_beyond_loopback
 from tests.support import ROOT, rows
 
+pytestmark = pytest.mark.ray
+
 
 def free_ports(count):
     with ExitStack() as stack:

@@ -6,18 +6,24 @@ import signal
 import psutil
 import pyarrow.parquet as pq
 import pytest
+import torch
+from safetensors.torch import load_file
 
-from orchestrator.cluster.crew import open_crew
+from orchestrator.backends.selection import backend_for
+from orchestrator.cluster import models, transfer
 from orchestrator.cluster.resources import read_capacity
-from orchestrator.cluster.shipping import Parcel, parcels_of
-from orchestrator.config.resolving import load_recipe
-from orchestrator.errors import RunError
-from orchestrator.rollout.messages import Request
-from orchestrator.training import train
+from orchestrator.cluster.shipping import InputFiles, inputs_of
+from orchestrator.commands.launch import launch
+from orchestrator.commands.preflight import load_recipe
+from orchestrator.commands.train import train
+from orchestrator.core.errors import RunError
+from orchestrator.core.sampling import ChatRequest
+from orchestrator.runs.folder import RunFolder
 from tests.orchestrator.cluster.nodes import STORE, ended, inside, node_of, pid_of, several_nodes, train_with
 from tests.orchestrator.cluster.quiet import addresses_beyond_loopback
-from tests.support import assert_same_run, rows, toy_recipe
+from tests.support import assert_same_run, rows, stop_at, toy_recipe
 
+pytestmark = pytest.mark.ray
 NODE = {"num_cpus": 2, "num_gpus": 2}
 EXACT = (
     "cluster.deterministic=true",
@@ -37,7 +43,7 @@ def nodes():
 
 def probe(actor):
     """A reply's log-probabilities under the weights that the actor holds."""
-    return inside(actor, lambda self: self._host.sample([Request(text="colour red", choices=("red", "blue"))]))[0]
+    return inside(actor, lambda self: self._host.chat([ChatRequest(text="colour red", choices=("red", "blue"))]))[0]
 
 
 def test_samplers_and_learners_on_gpus_of_their_own_equal_one_process(tmp_path, tiny):
@@ -45,15 +51,15 @@ def test_samplers_and_learners_on_gpus_of_their_own_equal_one_process(tmp_path, 
 
     seen = []
 
-    def look(record, crew):
+    def look(record, runtime):
         if record["step"] == 1:
-            actors = [*crew.model.learners, *crew.model.samplers]
+            actors = [*runtime.learner.learners, *runtime.learner.samplers]
             assert len({inside(one, lambda self: (self.node(), *ray.get_gpu_ids())) for one in actors}) == len(actors)
             assert all(inside(one, lambda _: len(ray.get_gpu_ids())) == 1 for one in actors)
             assert len({inside(one, lambda _: ray.util.get_current_placement_group().id) for one in actors[:2]}) == 1
             assert addresses_beyond_loopback([psutil.Process(pid_of(one)) for one in actors]) == set()
-            assert len(crew.model.weights()) < (tiny() / "model.safetensors").stat().st_size / 4
-        first, second = (probe(one) for one in crew.model.learners)
+            assert len(runtime.learner.weights()) < (tiny() / "model.safetensors").stat().st_size / 4
+        first, second = (probe(one) for one in runtime.learner.learners)
         assert first == second
         seen.append(first.sampled.logprobs)
 
@@ -76,20 +82,20 @@ def test_a_run_outlives_dead_and_hung_actors_and_a_node(tmp_path, tiny, nodes):
         hurt.append(psutil.Process(pid_of(actor)))
         hurt[-1].send_signal(number)
 
-    def lose_the_learners_node(crew):
-        nodes.remove_node(node_of(nodes, crew.model.learners[0]), allow_graceful=False)
+    def lose_the_learners_node(runtime):
+        nodes.remove_node(node_of(nodes, runtime.learner.learners[0]), allow_graceful=False)
         nodes.add_node(**NODE, **STORE)
 
     blows = {
-        1: lambda crew: send(next(iter(crew.workers.actors)), signal.SIGKILL),
-        2: lambda crew: send(next(iter(crew.workers.actors)), signal.SIGSTOP),
-        3: lambda crew: send(crew.model.samplers[0], signal.SIGSTOP),
-        5: lambda crew: send(crew.model.learners[0], signal.SIGKILL),
+        1: lambda runtime: send(next(iter(runtime.workers.actors)), signal.SIGKILL),
+        2: lambda runtime: send(next(iter(runtime.workers.actors)), signal.SIGSTOP),
+        3: lambda runtime: send(runtime.learner.samplers[0], signal.SIGSTOP),
+        5: lambda runtime: send(runtime.learner.learners[0], signal.SIGKILL),
         7: lose_the_learners_node,
     }
 
-    def strike(record, crew):
-        blows.pop(record["step"], lambda _: None)(crew)
+    def strike(record, runtime):
+        blows.pop(record["step"], lambda _: None)(runtime)
 
     settings = *EXACT, "steps=9"
     train(toy_recipe(tmp_path, tiny(), *settings, env="Heckled"), tmp_path / "calm")
@@ -106,7 +112,9 @@ def test_a_run_outlives_dead_and_hung_actors_and_a_node(tmp_path, tiny, nodes):
 def test_a_learner_is_restarted_only_so_often(tmp_path, tiny):
     recipe = toy_recipe(tmp_path, tiny(), "cluster={env_workers: 1, max_restarts: 0}")
     with pytest.raises(RunError, match=r"a learner was lost.*cluster.max_restarts"):
-        train_with(recipe, tmp_path / "run", lambda _, crew: os.kill(pid_of(crew.model.learners[0]), signal.SIGKILL))
+        train_with(
+            recipe, tmp_path / "run", lambda _, runtime: os.kill(pid_of(runtime.learner.learners[0]), signal.SIGKILL)
+        )
 
 
 def test_overlap_bounds_staleness_passes_a_stuck_episode_and_learns(tmp_path, tiny):
@@ -124,10 +132,10 @@ def test_overlap_bounds_staleness_passes_a_stuck_episode_and_learns(tmp_path, ti
 
 def test_nodes_without_the_drivers_disk_get_the_users_files(project, tmp_path, monkeypatch):
     recipe = load_recipe(project / "recipe.yaml", ["cluster.env_workers=1"])
-    parcels = {model: parcels_of(recipe, model=model) for model in (True, False)}
+    parcels = {model: inputs_of(recipe, model=model) for model in (True, False)}
     contents = {parcel.root: parcel.read() for own in parcels.values() for parcel in own}
-    monkeypatch.setattr("orchestrator.cluster.supervisor.parcels_of", lambda _, model: parcels[model])
-    monkeypatch.setattr(Parcel, "read", lambda parcel: contents[parcel.root])
+    monkeypatch.setattr("orchestrator.cluster.supervisor.inputs_of", lambda _, model: parcels[model])
+    monkeypatch.setattr(InputFiles, "read", lambda parcel: contents[parcel.root])
     # The driver has read them. From here on the disk is what another machine might have.
     shutil.rmtree(project / "tiny")
     (project / "neighbour.py").unlink()
@@ -139,18 +147,39 @@ def test_nodes_without_the_drivers_disk_get_the_users_files(project, tmp_path, m
     assert adapter["base_model_name_or_path"] == str(project / "tiny")
 
 
+@pytest.mark.parametrize("shared", [True, False])
+def test_learners_save_and_load_checkpoints_with_or_without_the_drivers_disk(tmp_path, tiny, monkeypatch, shared):
+    asked, call = set(), models._folder_end
+    monkeypatch.setattr(models, "_folder_end", lambda actor: lambda *args: asked.add(args[0]) or call(actor)(*args))
+    if not shared:
+        monkeypatch.setattr(transfer, "stamped", lambda folder: InputFiles(str(folder), {"/on/no/node": (0, 0)}))
+    spread = f"cluster={{env_workers: 1, learners: {1 if shared else 2}}}"
+    train(toy_recipe(tmp_path, tiny(), "cluster.deterministic=true", "steps=2"), tmp_path / "calm")
+    with pytest.raises(KeyboardInterrupt):
+        train(
+            toy_recipe(tmp_path, tiny(), "cluster.deterministic=true", "steps=2", "checkpoint.every=1"),
+            tmp_path / "run",
+            on_step=stop_at(2),
+        )
+    train(toy_recipe(tmp_path, tiny(), "cluster.deterministic=true", "steps=2", spread), tmp_path / "run", resume=True)
+    assert_same_run(tmp_path / "run", tmp_path / "calm")
+    saved = [RunFolder(tmp_path / name).checkpoints.latest().folder for name in ("run", "calm")]
+    torch.testing.assert_close(*(load_file(folder / "optimizer.safetensors") for folder in saved), atol=1e-5, rtol=0)
+    assert asked == ({"copy_for"} if shared else {"copy_for", "append", "sizes", "read", "remove"})
+
+
 def test_a_request_fails_at_once_unless_an_autoscaler_may_meet_it(tmp_path, tiny, caplog):
     import ray
     from ray.core.generated.autoscaler_pb2 import ClusterConfig, NodeGroupConfig
 
     recipe = toy_recipe(tmp_path, tiny(), "cluster={env_workers: 1, learners: 4, samplers: 2}")
-    with pytest.raises(RunError, match=r"needs 3.25 CPUs and 6 GPUs, but the cluster has \d CPUs"), open_crew(recipe):
+    with pytest.raises(RunError, match=r"needs 3.25 CPUs and 6 GPUs, but the cluster has \d CPUs"), launch(recipe):
         pass
     group = NodeGroupConfig(name="gpus", resources={"CPU": 2, "GPU": 2}, max_count=4)
     report = ray._private.worker.global_worker.gcs_client.report_cluster_config
     report(ClusterConfig(node_group_configs=[group]).SerializeToString())
     capacity = read_capacity()
-    capacity.check(capacity.bundles(recipe))
+    capacity.check(capacity.bundles(recipe, backend_for(recipe).training_roles(recipe)))
     assert "Waiting for the autoscaler: the run needs 3.25 CPUs and 6 GPUs" in caplog.text
     with pytest.raises(RunError, match="can grow to 8 CPUs and 8 GPUs"):
         capacity.check([{"GPU": 9}])

@@ -9,7 +9,7 @@ from orchestrator.sweep.sweeping import run_sweep
 from tests.support import assert_same_run, rows, snapshot, write_mlp_recipe, write_recipe
 from tests.wandb_logs import history, records
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("cluster")]
 
 
 def write_sweep(recipe, **settings):
@@ -92,7 +92,7 @@ def test_a_trial_that_can_never_fit_fails_with_the_figures(tmp_path, cli):
 
 
 def test_language_models_take_turns_on_a_machine_that_has_memory_for_one(tmp_path, tiny, monkeypatch):
-    monkeypatch.setattr("orchestrator.cluster.tuning._TRIAL_BYTES", 1e15)
+    monkeypatch.setattr("orchestrator.sweep.tuning._TRIAL_BYTES", 1e15)
     file = write_sweep(write_recipe(tmp_path, tiny()), set={"steps": 1}, space={"algorithm.lr": {"grid": [0.1, 0.2]}})
     seen = []
     run_sweep(load_sweep(file), tmp_path / "out", on_change=lambda shown: seen.append([row["status"] for row in shown]))

@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from orchestrator.commands.train import train
 from orchestrator.config.schema import AlgorithmConfig
 from orchestrator.learn.chunks import lay_out
-from orchestrator.learn.learner import Learner
+from orchestrator.learn.learner import NativeLearner
 from orchestrator.policy.loading import Placement
-from orchestrator.training import train
 from tests.orchestrator.learn.test_learner import assert_same, gradient, play
 from tests.support import assert_same_run, load_model, rows, stop_at, toy_recipe, weights_of
 
@@ -25,7 +25,9 @@ def test_the_parts_of_a_batch_sum_to_its_gradient(tiny, learners, average):
     model = load_model(tiny())
     examples, parts = play(model), []
     for rank in range(learners):
-        Learner(model, AlgorithmConfig()).accumulate_gradient(lay_out(examples, model, average, part=(rank, learners)))
+        NativeLearner(model, AlgorithmConfig()).accumulate_gradient(
+            lay_out(examples, model, average, part=(rank, learners))
+        )
         parts.append(flat_gradient(model))
     assert sum(bool(part.any()) for part in parts) >= min(learners, 3)
     assert_same(sum(parts), gradient(model, examples, average=average)[0])
@@ -39,7 +41,7 @@ def test_a_stale_token_is_weighed_by_a_capped_ratio_and_not_clipped(tiny, lag, w
         replace(one, sampled=replace(one.sampled, logprobs=tuple(value - lag for value in one.sampled.logprobs)))
         for one in fresh
     ]
-    found, figures = gradient(model, stale, Learner(model, AlgorithmConfig(), stale=True))
+    found, figures = gradient(model, stale, NativeLearner(model, AlgorithmConfig(), stale=True))
     assert_same(found, weight * gradient(model, fresh)[0])
     assert (figures["clipped_share"], figures["capped_share"]) == pytest.approx((0, float(weight == 2)))
 

@@ -7,26 +7,26 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from orchestrator.config.schema import AlgorithmConfig
-from orchestrator.learn.batch import Example
+from orchestrator.core.sampling import ChatRequest, Sampled
+from orchestrator.credit.batch import Example
 from orchestrator.learn.chunks import lay_out
-from orchestrator.learn.learner import Learner
+from orchestrator.learn.learner import NativeLearner
+from orchestrator.learn.losses import LOSSES, Loss
 from orchestrator.learn.muon import orthogonalised
 from orchestrator.learn.schedule import learning_rate
-from orchestrator.policy.sampler import Sampler
-from orchestrator.rollout.messages import Request, Sampled
-from tests.support import load_model
+from tests.support import ChatModel, load_model
 
 CHOICES = ("apply 1", "apply 10", "red")
 
 
 def play(model, seed=0):
     """Six two-turn episodes: free text, then a choice."""
-    rng, sampler = random.Random(seed), Sampler(model)
+    rng, sampler = random.Random(seed), ChatModel(model)
     shared = {"instructions": "Repeat.", "temperature": model.config.temperature, "for_learner": True}
-    first = sampler.sample([Request(text="colour " * (1 + n % 3), seed=seed + n, **shared) for n in range(6)])
+    first = sampler.chat([ChatRequest(text="colour " * (1 + n % 3), seed=seed + n, **shared) for n in range(6)])
     histories = [reply.sampled.prompt + reply.sampled.action for reply in first]
-    second = sampler.sample(
-        [Request(text="x", history=h, choices=CHOICES, seed=h[-1], **shared) for h in histories[1:]]
+    second = sampler.chat(
+        [ChatRequest(text="x", history=h, choices=CHOICES, seed=h[-1], **shared) for h in histories[1:]]
     )
     numbered = [*enumerate(first), *enumerate(second, 1)]
     return [Example(reply.sampled, rng.gauss(0, 1), episode) for episode, reply in numbered]
@@ -34,8 +34,14 @@ def play(model, seed=0):
 
 def gradient(model, examples, learner=None, **settings):
     config = AlgorithmConfig(**settings)
-    stats = (learner or Learner(model, config)).accumulate_gradient(lay_out(examples, model, config.average))
+    stats = (learner or NativeLearner(model, config)).accumulate_gradient(lay_out(examples, model, config.average))
     return torch.cat([weight.grad.flatten() for weight in model.trainable.values()]), stats
+
+
+def saved(learner, folder):
+    folder.mkdir()
+    learner.save(folder)
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
 def assert_same(found, expected):
@@ -46,7 +52,7 @@ def assert_same(found, expected):
 def gradient_with_every_term(folder, average="token", **policy):
     model = load_model(folder, **policy)
     settings = {"kl": 0.3, "entropy": 0.1, "explore": 0.1, "average": average}
-    learner = Learner(model, AlgorithmConfig(**settings))
+    learner = NativeLearner(model, AlgorithmConfig(**settings))
     for weight in model.trainable.values():
         weight.data *= 1.1  # away from the reference
     found, stats = gradient(model, play(model), learner, **settings)
@@ -90,8 +96,8 @@ def test_gradient_checkpointing_keeps_fewer_activations(tiny):
 def test_of_a_batch_beyond_the_budget_the_part_that_the_sampler_still_holds_is_replayed(tiny):
     def learn(**policy):
         model = load_model(tiny(), token_budget=100, **policy)
-        requests = [Request(text=f"{n} " * 12, choices=CHOICES, seed=n, for_learner=True) for n in range(8)]
-        examples = [Example(reply.sampled, n - 3.5, n) for n, reply in enumerate(Sampler(model).sample(requests))]
+        requests = [ChatRequest(text=f"{n} " * 12, choices=CHOICES, seed=n, for_learner=True) for n in range(8)]
+        examples = [Example(reply.sampled, n - 3.5, n) for n, reply in enumerate(ChatModel(model).chat(requests))]
         sampling = model.path.tokens_computed
         return gradient(model, examples)[0], model.path.tokens_computed - sampling
 
@@ -114,7 +120,7 @@ def test_the_learner_repeats_no_token_of_the_samplers_unless_told_to(tiny, reuse
 @pytest.mark.parametrize("architecture", ["llama", "gpt_neox", "gpt2", "mistral", "mamba"])
 def test_sampler_and_learner_agree_after_real_updates(tiny, architecture, reuse):
     model = load_model(tiny(architecture), temperature=0.6, reuse_activations=reuse)
-    learner = Learner(model, AlgorithmConfig(epochs=2))
+    learner = NativeLearner(model, AlgorithmConfig(epochs=2))
     stale = play(model)
     for seed in range(3):
         stats = learner.update(play(model, seed), lr=0.02)
@@ -126,7 +132,7 @@ def test_sampler_and_learner_agree_after_real_updates(tiny, architecture, reuse)
 
 def test_the_gap_exposes_a_stale_cache_that_replay_alone_would_hide(tiny):
     model = load_model(tiny(), lora={"targets": ["q_proj"]})
-    learner = Learner(model, AlgorithmConfig())
+    learner = NativeLearner(model, AlgorithmConfig())
     model.path.forget = lambda: None
     examples = play(model)
     learner.update(examples, lr=0.1)
@@ -146,7 +152,7 @@ def test_observations_carry_no_loss_but_shape_what_follows(tiny):
 
 def test_forced_tokens_count_for_nothing_and_entropy_is_over_the_choices(tiny):
     model = load_model(tiny())
-    sampled = Sampler(model).sample([Request(text="x", choices=("red now", "blue now"))])[0].sampled
+    sampled = ChatModel(model).chat([ChatRequest(text="x", choices=("red now", "blue now"))])[0].sampled
     assert sampled.decisions == [0]
     _, stats = gradient(model, [Example(sampled, 2.0, 0)])
     chance = math.exp(sampled.logprobs[0])
@@ -157,25 +163,35 @@ def test_forced_tokens_count_for_nothing_and_entropy_is_over_the_choices(tiny):
 @pytest.mark.parametrize("bonus", ["entropy", "explore"])
 def test_a_bonus_alone_evens_the_choices_out(tiny, bonus):
     model = load_model(tiny())
-    learner, sampler = Learner(model, AlgorithmConfig(**{bonus: 1.0})), Sampler(model)
-    request = Request(text="x", choices=("red", "blue", "apply"), for_learner=True)
+    learner, sampler = NativeLearner(model, AlgorithmConfig(**{bonus: 1.0})), ChatModel(model)
+    request = ChatRequest(text="x", choices=("red", "blue", "apply"), for_learner=True)
     entropies = [
-        learner.update([Example(sampler.sample([request])[0].sampled, 0.0, 0)], 1e-3)["entropy"] for _ in range(15)
+        learner.update([Example(sampler.chat([request])[0].sampled, 0.0, 0)], 1e-3)["entropy"] for _ in range(15)
     ]
     assert entropies[-1] > entropies[0] + 0.02
 
 
 @pytest.mark.parametrize("examples", [[], [Example(Sampled((5, 6), (7, 2), (0.0, 0.0), ((7,), (2,))), 1.0, 0)]])
-def test_a_batch_without_decisions_is_skipped(tiny, examples):
-    learner = Learner(load_model(tiny()), AlgorithmConfig())
-    before = learner.state()
+def test_a_batch_without_decisions_is_skipped(tiny, tmp_path, examples):
+    learner = NativeLearner(load_model(tiny()), AlgorithmConfig())
+    before = saved(learner, tmp_path / "before")
     assert learner.update(examples, lr=0.1) == {"logprob_gap": 0.0, "updates": 0}
-    assert learner.state() == before
+    assert saved(learner, tmp_path / "after") == before
+
+
+@pytest.mark.parametrize("declared", [False, True])
+def test_tied_groups_are_passed_over_only_by_a_loss_that_says_it_may(tiny, monkeypatch, declared):
+    likelihood = Loss(lambda logprobs, *_: -logprobs, linear_in_advantages=declared)
+    monkeypatch.setitem(LOSSES, "likelihood", likelihood)
+    model = load_model(tiny())
+    tied = [replace(example, advantage=0.0) for example in play(model)]
+    figures = NativeLearner(model, AlgorithmConfig(), loss="likelihood").update(tied, lr=0.01)
+    assert (figures["grad_norm"] > 0) is not declared
 
 
 def test_logits_exist_for_only_a_slice_of_the_batch_at_once(tiny):
     model = load_model(tiny(), max_new_tokens=50)
-    replies = Sampler(model).sample([Request(text="x", seed=seed) for seed in range(12)])
+    replies = ChatModel(model).chat([ChatRequest(text="x", seed=seed) for seed in range(12)])
     vocabulary, rows = len(model.tokenizer), []
 
     class Watch(TorchDispatchMode):
@@ -209,14 +225,15 @@ def test_muon_evens_out_a_lopsided_gradient_and_keeps_its_directions(shape):
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "muon"])
-def test_a_restored_learner_makes_the_same_next_update(tiny, optimizer):
+def test_a_restored_learner_makes_the_same_next_update(tiny, tmp_path, optimizer):
     models = [load_model(tiny()) for _ in range(2)]
-    first, second = (Learner(model, AlgorithmConfig(optimizer=optimizer)) for model in models)
+    first, second = (NativeLearner(model, AlgorithmConfig(optimizer=optimizer)) for model in models)
     first.update(play(models[0]), lr=0.01)
-    second.restore(first.state())
+    saved(first, tmp_path / "start")
+    second.load(tmp_path / "start")
     for learner, model in zip((first, second), models, strict=True):
         learner.update(play(model, seed=1), lr=0.01)
-    assert first.state() == second.state()
+    assert saved(first, tmp_path / "first") == saved(second, tmp_path / "second")
 
 
 @pytest.mark.parametrize(
@@ -225,6 +242,6 @@ def test_a_restored_learner_makes_the_same_next_update(tiny, optimizer):
 )
 def test_lora_on_part_of_the_model(tiny, architecture, lora, trained):
     model = load_model(tiny(architecture), lora=lora)
-    stats = Learner(model, AlgorithmConfig()).update(play(model), lr=0.01)
+    stats = NativeLearner(model, AlgorithmConfig()).update(play(model), lr=0.01)
     assert stats["logprob_gap"] < 1e-3 < stats["grad_norm"]
     assert all(trained in name for name in model.trainable)

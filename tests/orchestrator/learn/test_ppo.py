@@ -4,20 +4,19 @@ import pytest
 import torch
 
 from envs import Task
-from orchestrator.cluster.crew import open_crew
+from orchestrator.commands.launch import launch
+from orchestrator.commands.train import train
 from orchestrator.config.schema import AlgorithmConfig, RewardConfig
-from orchestrator.evaluation import training_agent
-from orchestrator.learn.batch import Example
+from orchestrator.core.episodes import Ending, Episode, Turn
+from orchestrator.core.sampling import ChatRequest, Sampled
+from orchestrator.credit.batch import Example
+from orchestrator.credit.gae import gae, gae_credit
+from orchestrator.credit.objective import Objective
 from orchestrator.learn.chunks import lay_out
-from orchestrator.learn.gae import build_ppo_batch, gae
-from orchestrator.learn.learner import Learner
+from orchestrator.learn.learner import NativeLearner
 from orchestrator.learn.losses import clipped_value_loss
-from orchestrator.learn.objective import Objective
-from orchestrator.policy.sampler import Sampler
-from orchestrator.rollout.episode import Ending, Episode, Turn
-from orchestrator.rollout.messages import Request, Sampled
-from orchestrator.training import train
-from tests.support import assert_same_run, load_model, rows, stop_at, toy_recipe
+from orchestrator.loop.evaluation import training_agent
+from tests.support import ChatModel, assert_same_run, load_model, rows, stop_at, toy_recipe
 
 PPO = "algorithm.name=ppo"
 CHOICES = [None, ("red", "blue"), ("apply 1", "apply 2"), ("red",)]  # free, chosen at once, forced first, all forced
@@ -43,7 +42,7 @@ def episode(rewards, values, costs=None, final=(), prompt=(1,)):
 
 def credit(episodes, objective=None, **settings):
     algorithm = AlgorithmConfig(name="ppo", **{"scale": "none"} | settings)
-    return build_ppo_batch([episodes], algorithm, objective or Objective(RewardConfig()))
+    return gae_credit([episodes], algorithm, objective or Objective(RewardConfig()))
 
 
 def with_a_critic(folder, **policy):
@@ -53,8 +52,10 @@ def with_a_critic(folder, **policy):
 
 
 def sampled_turns(model):
-    requests = [Request(text="red " * n, choices=own, seed=n, for_learner=True) for n, own in enumerate(CHOICES * 2)]
-    return [reply.sampled for reply in Sampler(model).sample(requests)]
+    requests = [
+        ChatRequest(text="red " * n, choices=own, seed=n, for_learner=True) for n, own in enumerate(CHOICES * 2)
+    ]
+    return [reply.sampled for reply in ChatModel(model).chat(requests)]
 
 
 def test_gae_by_hand():
@@ -74,8 +75,8 @@ def test_a_cut_off_episode_bootstraps_and_the_length_of_observations_plays_no_pa
 @pytest.mark.parametrize(("fault", "ending"), [("truncated", "truncated"), ("endless", "max_turns"), (None, "done")])
 def test_the_sampler_values_the_last_observation_of_cut_off_episodes_alone(tmp_path, tiny, fault, ending):
     recipe = toy_recipe(tmp_path, tiny(), PPO, "env.max_turns=2", f"env.options.fault={fault}", env="Faulty")
-    with open_crew(recipe) as crew:
-        [[played]] = crew.workers.play([Task(0)], 1, training_agent(recipe, for_learner=True))
+    with launch(recipe) as runtime:
+        [[played]] = runtime.workers.play([Task(0)], 1, training_agent(recipe, for_learner=True))
     assert played.ending == ending
     assert {turn.sampled.values for turn in played.turns} == {(0.0,)}  # the head starts at zero
     assert played.final_values == (() if ending == "done" else (0.0,))
@@ -110,7 +111,7 @@ def test_the_gradient_with_a_critic_is_the_same_however_it_is_computed(tiny, pol
     def gradient(**own):
         model = with_a_critic(tiny(), **own)
         examples = [Example(turn, n - 3, n, targets=(n / 8,)) for n, turn in enumerate(sampled_turns(model))]
-        Learner(model, AlgorithmConfig(name="ppo")).accumulate_gradient(lay_out(examples, model, "token"))
+        NativeLearner(model, AlgorithmConfig(name="ppo")).accumulate_gradient(lay_out(examples, model, "token"))
         assert model.critic.weight.grad.norm() > 0
         return {name: weight.grad for name, weight in model.weights.items()}
 
@@ -130,7 +131,7 @@ def test_the_head_has_its_own_rate_and_reaches_the_adapter_by_its_weight(tiny, v
     before = {name: weight.clone() for name, weight in model.weights.items()}
     examples = [Example(turn, 0.0, 0, targets=(9.0,)) for turn in sampled_turns(model)]
     config = AlgorithmConfig(name="ppo", lr=1e-3, value_lr=0.05, value_weight=value_weight)
-    Learner(model, config).update(examples, config.lr)
+    NativeLearner(model, config).update(examples, config.lr)
     moved = {name: float((weight - before[name]).detach().abs().max()) for name, weight in model.weights.items()}
     assert moved["critic.bias"] == pytest.approx(0.05, rel=1e-3)
     assert max(moved[name] for name in model.trainable) == pytest.approx(1e-3 if value_weight else 0, rel=1e-2)
@@ -145,7 +146,7 @@ def test_passing_over_advantages_that_cancel_leaves_the_gradient_as_it_was(tiny)
     def gradient(linear):
         chunks = lay_out(examples, model, "token", linear=linear)
         assert [len(chunk.sequences) for chunk in chunks if chunk.idle] == [1] * linear
-        figures = Learner(model, AlgorithmConfig()).accumulate_gradient(chunks)
+        figures = NativeLearner(model, AlgorithmConfig()).accumulate_gradient(chunks)
         return figures["entropy"], [weight.grad.clone() for weight in model.trainable.values()]
 
     torch.testing.assert_close(gradient(True), gradient(False), atol=1e-5, rtol=1e-3)

@@ -7,10 +7,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
 
 from orchestrator.config.schema import AlgorithmConfig
-from orchestrator.learn.batch import Example
+from orchestrator.core.sampling import Sampled
+from orchestrator.credit.batch import Example
 from orchestrator.learn.chunks import lay_out
-from orchestrator.learn.learner import Learner
-from orchestrator.rollout.messages import Sampled
+from orchestrator.learn.learner import NativeLearner
 from tests.support import load_model, plain_logprobs
 
 TEMPERATURE = 0.8
@@ -21,7 +21,7 @@ TEMPERATURE = 0.8
 def test_loss_and_gradient_equal_trls(tiny, tmp_path, average, loss_type, kl):
     rng = random.Random(0)
     ours = load_model(tiny(), lora=None, temperature=TEMPERATURE)
-    learner = Learner(ours, AlgorithmConfig(average=average, kl=kl))
+    learner = NativeLearner(ours, AlgorithmConfig(average=average, kl=kl))
     reference, theirs = (AutoModelForCausalLM.from_pretrained(tiny()) for _ in range(2))
     for weight in ours.trainable.values():
         weight.data *= 1.05

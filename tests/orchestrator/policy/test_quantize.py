@@ -4,12 +4,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from orchestrator.errors import UsageError
-from orchestrator.policies import evaluate
-from orchestrator.training import train
+from orchestrator.commands.evaluate import evaluate
+from orchestrator.commands.train import train
+from orchestrator.core.errors import UsageError
 from tests.support import load_model, rows, toy_recipe
 
 
+@pytest.mark.download
 def test_qlora_trains_a_base_model_on_the_cpu(tmp_path):
     settings = "policy.quantize=4bit", "steps=2", "algorithm.groups=1", "algorithm.group_size=8", "algorithm.lr=1e-3"
     settings += "env.options.turns=1", "eval.episodes=0", "cluster.device=cpu", "algorithm.explore=0.1"

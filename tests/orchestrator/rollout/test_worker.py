@@ -5,11 +5,11 @@ import pytest
 
 from envs import Task
 from orchestrator.config.schema import Recipe
-from orchestrator.errors import RunError
+from orchestrator.core.errors import RunError
+from orchestrator.core.sampling import Reply, Sampled
 from orchestrator.rollout.agents import ConstantAgent, ExpertAgent, ModelAgent
 from orchestrator.rollout.env_factory import make_env
 from orchestrator.rollout.failures import FailureWatch
-from orchestrator.rollout.messages import Reply, Sampled
 from orchestrator.rollout.worker import local_workers
 from orchestrator.tasks.source import make_task
 from tests.support import TOYS, toy_recipe

@@ -2,8 +2,8 @@ import csv
 
 import pytest
 
-from orchestrator.errors import UsageError
-from orchestrator.sweep.ledger import Ledger
+from orchestrator.core.errors import UsageError
+from orchestrator.sweep.folder import SweepFolder
 from orchestrator.sweep.plan import BUNDLED, load_sweep
 from orchestrator.sweep.search import draw, settings_of
 from orchestrator.sweep.trials import Status, Trial, ranked
@@ -130,7 +130,7 @@ def test_the_table_keeps_text_as_text_and_secrets_out(file, tmp_path):
     space = "space: {env.options.data: {grid: ['=1+1']}, env.options.api_key: {grid: [do-not-keep]}}"
     path = file(f"{space}\nset: {{env.name: '{TOYS}:Echo'}}")
     (out := tmp_path / "out").mkdir()
-    Ledger(load_sweep(path), out, lambda _: None).begin(0)
+    SweepFolder(load_sweep(path), out, lambda _: None).begin(0)
     (row,) = csv.DictReader((out / "trials.csv").open())
     assert row["env.options.data"] == "'=1+1"
     assert [one for one in out.rglob("*.*") if b"do-not-keep" in one.read_bytes()] == []
@@ -138,8 +138,8 @@ def test_the_table_keeps_text_as_text_and_secrets_out(file, tmp_path):
 
 def test_a_changed_sweep_is_refused_at_a_resume(file, tmp_path):
     path = file("space: {algorithm.gamma: {uniform: [0, 1]}}\nsamples: 2")
-    Ledger(load_sweep(path), tmp_path, print)
-    assert Ledger(load_sweep(path, ["samples=3", "cluster.threads=2"]), tmp_path, print).unfinished == [0, 1, 2]
+    SweepFolder(load_sweep(path), tmp_path, print)
+    assert SweepFolder(load_sweep(path, ["samples=3", "cluster.threads=2"]), tmp_path, print).unfinished == [0, 1, 2]
     for change in ("seeds=[4]", "steps=9", "samples=1"):
         with pytest.raises(UsageError, match="holds another sweep"):
-            Ledger(load_sweep(path, ["samples=3", change]), tmp_path, print)
+            SweepFolder(load_sweep(path, ["samples=3", change]), tmp_path, print)

@@ -1,0 +1,47 @@
+"""What a backend decides. Importing one loads no library: its roles do that where they run."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+
+from orchestrator.cluster.roles import Roles
+from orchestrator.config.schema import PolicyConfig, Recipe
+from orchestrator.core.loaded_policy import Policy
+
+
+class Backend(ABC):
+    @abstractmethod
+    def fit(self, recipe: Recipe) -> Recipe:
+        """With this backend's defaults. Refuses settings that it would ignore or could not honour."""
+
+    @abstractmethod
+    def resolve_model(self, recipe: Recipe) -> Recipe:
+        """Check `policy.model` without loading it, and fill in what it decides."""
+
+    @abstractmethod
+    def credit(self, recipe: Recipe) -> str:
+        """The name of the credit whose batches its learner takes."""
+
+    @abstractmethod
+    def training_roles(self, recipe: Recipe) -> Roles: ...
+
+    def playing_roles(self, recipe: Recipe) -> Roles:
+        """For the recipe's model, where nothing is learned."""
+        return self.training_roles(recipe)
+
+    @abstractmethod
+    def with_trained(
+        self, recipe: Recipe, trained: PolicyConfig, model: Path, overrides: Sequence[str]
+    ) -> tuple[Recipe, Roles]:
+        """To play any recipe with a model that this backend exported. `overrides` win over the run's settings."""
+
+    @abstractmethod
+    def load_policy(self, trained: PolicyConfig, model: Path, device: str) -> Policy: ...
+
+    def model_to_start_from(self, model: Path) -> str:
+        """The `policy.model` of a new run that comes closest to going on from an export."""
+        return str(model)
+
+    def repeats_batches(self, recipe: Recipe) -> bool:
+        """Whether the policy moves between sampling a token and learning from it, so that a clip can act."""
+        return recipe.algorithm.epochs > 1

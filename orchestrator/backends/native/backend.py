@@ -1,0 +1,80 @@
+"""A language model, trained by our own learner."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from orchestrator.backends.base import Backend
+from orchestrator.backends.refusals import check_shared_settings, refuse_mlp_settings, refuse_trl_settings
+from orchestrator.cluster.roles import Host, Roles
+from orchestrator.config.model_source import adapter_settings, check_model_exists
+from orchestrator.config.schema import Lora, PolicyConfig, Recipe
+from orchestrator.core.errors import UsageError, require_extra
+from orchestrator.core.loaded_policy import Policy
+
+# A trained model is prompted as it was in training, whatever recipe it is evaluated on.
+_FROM_THE_RUN = ("history", "max_new_tokens", "max_context", "quantize")
+
+
+class NativeBackend(Backend):
+    def fit(self, recipe: Recipe) -> Recipe:
+        refuse_mlp_settings(recipe)
+        refuse_trl_settings(recipe)
+        check_shared_settings(recipe)
+        return recipe
+
+    def resolve_model(self, recipe: Recipe) -> Recipe:
+        return recipe.model_copy(update={"policy": _resolve_policy(recipe.policy)})
+
+    def credit(self, recipe: Recipe) -> str:
+        return recipe.algorithm.name
+
+    def training_roles(self, recipe: Recipe) -> Roles:
+        return self.playing_roles(recipe)
+
+    def playing_roles(self, recipe: Recipe) -> Roles:
+        return Roles(host=_load_host)
+
+    def with_trained(
+        self, recipe: Recipe, trained: PolicyConfig, model: Path, overrides: Sequence[str]
+    ) -> tuple[Recipe, Roles]:
+        check_model_exists(str(model))
+        overridden = {override.partition("=")[0] for override in overrides}
+        kept = {key: getattr(trained, key) for key in _FROM_THE_RUN if f"policy.{key}" not in overridden}
+        policy = recipe.policy.model_copy(update={"model": str(model), "lora": trained.lora, **kept})
+        return recipe.model_copy(update={"policy": policy}), self.playing_roles(recipe)
+
+    def load_policy(self, trained: PolicyConfig, model: Path, device: str) -> Policy:
+        check_model_exists(str(model))
+        from orchestrator.backends.native.loaded_policy import LanguageModelPolicy
+
+        return LanguageModelPolicy(trained.model_copy(update={"model": str(model)}), device)
+
+
+def _load_host(recipe: Recipe, cores: int, locate: Callable[[str], str]) -> Host:
+    from orchestrator.backends.native.host import ModelHost
+
+    return ModelHost(recipe, cores, locate)
+
+
+def _resolve_policy(policy: PolicyConfig) -> PolicyConfig:
+    """An adapter goes on training in its own shape."""
+    if policy.quantize and policy.lora is None:
+        raise UsageError("policy.quantize: 4-bit weights cannot be trained; keep policy.lora, or set this to null")
+    if policy.quantize:
+        require_extra("policy.quantize", "bitsandbytes", "quantize")
+    check_model_exists(policy.model)
+    adapter = adapter_settings(policy.model)
+    if adapter is None or policy.lora is None:
+        return policy
+    targets, layers = adapter["target_modules"], adapter.get("layers_to_transform")
+    stored = Lora(
+        rank=adapter["r"],
+        alpha=adapter["lora_alpha"],
+        targets=tuple(sorted(targets)) if isinstance(targets, list) else None,
+        top_layers=len(layers) if isinstance(layers, list) else None,
+    )
+    for key in policy.lora.model_fields_set:
+        asked, has = getattr(policy.lora, key), getattr(stored, key)
+        if asked is not None and (tuple(sorted(asked)) if key == "targets" else asked) != has:
+            raise UsageError(f"policy.lora.{key}: the adapter in {policy.model} has {has}; set that, or leave it out")
+    return policy.model_copy(update={"lora": stored})

@@ -1,0 +1,97 @@
+"""RLlib's PPO learner, as a `Learner`."""
+
+import json
+import math
+import zlib
+from collections.abc import Sequence
+from contextlib import closing
+from copy import deepcopy
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import torch
+from ray.rllib.core import DEFAULT_MODULE_ID, Columns
+from safetensors.torch import load, save
+
+from orchestrator.backends.rllib.gym_view import GymView
+from orchestrator.backends.rllib.module import ppo_config
+from orchestrator.config.schema import Recipe
+from orchestrator.core.errors import RunError, UsageError
+from orchestrator.credit.traces import RewardedTrace
+from orchestrator.learn.moments import moments_of, restore_moments
+
+_FIGURES = {"total_loss": "loss", "entropy": "entropy", "vf_loss": "value_loss"}
+
+
+class MlpLearner:
+    def __init__(self, recipe: Recipe) -> None:
+        torch.set_num_threads(recipe.cluster.threads or 1)  # the usual networks are too small to gain from more
+        self._algorithm = recipe.algorithm
+        with closing(GymView(recipe)) as view:
+            self._shape = {"features": view.width, "hidden": list(recipe.policy.hidden), "actions": list(view.actions)}
+            spaces = {DEFAULT_MODULE_ID: (view.observation_space, view.action_space)}
+        torch.manual_seed(recipe.seed)
+        self._learner: Any = ppo_config(recipe).build_learner(spaces=spaces)
+        self._module = cast(Any, self._learner.module[DEFAULT_MODULE_ID])
+        self._optimizer = self._learner.get_optimizer(DEFAULT_MODULE_ID)
+        self._named = dict(self._module.named_parameters())
+        self._saved = save(self._named)
+
+    def describe(self) -> dict[str, str | int]:
+        count = sum(weight.numel() for weight in self._named.values())
+        threads = torch.get_num_threads()
+        return {"device": "cpu", "precision": "fp32", "threads": threads, "path": "RLlib", "trainable_weights": count}
+
+    def weights(self) -> bytes:
+        return self._saved
+
+    def update(self, examples: Sequence[RewardedTrace], lr: float) -> dict[str, float]:
+        if not examples:
+            return {"logprob_gap": 0.0, "updates": 0}
+        traces = [deepcopy(example.trace) for example in examples]  # from the object store, they are read-only
+        for trace, example in zip(traces, examples, strict=True):
+            trace.set_rewards(new_data=np.array(example.rewards, np.float32))
+        gap, epochs = self._logprob_gap(traces), self._algorithm.epochs
+        rows = sum(len(trace) + 1 for trace in traces)  # RLlib adds a row to each, for its last value
+        size = min(self._algorithm.minibatch, rows)
+        self._optimizer.param_groups[0]["lr"] = lr
+        np.random.seed(zlib.crc32(self._saved))  # RLlib shuffles with numpy's global generator
+        results = self._learner.update(episodes=traces, num_epochs=epochs, minibatch_size=size, timesteps={})
+        figures = {name: float(results[DEFAULT_MODULE_ID][key].peek()) for key, name in _FIGURES.items()}
+        if not all(map(math.isfinite, figures.values())):
+            raise RunError("the loss is not finite; lower algorithm.lr, or the largest reward weights")
+        self._saved = save(self._named)
+        return figures | {"logprob_gap": gap, "updates": math.ceil(epochs * rows / size)}
+
+    def save(self, folder: Path) -> None:
+        (folder / "weights.safetensors").write_bytes(self._saved)
+        (folder / "optimizer.safetensors").write_bytes(save(moments_of(self._optimizer, self._named)))
+
+    def load(self, folder: Path) -> None:
+        self._load_weights((folder / "weights.safetensors").read_bytes())
+        restore_moments(self._optimizer, self._named, load((folder / "optimizer.safetensors").read_bytes()))
+
+    def export(self, folder: Path) -> None:
+        (folder / "mlp.safetensors").write_bytes(self._saved)
+        (folder / "mlp.json").write_text(json.dumps(self._shape, indent=2))
+
+    def load_export(self, folder: Path) -> None:
+        if json.loads((folder / "mlp.json").read_bytes()) != self._shape:
+            raise UsageError("--policy: the run's mlp was trained on other features or actions than this recipe's")
+        self._load_weights((folder / "mlp.safetensors").read_bytes())
+
+    def _load_weights(self, content: bytes) -> None:
+        self._module.load_state_dict(load(content))
+        self._saved = content
+
+    @torch.no_grad()
+    def _logprob_gap(self, traces: list[Any]) -> float:
+        """Between the runners and the learner, on each episode's first turn."""
+        first = [trace.get_observations(0) for trace in traces]
+        batch = {key: torch.from_numpy(np.stack([observation[key] for observation in first])) for key in first[0]}
+        logprobs = self._module.forward_inference({Columns.OBS: batch})[Columns.ACTION_DIST_INPUTS].log_softmax(-1)
+        return max(
+            abs(float(row[trace.get_actions(0)]) - float(trace.get_extra_model_outputs(Columns.ACTION_LOGP, 0)))
+            for row, trace in zip(logprobs, traces, strict=True)
+        )

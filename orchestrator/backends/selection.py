@@ -1,0 +1,13 @@
+"""The one place that asks which backend a recipe names."""
+
+from orchestrator.backends.base import Backend
+from orchestrator.backends.native.backend import NativeBackend
+from orchestrator.backends.rllib.backend import RllibBackend
+from orchestrator.backends.trl.backend import TrlBackend
+from orchestrator.config.schema import MLP, Recipe
+
+
+def backend_for(recipe: Recipe) -> Backend:
+    if recipe.policy.model == MLP:
+        return RllibBackend()
+    return TrlBackend() if recipe.algorithm.name == "trl" else NativeBackend()

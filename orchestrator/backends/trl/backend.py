@@ -1,0 +1,44 @@
+"""A language model that our sampler plays and TRL trains."""
+
+from collections.abc import Callable
+
+from orchestrator.backends.native.backend import NativeBackend
+from orchestrator.backends.refusals import check_shared_settings, refuse, refuse_mlp_settings
+from orchestrator.backends.trl.settings import trl_settings
+from orchestrator.cluster.roles import Host, Roles
+from orchestrator.config.schema import Recipe
+from orchestrator.core.errors import UsageError
+
+_NOT_FOR_TRL = (
+    *(f"algorithm.{key}" for key in ("credit", "explore", "optimizer", "importance_cap")),
+    *("policy.history", "policy.quantize", "reward.constraints", "cluster.learners", "cluster.max_staleness"),
+)
+
+
+class TrlBackend(NativeBackend):
+    def fit(self, recipe: Recipe) -> Recipe:
+        refuse_mlp_settings(recipe)
+        refuse(recipe, _NOT_FOR_TRL, "cannot be honoured by TRL's trainer")
+        if recipe.algorithm.scale == "success":
+            raise UsageError("algorithm.scale: TRL has no `success`; set batch, group or none")
+        if recipe.cluster.precision == "fp16":
+            raise UsageError("cluster.precision: with TRL, set fp32 or bf16")
+        trl_settings(recipe)
+        check_shared_settings(recipe)
+        return recipe
+
+    def credit(self, recipe: Recipe) -> str:
+        return "transcripts"
+
+    def training_roles(self, recipe: Recipe) -> Roles:
+        return Roles(host=_load_host)
+
+    def repeats_batches(self, recipe: Recipe) -> bool:
+        return bool(trl_settings(recipe)["num_iterations"] > 1)
+
+
+def _load_host(recipe: Recipe, cores: int, locate: Callable[[str], str]) -> Host:
+    from orchestrator.backends.native.host import ModelHost
+    from orchestrator.backends.trl.learner import TrlLearner
+
+    return ModelHost(recipe, cores, locate, TrlLearner)

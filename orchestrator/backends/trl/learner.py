@@ -1,0 +1,163 @@
+"""TRL's `GRPOTrainer` as the learner. It is run for one batch at a time, which `rollout_func` hands it.
+
+TRL patches the model that it is given, so it gets one of its own, on the very tensors of the sampler's.
+"""
+
+import math
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+import torch
+from datasets import Dataset
+from torch import Tensor, nn
+from transformers import PrinterCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from orchestrator.backends.trl.settings import trl_settings
+from orchestrator.config.schema import Recipe
+from orchestrator.core.errors import RunError
+from orchestrator.credit.transcripts import Transcript
+from orchestrator.learn.learner import NativeLearner
+from orchestrator.policy.loading import load_network
+from orchestrator.policy.model import PolicyModel
+
+_FIGURES = {name: name for name in ("loss", "grad_norm", "entropy", "kl")} | {"clip_ratio/region_mean": "clipped_share"}
+
+
+class _Trainer(GRPOTrainer):  # type: ignore[misc]
+    batch: Sequence[Transcript]
+    gap: float | None
+    passes = 0
+
+    @property
+    def restricted(self) -> bool:
+        return all(own is not None for row in self.batch for own in row.allowed)
+
+    def _generate(self, prompts: list[Any]) -> tuple[Any, ...]:
+        """TRL renormalises over a `sampling_mask`, as `choices` need, but `rollout_func` cannot return one."""
+        results = list(super()._generate(prompts))
+        if self.restricted:
+            results[5] = [row.allowed for row in self.batch]
+        return tuple(results)
+
+    def compute_loss(self, model: Any, inputs: dict[str, Tensor], *args: Any, **kwargs: Any) -> Any:
+        if self.gap is None:
+            self.gap = self._logprob_gap(model, inputs)
+        self.passes += 1
+        return super().compute_loss(model, inputs, *args, **kwargs)
+
+    @torch.no_grad()
+    def _logprob_gap(self, model: Any, inputs: dict[str, Tensor]) -> float:
+        """On the first micro-batch."""
+        ids, mask = (torch.cat([inputs[f"prompt_{own}"], inputs[f"completion_{own}"]], 1) for own in ("ids", "mask"))
+        logprobs = self._get_per_token_logps_and_entropies(
+            model, ids, mask, inputs["completion_ids"].shape[1], sampling_mask=inputs.get("sampling_mask")
+        )[0]
+        chosen = (inputs["completion_mask"] * inputs["tool_mask"]).bool()
+        return float((logprobs - inputs["sampling_per_token_logps"]).where(chosen, 0).abs().max())
+
+
+class TrlLearner(NativeLearner):
+    """The warm start and the checkpoint's files are our own learner's."""
+
+    def __init__(self, model: PolicyModel, recipe: Recipe) -> None:
+        settings, placement = trl_settings(recipe), model.placement
+        super().__init__(model, recipe.algorithm.model_copy(update={"kl": settings["beta"]}))
+        os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")  # about `rollout_func`
+        network, tokenizer = load_network(recipe.policy, recipe.seed, placement)
+        _point_at(network, dict(model.network.named_parameters()))
+        _without_dropout(network)
+        self._scratch = tempfile.TemporaryDirectory()
+        config = GRPOConfig(
+            output_dir=self._scratch.name,
+            use_cpu=placement.device == "cpu",
+            bf16=placement.dtype == torch.bfloat16,
+            max_steps=settings["num_iterations"],
+            seed=recipe.seed % 2**32,
+            shuffle_dataset=False,
+            disable_dropout=True,
+            optim="adamw_torch",
+            lr_scheduler_type="constant",
+            logging_steps=1,
+            logging_nan_inf_filter=False,
+            report_to="none",
+            save_strategy="no",
+            disable_tqdm=True,
+            **settings,
+        )
+        self._trainer = trainer = _Trainer(
+            network,
+            reward_funcs=lambda earned, **_: earned,
+            args=config,
+            train_dataset=Dataset.from_dict({"prompt": [""] * recipe.algorithm.groups}),
+            processing_class=tokenizer,
+            rollout_func=_rollouts,
+        )
+        trainer.remove_callback(PrinterCallback)
+        trainer.eos_token_ids = list(model.renderer.template.stop_ids)
+        self._optimizer = trainer.create_optimizer()
+        names = {weight: name for name, weight in network.named_parameters()}
+        self._theirs = {names[own]: own for group in self._optimizer.param_groups for own in group["params"]}
+        reference = {name.replace(".default.", ".ref."): value for name, value in self._reference.items()}
+        _point_at(trainer.ref_model or network, reference)
+
+    def update(self, examples: Sequence[Any], lr: float) -> dict[str, float]:
+        if not any(any(row.decided) for row in examples):
+            return {"logprob_gap": 0.0, "updates": 0}
+        trainer = self._trainer
+        trainer.batch, trainer.gap = examples, None
+        if trainer.restricted and (trainer.args.entropy_coef or trainer.args.top_entropy_quantile < 1):
+            raise RunError(
+                "algorithm.entropy, entropy_coef and top_entropy_quantile: TRL's entropy ignores `choices`; "
+                "leave them out, or set algorithm.name=grpo"
+            )
+        for group in self._optimizer.param_groups:
+            group["lr"] = group["initial_lr"] = lr
+        trainer.lr_scheduler = None
+        trainer.train()
+        self._model.path.forget()
+        logs = [log for log in trainer.state.log_history if "loss" in log]
+        figures = {ours: fmean(log[key] or 0 for log in logs) for key, ours in _FIGURES.items() if key in logs[0]}
+        if not math.isfinite(figures["grad_norm"]):
+            raise RunError("the gradient is not finite; lower algorithm.lr, or the largest reward weights")
+        return figures | {"logprob_gap": trainer.gap or 0.0, "updates": len(logs)}
+
+    @property
+    def progress(self) -> int:
+        return super().progress + self._trainer.passes
+
+    def _descend(self, lr: float) -> dict[str, float]:
+        """In the warm start, whose gradient is on the sampler's model."""
+        for name, weight in self._theirs.items():
+            weight.grad = self._model.trainable[name].grad
+        return super()._descend(lr)
+
+    def _optimizers(self) -> list[tuple[torch.optim.Optimizer, dict[str, nn.Parameter]]]:
+        return [(self._optimizer, self._theirs)]
+
+
+def _rollouts(_prompts: list[str], trainer: _Trainer) -> dict[str, list[Any]]:
+    batch = trainer.batch
+    return {
+        "prompt_ids": [list(row.prompt) for row in batch],
+        "completion_ids": [list(row.completion) for row in batch],
+        "logprobs": [row.logprobs for row in batch],
+        "env_mask": [row.decided for row in batch],
+        "earned": [row.reward for row in batch],
+    }
+
+
+def _point_at(network: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    for name, tensor in tensors.items():
+        network.get_parameter(name).data = tensor.data
+
+
+def _without_dropout(network: nn.Module) -> None:
+    """TRL's own switch misses the rates that attention layers hold as plain numbers."""
+    for module in network.modules():
+        for name, value in list(vars(module).items()):
+            if "dropout" in name and isinstance(value, float):
+                setattr(module, name, 0.0)

@@ -1,0 +1,66 @@
+"""What a backend gives the cluster to run. Factories travel to the actors, and import their libraries there."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from orchestrator.config.schema import Recipe
+from orchestrator.core.sampling import ChatRequest, Reply
+from orchestrator.rollout.jobs import Worker, Workers
+from orchestrator.rollout.worker import EnvWorker
+
+
+class Host(Protocol):
+    """A model that env workers ask. On Ray each sampler and learner actor holds one."""
+
+    @property
+    def progress(self) -> int:
+        """Rises as it works."""
+
+    def chat(self, requests: list[ChatRequest]) -> list[Reply | None]: ...
+
+    def weights(self) -> bytes: ...
+
+    def load_weights(self, content: bytes) -> None: ...
+
+    def listen(self, address: str, size: int) -> int:
+        """For the first of several learners: open their meeting point, and return its port."""
+
+    def join(self, address: str, port: int, rank: int, size: int) -> None: ...
+
+
+class DriverModel(Protocol):
+    """A model so small that it stays in the driver, and its weights go to the env workers with each job."""
+
+    def weights(self) -> bytes: ...
+
+
+def _env_worker(recipe: Recipe, expendable: bool) -> Worker:
+    return EnvWorker(recipe)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Roles:
+    """With neither kind of model, only scripted agents can play."""
+
+    env_worker: Callable[[Recipe, bool], Worker] = _env_worker
+    """It is told whether its process may end itself, and would be replaced."""
+    calls_per_report: int = 1
+    """How many calls of an environment's may keep a worker silent."""
+    host: Callable[[Recipe, int, Callable[[str], str]], Host] | None = None
+    """It is told its cores, and where the driver's paths are on its node."""
+    driver_model: Callable[[Recipe], DriverModel] | None = None
+
+
+SCRIPTED = Roles()
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """Roles that are running."""
+
+    workers: Workers
+    model: Any = None
+    """What the roles made, or a stand-in that passes a learner's methods on to its actors."""
+    restart_learners: Callable[[], None] = lambda: None
+    """After `LearnerLost`. The new ones have the initial weights."""

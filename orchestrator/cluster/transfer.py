@@ -1,0 +1,70 @@
+"""Let an actor write or read a folder of the driver's: in place where they share a disk, else through a copy."""
+
+import shutil
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+from orchestrator.cluster.shipping import InputFiles, stamped
+
+_PIECE_BYTES = 32 * 2**20
+
+Remote = Callable[..., Awaitable[Any]]
+"""Calls a method of an actor's `FolderEnd`, by name."""
+
+
+class FolderEnd:
+    """In the actor."""
+
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
+
+    def copy_for(self, folder: InputFiles) -> Path | None:
+        """A new, empty folder, unless this node has the driver's very own."""
+        if folder.is_here():
+            return None
+        self._scratch.mkdir(parents=True, exist_ok=True)
+        return Path(tempfile.mkdtemp(dir=self._scratch))
+
+    def sizes(self, folder: Path) -> dict[str, int]:
+        return {file.name: file.stat().st_size for file in folder.iterdir()}
+
+    def read(self, file: Path, start: int) -> bytes:
+        with file.open("rb") as source:
+            source.seek(start)
+            return source.read(_PIECE_BYTES)
+
+    def append(self, file: Path, piece: bytes) -> None:
+        with file.open("ab") as target:
+            target.write(piece)
+
+    def remove(self, folder: Path) -> None:
+        shutil.rmtree(folder)
+
+
+@asynccontextmanager
+async def written_by(remote: Remote, folder: Path) -> AsyncIterator[Path]:
+    """Where the actor is to write what belongs in the empty `folder`."""
+    copy = await remote("copy_for", stamped(folder))
+    yield copy or folder
+    if copy:
+        for name, size in (await remote("sizes", copy)).items():
+            with (folder / name).open("wb") as target:
+                for start in range(0, size, _PIECE_BYTES):
+                    target.write(await remote("read", copy / name, start))
+        await remote("remove", copy)
+
+
+@asynccontextmanager
+async def read_by(remote: Remote, folder: Path) -> AsyncIterator[Path]:
+    """Where the actor finds what `folder` holds."""
+    copy = await remote("copy_for", stamped(folder))
+    for file in folder.iterdir() if copy else ():
+        with file.open("rb") as source:
+            for _ in range(0, file.stat().st_size or 1, _PIECE_BYTES):
+                await remote("append", copy / file.name, source.read(_PIECE_BYTES))
+    yield copy or folder
+    if copy:
+        await remote("remove", copy)

@@ -1,0 +1,116 @@
+"""Collect episodes without learning, in shards. Only a window of them is ever in memory."""
+
+import json
+import logging
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from envs import Task
+from orchestrator.commands.evaluate import open_policy
+from orchestrator.config.schema import Recipe
+from orchestrator.core import files
+from orchestrator.core.episodes import Group
+from orchestrator.core.errors import UsageError
+from orchestrator.core.formats import FORMAT
+from orchestrator.core.interrupts import Interrupted, deferred_interrupts
+from orchestrator.monitor.records import episode_record, rollout_record
+from orchestrator.rollout.failures import FailureWatch
+from orchestrator.rollout.jobs import MAX_LIVE_REPLICAS, PendingGroup, Workers
+from orchestrator.rollout.player import Agent
+from orchestrator.runs.folder import RunFolder, claim_folder
+from orchestrator.tasks.source import make_task
+
+MAX_EPISODES = 10**9
+_SHARD_EPISODES = 1000
+_SHARD_S = 60.0
+
+
+def collect(
+    recipe: Recipe, policy: str, episodes: int, out: Path, *, resume: bool = False, overrides: Sequence[str] = ()
+) -> dict[str, Any]:
+    """Episode N is always the same training task: the curriculum's stages take turns."""
+    if not 0 < episodes <= MAX_EPISODES:
+        raise UsageError(f"--episodes: should be from 1 to {MAX_EPISODES:,}")
+    name = str(Path(policy).expanduser().resolve()) if (Path(policy).expanduser() / "config.yaml").is_file() else policy
+    with claim_folder(out, recipe, resume=resume, rollout=True) as folder:
+        if folder.rollout.exists() and (before := json.loads(folder.rollout.read_bytes())["policy"]) != name:
+            raise UsageError(f"--policy: {folder.path} holds episodes of {before}; give that, or choose another --out")
+        shards = _Shards(recipe, folder)
+        if shards.episodes > episodes:
+            raise UsageError(f"--episodes: {folder.path} already holds {shards.episodes}; ask for at least that")
+        header = {"format": FORMAT, "policy": name}
+        if shards.episodes < episodes:
+            with open_policy(recipe, policy, overrides, sampling=True) as (workers, agent), deferred_interrupts():
+                files.write_file(folder.rollout, json.dumps(header).encode())
+                folder.begin(recipe, shards.count)
+                _stream(workers, agent, _tasks(recipe, range(shards.episodes, episodes)), shards, recipe)
+        summary = header | shards.totals()
+        files.write_file(folder.rollout, json.dumps(summary, indent=2).encode())
+        return summary
+
+
+def _tasks(recipe: Recipe, numbers: range) -> Iterator[Task]:
+    stages = tuple(dict.fromkeys(recipe.curriculum.stages or ()))
+    return (make_task(recipe.seed, stages[n % len(stages)], "train", n // len(stages)) for n in numbers)
+
+
+def _stream(workers: Workers, agent: Agent, tasks: Iterator[Task], shards: "_Shards", recipe: Recipe) -> None:
+    """Enough is ordered ahead to keep every worker busy while a shard is written."""
+    ahead = 2 * MAX_LIVE_REPLICAS * max(recipe.cluster.env_workers, 1)
+    window: deque[PendingGroup] = deque()
+    try:
+        while True:
+            window += workers.submit(list(islice(tasks, ahead - len(window))), 1, agent)
+            if not window:
+                break
+            workers.wait([window[0]])
+            while window and window[0].done():
+                shards.add(window.popleft().result())
+    except Interrupted:
+        shards.flush()
+        raise
+    shards.flush()
+
+
+class _Shards:
+    """A shard counts once its row is in metrics.jsonl, which is written last."""
+
+    def __init__(self, recipe: Recipe, folder: RunFolder) -> None:
+        self._recipe, self._folder = recipe, folder
+        self._failures = FailureWatch(recipe.env.max_failure_share)
+        rows = files.read_rows(folder.metrics)
+        self.count, self.episodes = len(rows), sum(row["episodes"] for row in rows)
+        self._groups: list[Group] = []
+        self._since = time.monotonic()
+
+    def add(self, group: Group) -> None:
+        self._groups.append(group)
+        if len(self._groups) == _SHARD_EPISODES or time.monotonic() - self._since > _SHARD_S:
+            self.flush()
+
+    def flush(self) -> None:
+        if not self._groups:
+            return
+        groups, self._groups = self._groups, []
+        self._failures.check(groups)
+        folder, reward, step = self._folder, self._recipe.reward, self.count + 1
+        folder.write_episodes(step, groups)
+        files.append_rows(folder.monitor, (episode_record(step, n, one, reward) for n, (one,) in enumerate(groups)))
+        started, self._since = self._since, time.monotonic()
+        record = {"step": step, "seconds": self._since - started} | rollout_record(groups, reward)
+        files.append_rows(folder.metrics, [record])
+        self.count, self.episodes = step, self.episodes + len(groups)
+        logging.getLogger(__name__).info("%d episodes are stored.", self.episodes)
+
+    def totals(self) -> dict[str, Any]:
+        """Means leave failed episodes out."""
+        rows = files.read_rows(self._folder.metrics)
+        totals: dict[str, Any] = {key: sum(row[key] for row in rows) for key in ("episodes", "failures", "seconds")}
+        for key in ("score", "return"):
+            known = [(row[key], row["episodes"] - row["failures"]) for row in rows if row[key] is not None]
+            totals[key] = sum(mean * n for mean, n in known) / sum(n for _, n in known) if known else None
+        return totals

@@ -1,0 +1,17 @@
+"""Put a recipe's backend on the cluster, for the training loop."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from orchestrator.backends.selection import backend_for
+from orchestrator.cluster.deploy import deploy
+from orchestrator.config.schema import Recipe
+from orchestrator.credit.registry import CREDITS
+from orchestrator.loop.runtime import Runtime
+
+
+@contextmanager
+def launch(recipe: Recipe) -> Iterator[Runtime]:
+    backend = backend_for(recipe)
+    with deploy(recipe, backend.training_roles(recipe)) as deployed:
+        yield Runtime(deployed.workers, CREDITS[backend.credit(recipe)], deployed.model, deployed.restart_learners)

@@ -1,0 +1,158 @@
+"""Serve an environment over OpenEnv: one instance for each WebSocket.
+
+Clients see all of an observation, the state and error messages. So these hold what an agent would be shown and how
+its past actions were judged, and nothing else.
+"""
+
+import asyncio
+import logging
+import secrets
+import socket
+import traceback
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import uvicorn
+from fastapi import FastAPI, HTTPException
+from openenv.core import env_server as openenv
+from openenv.core.env_server.types import EnvironmentMetadata
+from pydantic import Field, TypeAdapter
+
+from envs import Observation, Split, Task
+from envs.adapters.openenv import DESCRIPTION_ROUTE
+from orchestrator.config.schema import Recipe
+from orchestrator.config.secrets import redact
+from orchestrator.core.errors import suggest
+from orchestrator.rollout.contract import checked_observation, checked_step
+from orchestrator.rollout.deadline import StepTimeout, call_within
+from orchestrator.rollout.env_factory import close_env, make_env
+from orchestrator.tasks.source import make_task
+from rewards import compose
+
+MAX_MESSAGE_BYTES = 2**20
+_PING_S = 600  # a trainer's connections lie unattended while it learns
+
+logger = logging.getLogger(__name__)
+
+
+class TextAction(openenv.Action):  # type: ignore[misc]
+    text: str = Field(description="The agent's reply: one of `choices`, where there are any")
+
+
+class TextObservation(openenv.Observation):  # type: ignore[misc]
+    text: str | None = Field(default=None, description="Null once there is nothing more to see")
+    choices: list[str] | None = None
+    features: list[float] | None = None
+    instructions: str = Field(default="", description="The system prompt, after a reset")
+    terms: dict[str, float] = Field(default={}, description="Raw; `reward` is their weighted sum")
+    costs: dict[str, float] = {}
+    metrics: dict[str, float] = {}
+    potential: float = 0.0
+    score: float | None = None
+    truncated: bool = False
+
+
+class Served(openenv.Environment):  # type: ignore[misc]
+    SUPPORTS_CONCURRENT_SESSIONS = True
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__()
+        self._recipe, self._env = recipe, make_env(recipe.env)
+        self._loop = asyncio.new_event_loop()
+        self._state = openenv.State()
+        self._current: Observation | None = None
+
+    def reset(
+        self,
+        seed: int | None = None,
+        episode_id: str | None = None,
+        stage: str | None = None,
+        split: Split = "train",
+        index: int = 0,
+        params: dict[str, Any] | None = None,
+    ) -> TextObservation:
+        """Without a seed, a training task that the client cannot foresee."""
+        stages = (*self._env.stages, *self._env.suites)
+        if (stage := stage or (self._recipe.curriculum.stages or stages)[0]) not in stages:
+            raise HTTPException(422, f"stage: there is no {stage!r}; {suggest(str(stage), stages)}")
+        if seed is None:
+            index = secrets.randbits(31)
+            seed = make_task(0, stage, "train", index).seed
+        fields = {"seed": seed, "stage": stage, "split": split, "index": index, "params": params or {}}
+        self._current = self._call(self._env.reset, TypeAdapter(Task).validate_python(fields), checked_observation)
+        self._state = openenv.State(episode_id=episode_id)
+        return TextObservation(instructions=self._env.instructions, **_shown(self._current))
+
+    def step(self, action: TextAction, timeout_s: float | None = None) -> TextObservation:
+        if self._current is None:
+            raise HTTPException(409, "no episode is running: reset first, on the same WebSocket (/ws)")
+        if self._current.choices and action.text not in self._current.choices:
+            raise HTTPException(422, f"text: {suggest(action.text, self._current.choices)}")
+        step, reward = (
+            self._call(self._env.step, action.text, partial(checked_step, env=self._env)),
+            self._recipe.reward,
+        )
+        self._state.step_count += 1
+        self._current = None if step.done or step.truncated else step.observation
+        return TextObservation(
+            reward=compose(step.terms, reward.weights, reward.normalize, reward.clip),
+            done=self._current is None,
+            truncated=bool(step.truncated and not step.done),
+            **{name: getattr(step, name) for name in ("terms", "costs", "metrics", "potential", "score")},
+            **_shown(step.observation),
+        )
+
+    @property
+    def state(self) -> Any:
+        return self._state
+
+    def get_metadata(self) -> Any:
+        name = type(self._env).__name__
+        return EnvironmentMetadata(name=name, description=f"{name}, served by Drillyard")
+
+    def close(self) -> None:
+        close_env(self._env)
+        self._loop.close()
+
+    def _call(self, method: Callable[..., Any], argument: Any, checked: Callable[[Any], Any]) -> Any:
+        try:
+            limit = self._recipe.cluster.step_timeout_s
+            return checked(self._loop.run_until_complete(call_within(limit, method, argument)))
+        except (Exception, StepTimeout) as error:
+            self._current = None
+            logger.warning("%s", redact(traceback.format_exc(), self._recipe.env.options))
+            raise HTTPException(500, f"the environment raised {type(error).__name__}; see the server's log") from None
+
+
+def _shown(observation: Observation | None) -> dict[str, Any]:
+    if observation is None:
+        return {}
+    features = None if observation.features is None else list(map(float, observation.features))
+    return {"text": observation.text, "choices": observation.choices, "features": features}
+
+
+def build_app(recipe: Recipe, sessions: int) -> FastAPI:
+    app: FastAPI = openenv.create_fastapi_app(partial(Served, recipe), TextAction, TextObservation, sessions)
+    with closing(make_env(recipe.env)) as env:
+        description = {
+            "terms": {name: kind.value for name, kind in env.terms.items()},
+            "weights": dict(env.weights),
+            "scored": env.scored,
+            **{name: list(getattr(env, name)) for name in ("costs", "stages", "suites", "actions")},
+        }
+    app.get(DESCRIPTION_ROUTE, summary="The environment's terms, costs, stages and actions")(lambda: description)
+    return app
+
+
+def serve(recipe: Recipe, listener: socket.socket, sessions: int) -> None:
+    config = uvicorn.Config(
+        build_app(recipe, sessions),
+        log_level="warning",
+        ws_max_size=MAX_MESSAGE_BYTES,
+        ws_ping_interval=_PING_S,
+        ws_ping_timeout=_PING_S,
+        timeout_graceful_shutdown=2,
+    )
+    uvicorn.Server(config).run([listener])

@@ -1,0 +1,58 @@
+"""Check a recipe against its environment and model, and fill in what they decide. No model is loaded."""
+
+from collections.abc import Iterable, Sequence
+
+from orchestrator.backends.selection import backend_for
+from orchestrator.config.reading import Source, name_of, read_recipe
+from orchestrator.config.schema import Recipe
+from orchestrator.core.errors import UsageError, located, suggest
+from orchestrator.rollout.env_factory import defines, make_env
+from rewards import POTENTIAL
+
+
+def load_recipe(source: Source, overrides: Sequence[str] = (), *, needs_model: bool = True) -> Recipe:
+    recipe = read_recipe(source, overrides)
+    with located(name_of(source)):
+        return resolve(recipe, needs_model=needs_model)
+
+
+def resolve(recipe: Recipe, *, needs_model: bool = True) -> Recipe:
+    backend = backend_for(recipe)
+    recipe = _resolve_against_env(backend.fit(recipe))
+    return backend.resolve_model(recipe) if needs_model else recipe
+
+
+def _resolve_against_env(recipe: Recipe) -> Recipe:
+    env = make_env(recipe.env)
+    env.close()
+    terms = [*env.terms, POTENTIAL]
+    _check_names("env.name: weights", env.weights, terms, "term")
+    _check_names("reward.weights", recipe.reward.weights, terms, "term")
+    _check_names("reward.constraints", recipe.reward.constraints, env.costs, "cost")
+    _check_names("reward.stage_multipliers", recipe.reward.stage_multipliers, env.stages, "stage")
+    if recipe.warm_start.episodes and not defines(env, "expert"):
+        raise UsageError(f"warm_start.episodes: {type(env).__name__} has no `expert` method; add one, or set 0")
+    if recipe.adversary.rounds and not defines(env, "adversary"):
+        raise UsageError(f"adversary.rounds: {type(env).__name__} has no `adversary` method; add one, or set 0")
+    _check_names("env.max_training_turns", recipe.env.max_training_turns, env.stages, "stage")
+    _check_names("env.end_training_on", recipe.env.end_training_on, list(env.terms), "term")
+    _check_names("curriculum.stages", recipe.curriculum.stages or (), env.stages, "stage")
+    _check_names("eval.stages", recipe.eval.stages or (), [*env.stages, *env.suites], "stage")
+    if not env.scored and len(recipe.curriculum.stages or env.stages) > 1:
+        raise UsageError(f"curriculum.stages: {type(env).__name__} has no score to promote by; name one stage")
+    weights = dict.fromkeys(terms, 1.0) | dict(env.weights) | recipe.reward.weights
+    return recipe.model_copy(
+        update={
+            "reward": recipe.reward.model_copy(update={"weights": weights}),
+            "curriculum": recipe.curriculum.model_copy(
+                update={"stages": tuple(recipe.curriculum.stages or env.stages)}
+            ),
+            "eval": recipe.eval.model_copy(update={"stages": tuple(dict.fromkeys(recipe.eval.stages or env.stages))}),
+        }
+    )
+
+
+def _check_names(key: str, names: Iterable[str], known: Sequence[str], noun: str) -> None:
+    for name in names:
+        if name not in known:
+            raise UsageError(f"{key}: the environment has no {noun} {name!r}; {suggest(name, known)}")

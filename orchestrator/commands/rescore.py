@@ -1,0 +1,85 @@
+"""Rescore a run's stored episodes under other reward settings. Neither the model nor the environment is needed."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from orchestrator.config.reading import read_recipe
+from orchestrator.config.schema import RewardConfig
+from orchestrator.core.episodes import Episode, scores_of
+from orchestrator.core.errors import UsageError, suggest
+from orchestrator.credit.returns import composed_return, contributions
+from orchestrator.runs.folder import open_run
+from rewards import POTENTIAL
+
+_KEYS = ("reward.weights", "reward.normalize", "reward.clip")
+
+
+def rescore(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """How the order of the episodes within each group, which is all that GRPO learns from, would change."""
+    run = open_run(path)
+    for override in overrides:
+        if not override.startswith(_KEYS):
+            raise UsageError(f"{override.partition('=')[0]}: rescoring takes only {', '.join(_KEYS)}")
+    stored, changed = read_recipe(run.config).reward, read_recipe(run.config, overrides).reward
+    for term in changed.weights.keys() - stored.weights:
+        raise UsageError(f"reward.weights: the run has no term {term!r}; {suggest(term, stored.weights)}")
+    if changed.weights.get(POTENTIAL) != stored.weights.get(POTENTIAL):
+        raise UsageError(
+            f"reward.weights.{POTENTIAL}: the return leaves the potential out, so this would change nothing"
+        )
+    tallies = {"stored": _Tally(stored), "rescored": _Tally(changed)}
+    counts: Counter[str] = Counter()
+    for shard in run.episode_files():
+        for group in run.read_episodes(shard):
+            if episodes := [episode for episode in group if not episode.failed]:
+                old, new = (tally.add(episodes) for tally in tallies.values())
+                counts.update(groups=1, episodes=len(episodes), pairs=len(episodes) * (len(episodes) - 1))
+                counts.update(pairs_changed=int((old != new).sum()), groups_changed=int((old != new).any()))
+                counts["best_changed"] += bool(((old.min(axis=1) >= 0) != (new.min(axis=1) >= 0)).any())
+    if not counts:
+        raise UsageError(f"{path} holds no episodes yet")
+    return {
+        "episodes": counts["episodes"],
+        "groups": counts["groups"],
+        "pairs_reordered": counts["pairs_changed"] / max(counts["pairs"], 1),
+        "groups_reordered": counts["groups_changed"] / counts["groups"],
+        "groups_with_another_best": counts["best_changed"] / counts["groups"],
+        **{name: tally.result(counts["episodes"]) for name, tally in tallies.items()},
+    }
+
+
+class _Tally:
+    def __init__(self, reward: RewardConfig) -> None:
+        self._reward = reward
+        self._terms: dict[str, float] = {}
+        self._return = self._agreeing = self._judged = 0.0
+
+    def add(self, episodes: list[Episode]) -> Any:
+        """Returns the group's order."""
+        returns = [composed_return(episode, self._reward) for episode in episodes]
+        self._return += sum(returns)
+        for episode in episodes:
+            for name, value in contributions(episode, self._reward).items():
+                self._terms[name] = self._terms.get(name, 0.0) + value
+        order = _order(returns)
+        if scores := scores_of(episodes):
+            better = _order(scores) > 0
+            self._judged += better.sum()
+            self._agreeing += (order[better] + 1).sum() / 2  # a tie counts half
+        return order
+
+    def result(self, episodes: int) -> dict[str, Any]:
+        return {
+            "return": self._return / episodes,
+            "agreement": float(self._agreeing / self._judged) if self._judged else None,
+            "terms": {name: total / episodes for name, total in self._terms.items()},
+        }
+
+
+def _order(values: list[float]) -> Any:
+    """For each pair, 1, 0 or -1 as the first is greater, equal or less."""
+    return np.sign(np.subtract.outer(values, values).round(9))

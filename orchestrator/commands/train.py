@@ -1,0 +1,68 @@
+"""Claim a run folder, and train from where the folder left off."""
+
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from orchestrator.backends.selection import backend_for
+from orchestrator.commands.launch import launch
+from orchestrator.config.schema import Recipe
+from orchestrator.config.secrets import public_settings
+from orchestrator.core.errors import UsageError
+from orchestrator.core.interrupts import deferred_interrupts
+from orchestrator.core.machine import in_job_copy
+from orchestrator.loop.run import OnStep, Run
+from orchestrator.report.page import write_report
+from orchestrator.runs.folder import RunFolder, claim_folder
+
+logger = logging.getLogger(__name__)
+
+
+def train(recipe: Recipe, out: Path, *, resume: bool = False, on_step: OnStep = lambda _: None) -> dict[str, Any]:
+    """Train a resolved recipe into `out`, and return the summary."""
+    with claim_folder(out, recipe, resume=resume) as folder:
+        summary = folder.read_summary()
+        if summary and summary["steps"] == recipe.steps:
+            logger.info("%s has finished its %d steps; raise `steps` to extend it.", folder.path, recipe.steps)
+            if not folder.report.exists():
+                write_report([folder.path], folder.report)
+            return summary
+        with start_run(recipe, folder, on_step) as run, deferred_interrupts():
+            run.advance(recipe.steps)
+            return run.finish()
+
+
+@contextmanager
+def start_run(recipe: Recipe, folder: RunFolder, on_step: OnStep = lambda _: None) -> Iterator[Run]:
+    summary, saved_step = folder.read_summary(), getattr(folder.checkpoints.latest(), "step", None)
+    done = summary["steps"] if summary else saved_step or 0
+    if done > recipe.steps:
+        raise UsageError(f"steps: {folder.path} is already at step {done}; set steps to at least that")
+    if summary and saved_step is None:
+        start = backend_for(recipe).model_to_start_from(folder.model)
+        raise UsageError(f"{folder.path} has no checkpoint to extend; train a new run with policy.model={start}")
+    _warn_of_surprises(recipe)
+    logger.info("Loading %s.", recipe.policy.model)
+    report = partial(write_report, [folder.path], folder.report)
+    with launch(recipe) as runtime, closing(Run(recipe, runtime, folder, on_step, report)) as run:
+        yield run
+
+
+def _warn_of_surprises(recipe: Recipe) -> None:
+    if recipe.reward.normalize != "none":
+        logger.warning("reward.normalize=%s erases magnitude, and can flip a return's sign.", recipe.reward.normalize)
+    if public_settings(recipe)["env"]["options"] != recipe.env.options:
+        logger.warning("env.options holds a secret: config.yaml names an environment variable in its place.")
+    if recipe.adversary.rounds > math.ceil(recipe.steps * (1 - recipe.adversary.after)):
+        logger.warning("There are more adversary.rounds than steps for them, so some rounds will not be played.")
+    if recipe.cluster.max_staleness and not recipe.cluster.samplers:
+        logger.warning("Learners cannot sample while they update; for more overlap, set cluster.samplers.")
+    if recipe.policy.lora and in_job_copy(recipe.policy.model):
+        logger.warning(
+            "policy.model is in Ray's temporary copy of the working directory. To load the adapter once that is gone, "
+            "set base_model_name_or_path in model/adapter_config.json to your own copy."
+        )

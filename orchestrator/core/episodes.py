@@ -1,0 +1,104 @@
+"""What was played, raw: no weights and no advantages."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from statistics import fmean
+from typing import Any
+
+from envs import Task
+from orchestrator.core.sampling import Sampled
+
+
+class Ending(StrEnum):
+    DONE = "done"
+    TRUNCATED = "truncated"
+    MAX_TURNS = "max_turns"
+    SLIPPED = "slipped"
+    CONTEXT_FULL = "context_full"
+    TIMEOUT = "timeout"
+    ERROR = "error"
+    DROPPED = "dropped"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Turn:
+    observation: str
+    action: str
+    sampled: Sampled | None
+    cut_off: bool
+    terms: dict[str, float]
+    costs: dict[str, float]
+    metrics: dict[str, float]
+    potential: float
+    choices: int = 0
+    """How many were on offer; 0 for free text."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Episode:
+    task: Task
+    replica: int
+    instructions: str
+    turns: tuple[Turn, ...]
+    ending: Ending
+    score: float | None
+    """None from an environment that is not `scored`."""
+    error: str | None = None
+    """The traceback of a failed episode, which is counted but never trained on."""
+    final_values: tuple[float, ...] = ()
+    """The critic's, for the observation at which the episode was cut off."""
+    trace: Any = None
+    """The episode as another library recorded it for its own learner. It is not stored."""
+
+    @property
+    def failed(self) -> bool:
+        return self.error is not None
+
+    @property
+    def trainable(self) -> bool:
+        return bool(self.turns) and not self.failed
+
+    @property
+    def terms(self) -> dict[str, float]:
+        return _sum_by_name(turn.terms for turn in self.turns)
+
+    @property
+    def costs(self) -> dict[str, float]:
+        return _sum_by_name(turn.costs for turn in self.turns)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return mean_by_name(turn.metrics for turn in self.turns)
+
+
+Group = list[Episode]
+"""Replicas of one task."""
+
+
+def scores_of(episodes: Iterable[Episode]) -> list[float]:
+    return [episode.score for episode in episodes if episode.score is not None]
+
+
+def mean_by_name(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """Each name's mean over the rows that report it."""
+    return {name: fmean(values) for name, values in _by_name(rows).items()}
+
+
+def mean_totals(rows: Sequence[dict[str, float]], declared: Sequence[str] = ()) -> dict[str, float]:
+    """Means over all episodes: a name that an episode leaves out is 0 there."""
+    zeros = dict.fromkeys([*declared, *(name for row in rows for name in row)], 0.0)
+    return mean_by_name(zeros | row for row in rows)
+
+
+def _sum_by_name(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    return {name: sum(values) for name, values in _by_name(rows).items()}
+
+
+def _by_name(rows: Iterable[Mapping[str, float]]) -> dict[str, list[float]]:
+    values = defaultdict(list)
+    for row in rows:
+        for name, value in row.items():
+            values[name].append(value)
+    return values

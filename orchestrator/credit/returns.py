@@ -1,0 +1,55 @@
+"""Apply a recipe's reward settings to raw episodes."""
+
+import math
+
+from orchestrator.config.schema import RewardConfig
+from orchestrator.core.episodes import Ending, Episode
+from rewards import POTENTIAL, compose
+from rewards.compose import potential_terms
+
+
+def plain_return(episode: Episode, reward: RewardConfig) -> float:
+    """The return that is logged: weighted, undiscounted, without potential, normalisation or clipping."""
+    return math.fsum(compose(turn.terms, reward.weights) for turn in episode.turns)
+
+
+def contributions(episode: Episode, reward: RewardConfig) -> dict[str, float]:
+    """Each term's part of the plain return."""
+    totals = _declared(reward) | episode.terms
+    return {name: raw * reward.weights.get(name, 1.0) for name, raw in totals.items()}
+
+
+def composed_return(episode: Episode, reward: RewardConfig) -> float:
+    """The plain return, but with each turn normalised and clipped as in training."""
+    return math.fsum(_composed(episode, reward))
+
+
+def training_rewards(episode: Episode, reward: RewardConfig, gamma: float, bonus: float = 0.0) -> list[float]:
+    """Shaping joins after normalising and clipping, either of which would stop it from cancelling out.
+
+    The last turn gains `bonus`, and the stage's multiplier applies to all.
+    """
+    over = episode.ending in (Ending.DONE, Ending.SLIPPED)
+    shaping = potential_terms([turn.potential for turn in episode.turns], gamma, over)
+    weight = reward.weights.get(POTENTIAL, 1.0)
+    rewards = [own + weight * potential for own, potential in zip(_composed(episode, reward), shaping, strict=True)]
+    rewards[-1] += bonus
+    return [reward.stage_multipliers.get(episode.task.stage, 1.0) * value for value in rewards]
+
+
+def returns_to_go(rewards: list[float], gamma: float) -> list[float]:
+    """Discounted per turn, so the length of observations plays no part."""
+    returns, later = [], 0.0
+    for reward in reversed(rewards):
+        later = reward + gamma * later
+        returns.append(later)
+    return returns[::-1]
+
+
+def _composed(episode: Episode, reward: RewardConfig) -> list[float]:
+    declared = _declared(reward)
+    return [compose(declared | turn.terms, reward.weights, reward.normalize, reward.clip) for turn in episode.turns]
+
+
+def _declared(reward: RewardConfig) -> dict[str, float]:
+    return {name: 0.0 for name in reward.weights if name != POTENTIAL}

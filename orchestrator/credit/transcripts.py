@@ -1,0 +1,57 @@
+"""Credit for TRL, which compares episodes itself: each as one sequence of tokens, with its return."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from orchestrator.config.schema import AlgorithmConfig
+from orchestrator.core.episodes import Episode, Group
+from orchestrator.core.errors import RunError
+from orchestrator.core.sampling import Tokens
+from orchestrator.credit.batch import Batch, nothing_to_choose
+from orchestrator.credit.objective import Objective
+from orchestrator.credit.returns import returns_to_go
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """All but `prompt` and `reward` have an entry for each token of the completion."""
+
+    prompt: Tokens
+    completion: Tokens
+    decided: list[int]
+    """1 for a token that the model chose; 0 for the environment's, and for a forced one."""
+    logprobs: list[float]
+    allowed: list[Tokens | None]
+    """None where the whole vocabulary was."""
+    reward: float | None
+
+
+# TRL needs whole groups. It leaves a row without a reward out of every mean.
+_FAILED = Transcript((0,), (0,), [0], [0.0], [(0,)], None)
+
+
+def transcripts(groups: Sequence[Group], algorithm: AlgorithmConfig, objective: Objective) -> Batch:
+    rows = [_transcript(one, objective, algorithm.gamma) if one.trainable else _FAILED for own in groups for one in own]
+    widths = {own is None for row in rows for own, chosen in zip(row.allowed, row.decided, strict=True) if chosen}
+    if len(widths) > 1:
+        raise RunError("algorithm.name: TRL cannot train on choices and free text in one batch; set grpo or ppo")
+    sound = [[episode for episode in group if episode.trainable] for group in groups]
+    tied = [len(own) == 1 or nothing_to_choose(own, objective, algorithm.gamma) for own in sound if own]
+    return Batch(rows, fmean(tied) if tied else 0.0)
+
+
+def _transcript(episode: Episode, objective: Objective, gamma: float) -> Transcript:
+    """With `history: full`, the last turn's ids begin with those of every earlier one."""
+    turns = [turn.sampled for turn in episode.turns if turn.sampled]
+    prompt = turns[0].prompt
+    completion = (turns[-1].prompt + turns[-1].action)[len(prompt) :]
+    decided, logprobs = [0] * len(completion), [0.0] * len(completion)
+    allowed: list[Tokens | None] = [(token,) for token in completion]
+    for turn in turns:
+        for index in turn.decisions:
+            at = len(turn.prompt) - len(prompt) + index
+            decided[at], logprobs[at] = 1, turn.logprobs[index]
+            allowed[at] = turn.allowed[index] if turn.allowed else None
+    reward = returns_to_go(objective.signals(episode, gamma)[0], gamma)[0]
+    return Transcript(prompt, completion, decided, logprobs, allowed, reward)

@@ -1,0 +1,35 @@
+"""What the training loop asks of a learner, wherever it runs and whichever library it uses."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from orchestrator.core.sampling import ChatRequest, Reply
+from orchestrator.credit.batch import Example
+
+
+class Learner(Protocol):
+    def describe(self) -> dict[str, str | int]:
+        """`device`, `precision`, `threads`, `path` and `trainable_weights`."""
+
+    def update(self, examples: Sequence[Any], lr: float) -> dict[str, float]:
+        """Learn from a batch of the backend's credit, and return figures for the step's record."""
+
+    def save(self, folder: Path) -> None:
+        """Put all that `load` needs into an empty folder."""
+
+    def load(self, folder: Path) -> None: ...
+
+    def export(self, folder: Path) -> None:
+        """Put the trained model into an empty folder."""
+
+
+class TextLearner(Learner, Protocol):
+    """For a warm start and an adversary that writes. A backend without it refuses those settings."""
+
+    def imitate(self, examples: Sequence[Example], lr: float) -> dict[str, float]: ...
+
+    def start_afresh(self) -> None:
+        """Forget the optimizer's moments, and take the present policy as the KL reference."""
+
+    def write(self, requests: list[ChatRequest]) -> list[Reply | None]: ...

@@ -1,0 +1,23 @@
+"""All that the loop is handed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import cast
+
+from orchestrator.credit.registry import Credit
+from orchestrator.learn.contract import Learner, TextLearner
+from orchestrator.rollout.jobs import Workers
+
+
+@dataclass(frozen=True)
+class Runtime:
+    workers: Workers
+    credit: Credit
+    learner: Learner
+    restart_learners: Callable[[], None]
+    """After `LearnerLost`. The new ones have the initial weights."""
+
+    @property
+    def text_learner(self) -> TextLearner:
+        """A recipe that needs one has been refused by a backend that has none."""
+        return cast(TextLearner, self.learner)

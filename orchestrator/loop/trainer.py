@@ -1,0 +1,146 @@
+"""One step of training, and the state that spans steps."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from envs import Task
+from orchestrator.config.schema import Recipe
+from orchestrator.core.episodes import Group
+from orchestrator.core.interrupts import Interrupted
+from orchestrator.core.sampling import ChatRequest
+from orchestrator.core.seeds import derive_seed
+from orchestrator.credit.objective import Objective
+from orchestrator.learn.schedule import learning_rate
+from orchestrator.loop.evaluation import evaluate_agent, evaluation_agent, training_agent
+from orchestrator.loop.runtime import Runtime
+from orchestrator.loop.warm_start import warm_start
+from orchestrator.monitor.monitor import Monitor
+from orchestrator.monitor.records import rollout_record
+from orchestrator.rollout.buffer import RolloutBuffer
+from orchestrator.rollout.env_factory import make_env
+from orchestrator.rollout.failures import FailureWatch
+from orchestrator.runs.checkpoints import Checkpoint, Checkpoints
+from orchestrator.tasks.arms_race import ArmsRace
+from orchestrator.tasks.curriculum import Curriculum
+
+_WRITING_TEMPERATURE = 0.8
+_FAULTS = ("replaced_workers", "replaced_samplers", "replayed_groups")
+_Stateful = Curriculum | Objective | Monitor | ArmsRace
+
+
+@dataclass(frozen=True)
+class StepResult:
+    record: dict[str, Any]
+    groups: list[Group]
+
+
+class Trainer:
+    def __init__(self, recipe: Recipe, runtime: Runtime) -> None:
+        self._recipe, self._runtime = recipe, runtime
+        self.steps_done = 0
+        self._curriculum = Curriculum(recipe.curriculum, recipe.seed)
+        self._objective = Objective(recipe.reward)
+        with closing(make_env(recipe.env)) as env:
+            self._monitor = Monitor(recipe, dict(env.terms))
+            self._costs, self.scored = tuple(env.costs), env.scored
+            self._race = ArmsRace(env.adversary(), recipe.adversary, recipe.steps) if recipe.adversary.rounds else None
+        self._failures = FailureWatch(recipe.env.max_failure_share)
+        self._buffer = RolloutBuffer(
+            recipe, runtime.workers, training_agent(recipe, for_learner=True), self._next_tasks
+        )
+        self._faults = Counter(runtime.workers.faults)
+
+    def step(self) -> StepResult:
+        recipe, algorithm = self._recipe, self._recipe.algorithm
+        step, stage = self.steps_done + 1, self._curriculum.stage
+        started = time.perf_counter()
+
+        groups, ages = self._play(step)
+        played = time.perf_counter()
+
+        batch = self._runtime.credit(groups, algorithm, self._objective)
+        lr = learning_rate(algorithm, step, recipe.steps)
+        learned = self._runtime.learner.update(batch.examples, lr)
+        self._curriculum.observe(groups)
+        applied = self._objective.observe(groups)
+        raced = self._race.observe(groups, step, self._write) if self._race else {}
+        self.steps_done = step
+        finished = time.perf_counter()
+
+        record = {
+            "step": step,
+            "seconds": finished - started,
+            "seconds/rollout": played - started,
+            "seconds/update": finished - played,
+            "stage": stage,
+            **rollout_record(groups, recipe.reward, self._costs),
+            **ages,
+            **self._new_faults(),
+            "tied_groups": batch.tied_share,
+            "lr": lr,
+            **learned,
+            **applied,
+            **raced,
+        }
+        return StepResult(record | self._monitor.observe(record, groups), groups)
+
+    def warm_start(self) -> Iterator[dict[str, Any]]:
+        return warm_start(self._recipe, self._runtime)
+
+    def evaluate(self) -> dict[str, Any]:
+        return evaluate_agent(self._recipe, self._runtime.workers, evaluation_agent(self._recipe))
+
+    def save(self, checkpoints: Checkpoints) -> None:
+        state = {name: part.state() for name, part in self._stateful().items()}
+        checkpoints.save(self.steps_done, state, self._runtime.learner.save, self._recipe.checkpoint.keep)
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        self._runtime.learner.load(checkpoint.folder)
+        for name, state in checkpoint.state.items():
+            self._stateful()[name].restore(state)
+        self.steps_done = checkpoint.step
+
+    def close(self) -> None:
+        self._buffer.cancel()
+
+    def _play(self, step: int) -> tuple[list[Group], dict[str, float]]:
+        """If interrupted, it leaves the state as it was, so that a checkpoint repeats the step."""
+        before = [(part, part.state()) for part in (self._curriculum, self._race) if part]
+        try:
+            groups, ages = self._buffer.take(step)
+        except Interrupted:
+            for part, state in before:
+                part.restore(state)
+            raise
+        self._failures.check(groups)
+        return groups, ages
+
+    def _next_tasks(self, count: int) -> list[Task]:
+        tasks = self._curriculum.next_tasks(count)
+        return self._race.shape(tasks, self.steps_done + 1) if self._race else tasks
+
+    def _new_faults(self) -> dict[str, int]:
+        before, self._faults = self._faults, Counter({name: self._runtime.workers.faults[name] for name in _FAULTS})
+        return {name: self._faults[name] - before[name] for name in _FAULTS}
+
+    def _stateful(self) -> dict[str, _Stateful]:
+        parts: dict[str, _Stateful] = {
+            "curriculum": self._curriculum,
+            "objective": self._objective,
+            "monitor": self._monitor,
+        }
+        return parts | {"arms_race": self._race} if self._race else parts
+
+    def _write(self, prompts: Sequence[str]) -> list[str]:
+        seed = self._recipe.seed
+        requests = [
+            ChatRequest(
+                text=text, seed=derive_seed(seed, "write", self.steps_done, i), temperature=_WRITING_TEMPERATURE
+            )
+            for i, text in enumerate(prompts)
+        ]
+        return [reply.text if reply else "" for reply in self._runtime.text_learner.write(requests)]

@@ -1,0 +1,228 @@
+"""Run a sweep's trials on Ray Tune. The sweep's folder, not Tune's own state, is what a resume reads."""
+
+import logging
+import tempfile
+import traceback
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import ray
+from ray import tune
+from ray.tune.schedulers import ASHAScheduler, FIFOScheduler
+
+from orchestrator.cluster.resources import Bundle, Capacity, figures, read_capacity, within
+from orchestrator.cluster.startup import variables
+from orchestrator.config.schema import Recipe
+from orchestrator.core.errors import RunError, UsageError
+from orchestrator.sweep.folder import SweepFolder
+from orchestrator.sweep.plan import roles_of
+from orchestrator.sweep.runs import LAST_RUNG, run_trial
+from orchestrator.sweep.trials import Status, Trial, merit
+
+_TRIAL_BYTES = 4e9  # of what Ray leaves to actors; the smallest useful language model needs about that
+_SETTINGS = {
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # a trial that failed or gave up has no merit to report
+    "TUNE_MAX_PENDING_TRIALS_PG": "1",  # so that the search knows as many results as it can
+    "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S": "1e9",
+    "RAY_AIR_NEW_OUTPUT": "0",  # the newer output prints a banner even when told to be silent
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+}
+
+
+def run_trials(folder: SweepFolder) -> None:
+    plan, capacity = folder.plan, read_capacity()
+    for recipe in plan.corners:
+        capacity.check(_bundles(recipe, capacity), "a trial")
+    if not folder.unfinished:
+        return
+    logging.getLogger("ray.tune").setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory() as storage, variables(_SETTINGS):
+        scheduler = _Asha(folder) if plan.config.scheduler == "asha" else _Fifo()  # type: ignore[no-untyped-call]
+        config = tune.TuneConfig(
+            search_alg=_Searcher(folder, capacity),
+            scheduler=scheduler,
+            num_samples=len(folder.unfinished),
+            max_concurrent_trials=plan.config.parallel or _fit_in_memory(plan.corners, capacity),
+            trial_dirname_creator=lambda trial: trial.trial_id,
+        )
+        run = tune.RunConfig(
+            storage_path=storage,
+            verbose=0,
+            callbacks=[_Recorder(folder)],
+            checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+        )
+        try:
+            tune.Tuner(_Trainable, tune_config=config, run_config=run).fit()
+        except BaseException:
+            if scheduler.controller:  # left to itself, Tune keeps the trials running
+                scheduler.controller.cleanup()
+            if folder.write_error:  # which Tune has wrapped
+                raise folder.write_error from None
+            raise
+
+
+def _fit_in_memory(recipes: list[Recipe], capacity: Capacity) -> int | None:
+    """A laptop has cores for more language models than it has memory for."""
+    one_machine = sum(node["Alive"] for node in ray.nodes()) == 1 and capacity.most == capacity.now
+    if not one_machine or not any(roles_of(recipe).host for recipe in recipes):
+        return None
+    return max(1, int(ray.cluster_resources()["memory"] // _TRIAL_BYTES))
+
+
+def _bundles(recipe: Recipe, capacity: Capacity) -> list[Bundle]:
+    """The first is the trial's own. With its actors' in the same group, no trial can start without room for them."""
+    node, roles = ray.get_runtime_context().get_node_id(), roles_of(recipe)
+    here = next(one["Resources"] for one in ray.nodes() if one["NodeID"] == node)
+    if recipe.cluster.env_workers:
+        return [{"CPU": min(0.5 if roles.driver_model else 0.0, here.get("CPU", 0))}, *capacity.bundles(recipe, roles)]
+    own = (capacity.model_bundle(recipe) if roles.host else {}) | {"CPU": recipe.cluster.threads or 1}
+    if not within(own, here):
+        raise RunError(
+            f"with cluster.env_workers=0 a trial runs on the driver's node: it needs {figures(own)}, but that node has "
+            f"{figures(here)}; set cluster.env_workers to 1 or more"
+        )
+    return [own]
+
+
+class _Fifo(FIFOScheduler):
+    """A scheduler is the only part of a sweep that is shown Tune's controller."""
+
+    controller: Any = None
+
+    def on_trial_add(self, tune_controller: Any, trial: Any) -> None:
+        self.controller = tune_controller
+        super().on_trial_add(tune_controller, trial)
+
+    def save(self, checkpoint_path: str) -> None:
+        """The sweep's folder knows."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+
+class _Asha(_Fifo, ASHAScheduler):
+    """It asks a poor trial to end itself. Stopped by Tune, the last would have ten seconds to write its run folder."""
+
+    def __init__(self, folder: SweepFolder) -> None:
+        ASHAScheduler.__init__(self, "rung", "merit", "max", max_t=LAST_RUNG, reduction_factor=2)
+        parent: Any = super()
+        for trial in folder.trials.values():
+            if trial.number not in folder.unfinished:
+                earlier = SimpleNamespace(trial_id=f"earlier-{trial.number}")
+                parent.on_trial_add(None, earlier)
+                for report in trial.reports:
+                    parent.on_trial_result(None, earlier, {"rung": report["rung"], "merit": merit(report["seeds"])})
+
+    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
+        if super().on_trial_result(tune_controller, trial, result) == self.STOP:
+            trial.temporary_state.ray_actor.give_up.remote()
+        return self.CONTINUE
+
+
+class _Order:
+    """What a trial is to do. It is one opaque value, which Tune neither expands nor prints."""
+
+    def __init__(self, folder: SweepFolder, trial: Trial, capacity: Capacity) -> None:
+        plan = folder.plan
+        # One that is resumed is not judged again: it may have passed its rungs against fewer rivals.
+        resumed = folder.run_folder(trial, plan.seeds[0]).exists()
+        self.number, self.rungs = trial.number, plan.config.scheduler == "asha" and not resumed
+        runs: list[tuple[Recipe, Path]] = []
+        for seed in plan.seeds:
+            recipe = plan.recipe(folder.settings(trial), seed)
+            wandb = recipe.wandb.model_copy(update={"group": recipe.wandb.group or folder.group})
+            runs.append((recipe.model_copy(update={"wandb": wandb}), folder.run_folder(trial, seed)))
+        self.runs = ray.put(runs)  # Tune saves this object to disk, and a recipe may hold a secret
+        own, *others = _bundles(recipe, capacity)
+        capacity.check([own, *others], "it")
+        # A trial writes run folders, so it stays on the node whose disk has --out.
+        self.bundles = [own | {f"node:{ray.util.get_node_ip_address()}": 0.001}, *others]
+
+
+class _Searcher(tune.search.Searcher):
+    def __init__(self, folder: SweepFolder, capacity: Capacity) -> None:
+        super().__init__("merit", "max")
+        self._folder, self._capacity, self._waiting = folder, capacity, folder.unfinished
+
+    def suggest(self, trial_id: str) -> Any:
+        while self._waiting:
+            trial = self._folder.begin(self._waiting.pop(0))
+            try:
+                return {"order": _Order(self._folder, trial, self._capacity)}
+            except (UsageError, RunError) as error:
+                trial.status, trial.error = Status.FAILED, str(error)
+                self._folder.record(trial)
+        return self.FINISHED
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        """The sweep's folder knows."""
+
+    def save(self, checkpoint_path: str) -> None:
+        """Likewise."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+
+class _Trainable(tune.Trainable):
+    """A class, since Tune runs a function off the main thread, where no signal can end a slow step."""
+
+    @classmethod
+    def default_resource_request(cls, config: dict[str, Any]) -> Any:
+        return tune.PlacementGroupFactory(config["order"].bundles, "PACK") if "order" in config else None
+
+    def setup(self, config: dict[str, Any]) -> None:
+        logging.getLogger("orchestrator").setLevel(logging.WARNING)
+        self._reports = run_trial(ray.get(config["order"].runs), rungs=config["order"].rungs)
+        self._given_up = False
+
+    def give_up(self) -> None:
+        self._given_up = True
+
+    def step(self) -> dict[str, Any]:
+        try:
+            if self._given_up:
+                self._reports.close()
+                return {"done": True}
+            report = next(self._reports)
+        except Exception as error:
+            ours = isinstance(error, UsageError | RunError)
+            return {"done": True, "failure": str(error) if ours else traceback.format_exc()}
+        last = report["rung"] == LAST_RUNG
+        return {"done": last, "rung": report["rung"], "merit": merit(report["seeds"]), "report": report}
+
+    def cleanup(self) -> None:
+        self._reports.close()
+
+
+class _Recorder(tune.Callback):
+    def __init__(self, folder: SweepFolder) -> None:
+        self._folder = folder
+
+    def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **_: Any) -> None:
+        own = self._own(trial)
+        if "failure" in result:
+            own.status, own.error = Status.FAILED, result["failure"]
+        elif "report" in result:
+            own.reports.append(result["report"])
+            own.status = Status.FINISHED if result["rung"] == LAST_RUNG else Status.RUNNING
+        self._folder.record(own)
+
+    def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
+        if (own := self._own(trial)).status is Status.RUNNING:
+            own.status = Status.STOPPED
+            self._folder.record(own)
+
+    def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
+        own = self._own(trial)
+        own.status, own.error = Status.FAILED, "the trial's process was lost"
+        self._folder.record(own)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+    def _own(self, trial: Any) -> Trial:
+        return self._folder.trials[trial.config["order"].number]
