@@ -11,11 +11,13 @@ from orchestrator.sweep.plan import load_sweep
 from orchestrator.sweep.schema import SweepConfig
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs" / f"{page}.md").read_text(), re.M | re.S)
+    return re.findall(
+        rf"^```{language}\n(.*?)^```", (ROOT / "docs" / "reference" / f"{page}.md").read_text(), re.M | re.S
+    )
 
 
 def commands(page):
@@ -34,8 +36,10 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page_and_the_references_every_command_and_key():
-    readme, recipes, sweeps = ((ROOT / name).read_text() for name in ("README.md", "docs/recipes.md", "docs/sweeps.md"))
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    readme, recipes, sweeps = (
+        (ROOT / name).read_text() for name in ("README.md", "docs/reference/recipes.md", "docs/reference/sweeps.md")
+    )
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
     names = [command.name or command.callback.__name__ for command in app.registered_commands]
     assert [name for name in names if f"| `{name} " not in recipes] == []
     assert [key for key in SweepConfig.model_fields if f"| `{key}` |" not in sweeps] == []

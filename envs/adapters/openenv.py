@@ -19,7 +19,7 @@ _STEP_FIELDS = ("terms", "costs", "metrics", "potential", "score", "truncated")
 
 
 class OpenEnv(Env):
-    """docs/openenv.md describes the options."""
+    """docs/reference/openenv.md describes the options."""
 
     def __init__(
         self,

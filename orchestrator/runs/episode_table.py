@@ -1,4 +1,4 @@
-"""Episodes as Parquet, one row a turn. The columns are documented in docs/runs.md."""
+"""Episodes as Parquet, one row a turn. The columns are documented in docs/reference/runs.md."""
 
 import json
 from collections.abc import Iterator, Sequence

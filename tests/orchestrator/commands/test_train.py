@@ -88,7 +88,7 @@ def test_the_run_folder(recipe, out):
         history = first["prompt_ids"] + first["action_ids"]
         assert second["prompt_ids"][: len(history)] == history
 
-    documented = (ROOT / "docs" / "runs.md").read_text()
+    documented = (ROOT / "docs" / "reference" / "runs.md").read_text()
     names = [*SCHEMA.names, *(key.partition("/")[0] for key in metrics[-1])]
     assert [name for name in names if f"`{name}`" not in documented and f"`{name}/" not in documented] == []
 

@@ -142,7 +142,7 @@ def test_shipped_recipes_load(path):
 
 
 def test_the_reference_lists_every_key():
-    text = (ROOT / "docs" / "recipes.md").read_text()
+    text = (ROOT / "docs" / "reference" / "recipes.md").read_text()
     keys = [*flatten(Recipe(env={"name": "x"}).model_dump()), "env.options"]
     keys += ["algorithm.trl", "reward.weights", "reward.constraints", "reward.stage_multipliers"]
     assert [key for key in keys if f"`{key}`" not in text] == []
