@@ -1,55 +1,91 @@
+import io
+import json
 import re
+import runpy
 import shlex
-import subprocess
+import shutil
+import sys
 
 import pytest
 import yaml
 
 from orchestrator.cli.app import app
 from orchestrator.config.reading import read_recipe
+from orchestrator.config.schema import Recipe
 from orchestrator.sweep.plan import load_sweep
 from orchestrator.sweep.schema import SweepConfig
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+README, DOCS = ROOT / "README.md", ROOT / "docs"
+REFERENCE, TUTORIAL = DOCS / "reference", DOCS / "tutorials" / "first-environment.md"
+MANUAL = [ROOT / "CONTRIBUTING.md", *sorted(DOCS.rglob("*.md"))]
+PAGES = [README, *MANUAL]
 
 
-def blocks(page, language):
-    return re.findall(
-        rf"^```{language}\n(.*?)^```", (ROOT / "docs" / "reference" / f"{page}.md").read_text(), re.M | re.S
-    )
+def blocks(text, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.M | re.S)
 
 
-def commands(page):
-    lines = "".join(blocks(page, "sh")).splitlines()
-    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("drillyard ")]
+def commands(text):
+    lines = "".join(blocks(text, "sh")).replace("\\\n", "").splitlines()
+    return [words for line in lines if (words := shlex.split(line, comments=True))]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+def anchors(page):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)  # a comment in code is no heading
+    return [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in re.findall(r"^#+ (.*)", prose, re.M)]
+
+
+def yaml_examples():
+    found = [
+        pytest.param(block, id=f"{page.stem}-{number}")
+        for page in PAGES
+        for number, block in enumerate(blocks(page.read_text(), "yaml"))
+    ]
+    # pytest would skip an empty list, and `blocks` would pass over a fence that is indented or spelt `yml`.
+    assert 0 < len(found) == sum(len(re.findall(r"```\s*ya?ml", page.read_text(), re.I)) for page in PAGES)
+    return found
+
+
+def test_links_lead_somewhere():
+    links = [
+        (page, *link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
+    ]
+    assert any(anchor for _, _, anchor in links)
+    broken = []
+    for page, path, anchor in links:
         target = page.parent / path if path else page
-        assert target.exists(), path
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(f"{page.relative_to(ROOT)}: {path}#{anchor}")
+    assert broken == []
 
 
-def test_the_readme_lists_every_page_and_the_references_every_command_and_key():
-    readme, recipes, sweeps = (
-        (ROOT / name).read_text() for name in ("README.md", "docs/reference/recipes.md", "docs/reference/sweeps.md")
-    )
-    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
+def test_the_readmes_index_lists_every_page():
+    _, index = README.read_text().split("\n## Manual\n")
+    assert set(re.findall(r"\]\(([^)#]+\.md)\)", index)) == {page.relative_to(ROOT).as_posix() for page in MANUAL}
+
+
+def test_the_reference_lists_every_command_and_every_key_of_a_sweep():
+    recipes, sweeps = ((REFERENCE / name).read_text() for name in ("recipes.md", "sweeps.md"))
     names = [command.name or command.callback.__name__ for command in app.registered_commands]
+    assert "train" in names
     assert [name for name in names if f"| `{name} " not in recipes] == []
+    assert "space" in SweepConfig.model_fields
     assert [key for key in SweepConfig.model_fields if f"| `{key}` |" not in sweeps] == []
 
 
-@pytest.mark.parametrize("page", ["learners", "openenv", "reasoning-gym", "sweeps"])
-def test_the_yaml_is_valid(tmp_path, page):
-    for block in blocks(page, "yaml"):
-        (file := tmp_path / "example.yaml").write_text(block)
-        assert load_sweep(file).size == 8 if page == "sweeps" else read_recipe(file).env.name
+@pytest.mark.parametrize("block", yaml_examples())
+def test_the_yaml_is_valid(tmp_path, block):
+    settings, file = yaml.safe_load(block), tmp_path / "example.yaml"
+    if "space" in settings:
+        file.write_text(block)
+        assert load_sweep(file).size == 8
+    elif "env" in settings:
+        file.write_text(block)
+        assert read_recipe(file).env.name.endswith(settings["env"]["name"])  # a file's path becomes absolute
+    else:  # a part of a recipe
+        file.write_text(f"env: {{name: umbra}}\n{block}")
+        assert read_recipe(file) != Recipe.model_validate({"env": {"name": "umbra"}})
 
 
 def test_the_rayjob_keeps_authentication_on_and_fits_its_recipe():
@@ -60,15 +96,58 @@ def test_the_rayjob_keeps_authentication_on_and_fits_its_recipe():
     assert (job["rayClusterSpec"]["authOptions"]["mode"], gpus) == ("token", cluster.learners + cluster.samplers)
 
 
-def test_a_newcomers_path_through_the_manual(tmp_path, tiny, cli, monkeypatch, capfd):
+@pytest.fixture
+def small(tmp_path, tiny, monkeypatch):
+    """Work in an empty folder. Gives the overrides that make any recipe quick."""
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "parity.py").write_text(blocks("environments", "python")[0])
-    subprocess.run(blocks("environments", "sh")[0].splitlines()[0], shell=True, check=True)
-    small = [f"policy.model={tiny()}", "cluster.env_workers=0", "wandb.mode=disabled", "steps=2"]
-    quick = [args for page in ("environments", "clusters") for args in commands(page) if args[0] != "play"]
-    assert [args[0] for args in quick] == ["audit", "train", "rollout"]
-    for args in quick:
-        assert cli(*args, *small)[0] == 0
-    own = f'"steps": 2, "policy": {{"model": "{tiny()}"}}, "cluster": {{"env_workers": 0}}'
-    exec(blocks("python", "python")[0].replace('"steps": 20', own))
+    quiet = ["cluster.env_workers=0", "cluster.threads=1", "wandb.mode=disabled"]
+    return [f"policy.model={tiny()}", "steps=2", "eval.episodes=8", *quiet]
+
+
+def test_the_first_tutorial_goes_from_an_empty_folder_to_a_trained_model(tmp_path, small, cli, monkeypatch, capfd):
+    text = re.sub(r"^## Install\n.*?(?=^## )", "", TUTORIAL.read_text(), flags=re.M | re.S)
+    for name, content in re.findall(r"^Save this as `(.+?)`:\n\n```\w+\n(.*?)^```", text, re.M | re.S):
+        (tmp_path / name).write_text(content)
+    assert [" ".join(words[:2]) for words in commands(text)] == [
+        *(f"drillyard {name}" for name in ("play", "audit", "eval", "eval", "train", "eval")),
+        "python use.py",
+    ]
+    *steps, (_, script) = commands(text)
+
+    monkeypatch.setattr(sys, "stdin", io.StringIO("yes\n"))
+    shown = {}
+    for _, name, *args in steps:
+        status, shown[name], stderr = cli(name, *args, *small)
+        assert status == 0, stderr
+    assert "Ended (done)" in shown["play"]
+    assert "The audit found no error." in shown["audit"]
+    run = tmp_path / "runs" / "first"
+    summary = json.loads((run / "summary.json").read_text())
+    assert (summary["steps"], summary["after"]["episodes"], summary["after"]["failures"]) == (2, 8, 0)
+    assert (run / "report.html").is_file()
+
+    monkeypatch.syspath_prepend(tmp_path)
+    runpy.run_path(script, run_name="__main__")
+    assert re.fullmatch(r"((yes|no)\n){2}", capfd.readouterr().out)
+
+
+def test_the_tutorials_splits_share_no_goods():
+    names = {}
+    exec(blocks(TUTORIAL.read_text(), "python")[0], names)
+    goods = [item for split in ("train", "eval", "test") for item in names["GOODS"][split]]
+    assert 0 < len(goods) == len(set(goods))
+
+
+def test_the_example_of_collecting_episodes_runs(tmp_path, small, cli):
+    (args,) = [words[1:] for words in commands((REFERENCE / "clusters.md").read_text()) if words[0] == "drillyard"]
+    assert cli(*args, "--episodes", 20, *small)[0] == 0
+    assert (tmp_path / "runs" / "episodes" / "rollout.json").is_file()
+
+
+def test_the_example_of_the_python_api_runs(tmp_path, small, tiny, capfd):
+    shutil.copy(ROOT / "experiments" / "examples" / "parity.py", tmp_path)
+    (example,) = blocks((REFERENCE / "python.md").read_text(), "python")
+    assert '"steps": 20' in example
+    own = f'"steps": 2, "policy": {{"model": "{tiny()}"}}, "cluster": {{"env_workers": 0, "threads": 1}}'
+    exec(example.replace('"steps": 20', own))
     assert capfd.readouterr().out.split()[-1] in ("even", "odd")
