@@ -29,7 +29,7 @@ def train(
     """Returns the run's summary. `on_step` gets each row of metrics.jsonl."""
     from orchestrator.commands.preflight import load_recipe
 
-    with _own_event_loops():
+    with _outer_event_loop_hidden():
         resolved = load_recipe(recipe, _as_texts(overrides))
         from orchestrator.commands import train as command
 
@@ -40,7 +40,7 @@ def evaluate(recipe: RecipeSource, policy: Location = "model", overrides: Overri
     """`policy` is `model`, `random`, `expert`, `constant:ACTION` or a run folder. Returns as `eval --json`."""
     from orchestrator.commands import evaluate as command
 
-    with _own_event_loops():
+    with _outer_event_loop_hidden():
         return command.evaluate(recipe, fspath(policy), _as_texts(overrides))
 
 
@@ -49,7 +49,7 @@ def audit(recipe: RecipeSource, overrides: Overrides = (), *, seconds: float = 1
     from orchestrator.auditing import auditor
     from orchestrator.commands.preflight import load_recipe
 
-    with _own_event_loops():
+    with _outer_event_loop_hidden():
         return auditor.audit(load_recipe(recipe, _as_texts(overrides), needs_model=False), seconds)
 
 
@@ -61,7 +61,7 @@ def load_policy(run: Location, *, device: str = "cpu") -> Policy:
 
 
 @contextmanager
-def _own_event_loops() -> Iterator[None]:
+def _outer_event_loop_hidden() -> Iterator[None]:
     """In a notebook one is running. It waits for us anyway, but asyncio would refuse to run an environment's."""
     outer = asyncio._get_running_loop()
     asyncio._set_running_loop(None)

@@ -131,8 +131,8 @@ def break_down(step: TraceStep, config: AnalysisConfig | None = None) -> Breakdo
 
 
 def _share(terms: Sequence[Term], kind: Kind, epsilon: float = EPSILON) -> float:
-    own = math.fsum(abs(term.contribution) for term in terms if term.kind == kind)
-    return own / max(math.fsum(abs(term.contribution) for term in terms), epsilon)
+    kind_total = math.fsum(abs(term.contribution) for term in terms if term.kind == kind)
+    return kind_total / max(math.fsum(abs(term.contribution) for term in terms), epsilon)
 
 
 def _summarize(steps: list[Breakdown]) -> Summary:

@@ -29,7 +29,9 @@ class TextMapping:
         self.action_fields = set(self._takes)
         if not isinstance(choices, str) and any(isinstance(choice, bool) for choice in choices or ()):
             raise ValueError("choices: YAML reads yes, no, on and off as truth values; put them in quotes")
-        self._choices = {str(text): own for text, own in choices.items()} if isinstance(choices, Mapping) else choices
+        self._choices = (
+            {str(text): record for text, record in choices.items()} if isinstance(choices, Mapping) else choices
+        )
         if isinstance(choices, Mapping):
             records = list(choices.values())
         elif action == "json":
@@ -45,8 +47,10 @@ class TextMapping:
             for name in set(schema["action"].get("required", ())) - set(record):
                 raise ValueError(f"action: the server requires the field {name!r}")
         self._action = action
-        own = [name for name in self._shows if name not in _BUILT_IN]
-        self._template = observation or "\n".join(f"{{{n}}}" if len(own) == 1 else f"{n}: {{{n}}}" for n in own)
+        shown_fields = [name for name in self._shows if name not in _BUILT_IN]
+        self._template = observation or "\n".join(
+            f"{{{n}}}" if len(shown_fields) == 1 else f"{n}: {{{n}}}" for n in shown_fields
+        )
         if not self._template:
             raise ValueError('observation: the server declares no fields; say what to show, such as "{metadata.text}"')
         self.check("observation", *_FIELD.findall(self._template))
@@ -78,10 +82,12 @@ class TextMapping:
         return Observation(text, choices=tuple(map(_as_text, offered or ())) or None)
 
     def _only_field(self) -> str:
-        own = [name for name in self._takes if name not in _BUILT_IN]
-        if len(own) != 1:
-            raise ValueError(f'action: say which of the fields {", ".join(own)} gets the reply, as {{name: "{_TEXT}"}}')
-        return str(own[0])
+        fields = [name for name in self._takes if name not in _BUILT_IN]
+        if len(fields) != 1:
+            raise ValueError(
+                f'action: say which of the fields {", ".join(fields)} gets the reply, as {{name: "{_TEXT}"}}'
+            )
+        return str(fields[0])
 
 
 def look_up(record: Any, path: str) -> Any:

@@ -41,7 +41,7 @@ class OpenEnv(Env):
             raise ValueError("timeout_s should be above 0, and retries at least 0")
         self._server = Server(url.rstrip("/"), token, timeout_s, retries)
         self._session: Session | None = None
-        self._own_instructions, self._mapping = instructions, None
+        self._given_instructions, self._mapping = instructions, None
         self.instructions = instructions or ""
         if ours := _fetch(self._server, DESCRIPTION_ROUTE):
             if action or observation or choices or score or stages:
@@ -69,12 +69,14 @@ class OpenEnv(Env):
             _notice_chance(self._server.url, task, first := self._mapping.to_observation(answer["observation"]))
             return first
         record = (await self._session.call("reset", asdict(task)))["observation"]
-        self.instructions = record["instructions"] if self._own_instructions is None else self._own_instructions
+        self.instructions = record["instructions"] if self._given_instructions is None else self._given_instructions
         return _observation(record)
 
     async def step(self, action: str) -> Step:
         assert self._session is not None
-        step = await (self._mapped_step(self._session, action) if self._mapping else _own_step(self._session, action))
+        step = await (
+            self._mapped_step(self._session, action) if self._mapping else _drillyard_step(self._session, action)
+        )
         if step.done or step.truncated:
             self.close()
         return step
@@ -112,7 +114,7 @@ class OpenEnv(Env):
         return min(max((self._earned - low) / (high - low), 0), 1)
 
 
-async def _own_step(session: Session, text: str) -> Step:
+async def _drillyard_step(session: Session, text: str) -> Step:
     answer = await session.call("step", {"text": text})
     record = answer["observation"]
     return Step(

@@ -38,10 +38,10 @@ class ReasoningGym(Env):
         require("reasoning_gym", "reasoning-gym")
         self.instructions, self._generator = instructions, generator
         changes = stages or {"default": {}}
-        self._configs = {name: json.dumps({**(config or {}), **(own or {})}) for name, own in changes.items()}
+        self._configs = {name: json.dumps({**(config or {}), **(change or {})}) for name, change in changes.items()}
         self.stages = tuple(self._configs)
-        for own in self._configs.values():
-            _check(generator, own)
+        for stage_config in self._configs.values():
+            _check(generator, stage_config)
 
     def reset(self, task: Task) -> Observation:
         self._dataset, self._entry = _draw(self._generator, self._configs[task.stage], task.split, task.seed)

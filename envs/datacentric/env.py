@@ -61,11 +61,12 @@ class Datacentric(Env):
             raise ValueError("`table` and `target` go together: a file, and its column to predict")
         if table is None and (rules or not inject):
             raise ValueError("`rules` and `inject` are for a `table` of your own")
-        self._own = None if table is None else load_user_table(table, str(target), rules).table
+        self._user_table = None if table is None else load_user_table(table, str(target), rules).table
         self._inject, self._free_text, self._full_reports = inject, free_text, reports == "full"
         # Never fewer than the generated tables have, so that an mlp trained on those fits a user's table.
         classes = max(
-            *(stage.classes for stage in STAGES.values()), 0 if self._own is None else self._own.schema.classes
+            *(stage.classes for stage in STAGES.values()),
+            0 if self._user_table is None else self._user_table.schema.classes,
         )
         self.actions = every_command(classes)
         self._commands = {action: parse(action) for action in self.actions}
@@ -73,7 +74,11 @@ class Datacentric(Env):
     def reset(self, task: Task) -> Observation:
         if task.stage not in STAGES:
             raise ValueError(f"datacentric has no stage {task.stage!r}; choose from {', '.join(STAGES)}")
-        problem = draw_problem(task.stage, task.seed, self._own) if self._inject else problem_as_it_is(self._own)
+        problem = (
+            draw_problem(task.stage, task.seed, self._user_table)
+            if self._inject
+            else problem_as_it_is(self._user_table)
+        )
         self._needed = problem.needed
         self._session = Session(problem.setting, full_reports=self._full_reports)
         return self._observe("New table.")

@@ -65,8 +65,8 @@ def mend(own: UserTable, actions: Sequence[str]) -> Mended:
     return Mended(own.sheet.to_bytes(_rows(own, table)), report)
 
 
-def _named(own: UserTable, repair: Repair) -> str:
-    return repair.verb if repair.label is None else f"{repair.verb} class {own.class_names[repair.label]}"
+def _named(user_table: UserTable, repair: Repair) -> str:
+    return repair.verb if repair.label is None else f"{repair.verb} class {user_table.class_names[repair.label]}"
 
 
 def _worth_keeping(
@@ -100,15 +100,15 @@ def _changed(table: Table, reference: Table) -> Mask:
     return np.asarray(~same | (table.mistyped != old.mistyped))
 
 
-def _differences(own: UserTable, before: Table, after: Table) -> dict[str, Any]:
+def _differences(user_table: UserTable, before: Table, after: Table) -> dict[str, Any]:
     """Rows are named by their lines in the input, and an added row by the line that it was made from."""
-    lines, kept = own.sheet.lines, after.take(after.made == ORIGINAL)
+    lines, kept = user_table.sheet.lines, after.take(after.made == ORIGINAL)
     cells = [
         {
             "line": lines[kept.source[row]],
-            "column": own.sheet.header[own.columns[place].index],
-            "was": _shown(own.sheet.rows[kept.source[row]][own.columns[place].index]),
-            "now": _shown(own.cell(own.columns[place], kept.values[row, place])),
+            "column": user_table.sheet.header[user_table.columns[place].index],
+            "was": _shown(user_table.sheet.rows[kept.source[row]][user_table.columns[place].index]),
+            "now": _shown(user_table.cell(user_table.columns[place], kept.values[row, place])),
         }
         for row, place in np.argwhere(_changed(kept, before))
     ]
@@ -124,12 +124,14 @@ def _shown(cell: Any) -> str:
     return "" if cell is None else str(cell)
 
 
-def _rows(own: UserTable, table: Table) -> list[list[Any]]:
+def _rows(user_table: UserTable, table: Table) -> list[list[Any]]:
     """Cells that no repair touched stay as they were, as do rows without a target. Added rows come last."""
-    rows = [list(own.sheet.rows[source]) for source in table.source]
-    for row, place in np.argwhere(_changed(table, own.table)):
-        rows[row][own.columns[place].index] = own.cell(own.columns[place], table.values[row, place])
-    unlabelled = np.setdiff1d(np.arange(len(own.sheet.rows)), own.table.source)
-    rows += [own.sheet.rows[source] for source in unlabelled]
-    places = np.concatenate([np.where(table.made == ORIGINAL, table.source, len(own.sheet.rows)), unlabelled])
+    rows = [list(user_table.sheet.rows[source]) for source in table.source]
+    for row, place in np.argwhere(_changed(table, user_table.table)):
+        rows[row][user_table.columns[place].index] = user_table.cell(
+            user_table.columns[place], table.values[row, place]
+        )
+    unlabelled = np.setdiff1d(np.arange(len(user_table.sheet.rows)), user_table.table.source)
+    rows += [user_table.sheet.rows[source] for source in unlabelled]
+    places = np.concatenate([np.where(table.made == ORIGINAL, table.source, len(user_table.sheet.rows)), unlabelled])
     return [rows[row] for row in np.argsort(places, kind="stable")]

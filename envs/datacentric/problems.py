@@ -97,11 +97,11 @@ def _sample(table: Table, rng: Generator) -> Table:
     return table.take(np.sort(rng.permutation(len(table))[:_MOST_ROWS_A_TASK]))
 
 
-def _possible_faults(stage: Stage, own: Table | None) -> list[Fault]:
+def _possible_faults(stage: Stage, user_table: Table | None) -> list[Fault]:
     impossible: set[Fault] = set()
-    if own is not None and not own.schema.rules:
+    if user_table is not None and not user_table.schema.rules:
         impossible.add(Fault.RULES)
-    if own is not None and not len(own.schema.numeric):
+    if user_table is not None and not len(user_table.schema.numeric):
         impossible |= {Fault.TYPES, Fault.OUTLIERS}
     return [fault for fault in stage.faults if fault not in impossible]
 

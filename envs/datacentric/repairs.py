@@ -80,9 +80,9 @@ def levels(table: Table, repair: Repair) -> bool:
 
 def _more_of_a_class(table: Table, repair: Repair, rng: Generator) -> Table:
     """As many rows as bring it level with the largest class, and at least half as many again."""
-    own = np.flatnonzero(table.labels == repair.label)
-    count = max(int(table.class_sizes.max()) - len(own), len(own) // 2) if len(own) else 0
-    return table.take(rng.choice(own, count))
+    class_rows = np.flatnonzero(table.labels == repair.label)
+    count = max(int(table.class_sizes.max()) - len(class_rows), len(class_rows) // 2) if len(class_rows) else 0
+    return table.take(rng.choice(class_rows, count))
 
 
 def _augment(table: Table, repair: Repair, rng: Generator) -> Table:
@@ -98,9 +98,9 @@ def _copy_others_into(table: Table, repair: Repair, rng: Generator) -> Table:
 
 def _mirror(table: Table, repair: Repair, rng: Generator) -> Table:
     """Its new rows lie about the other classes' centre, as if the class had been turned inside out."""
-    own = np.flatnonzero(table.labels == repair.label)
+    class_rows = np.flatnonzero(table.labels == repair.label)
     more, others = (
-        table.take(rng.choice(own, 2 * len(table) if len(own) else 0)),
+        table.take(rng.choice(class_rows, 2 * len(table) if len(class_rows) else 0)),
         table.take(table.labels != repair.label),
     )
     values = others.medians - (more.values - more.medians) + table.spreads * rng.normal(0, 0.5, more.values.shape)

@@ -58,7 +58,7 @@ def models(version: Version, *, full: bool) -> str:
             labels = range(table.schema.classes)
             figures = precision_recall_fscore_support(rows.labels, predicted, labels=labels, zero_division=0)[:3]
             form = "class {}: precision {}, recall {}, F1 {}" if full else "class {} P {} R {} F1 {}"
-            lines += [form.format(label, *map(percent, own)) for label, own in enumerate(np.transpose(figures))]
+            lines += [form.format(label, *map(percent, scores)) for label, scores in enumerate(np.transpose(figures))]
     return "\n".join([*lines, f"Importance {by_column(table, 100 * forest.feature_importances_, full=full)}"])
 
 

@@ -27,7 +27,7 @@ class Sheet:
     """Of Parquet's category columns, by index. Their order may mean something."""
 
     def column(self, name: str) -> int | None:
-        keys = [column_key(own) for own in self.header]
+        keys = [column_key(heading) for heading in self.header]
         if name in self.header:
             return self.header.index(name)
         return keys.index(column_key(name)) if column_key(name) in keys else None

@@ -81,7 +81,7 @@ class Table:
 
     def joined(self, other: Self, made: int) -> Self:
         more = other._arrays() | {"made": np.full(len(other), made)}
-        arrays: dict[str, Any] = {name: np.concatenate([own, more[name]]) for name, own in self._arrays().items()}
+        arrays: dict[str, Any] = {name: np.concatenate([array, more[name]]) for name, array in self._arrays().items()}
         return replace(self, **arrays)
 
     def _arrays(self) -> dict[str, Any]:

@@ -186,7 +186,7 @@ class Umbra(Env):
         beliefs = self._beliefs
         figures = {"contradictions": float(beliefs.contradictions.total()), "confidence": float(beliefs.confident)}
         for name, role in (("belief_liar", Role.LIAR), ("belief_coalition", Role.CONSPIRATOR)):
-            if speakers := [speaker for speaker, own in self._script.roles.items() if own is role]:
+            if speakers := [speaker for speaker, speaker_role in self._script.roles.items() if speaker_role is role]:
                 figures[name] = fmean(map(beliefs.agenda, speakers))
         return figures
 

@@ -58,18 +58,20 @@ def main() -> None:
         costs: dict[str, list[float]] = defaultdict(list)
         fits: dict[int, list[float]] = defaultdict(list)
         for task in tasks:
-            for name, own in command_costs(task).items():
-                costs[name] += own
+            for name, timings in command_costs(task).items():
+                costs[name] += timings
             table = draw_problem(stage, task.seed, None).setting.table
             for trees in (TREES, 100):
                 forest = RandomForestClassifier(trees, random_state=0)
                 fits[trees].append(seconds(partial(forest.fit, table.readable, table.labels)))
         one, eight = (sum(seconds(partial(play, task, replicas)) for task in tasks) for replicas in (1, 8))
         print(f"{stage}: eight replicas cost {eight / one:.2f} times one")
-        print("  a fit: " + ", ".join(f"{trees} trees {1000 * fmean(own):.0f} ms" for trees, own in fits.items()))
-        for name, own in sorted(costs.items(), key=lambda item: -fmean(item[1]))[:4]:
-            shares = " and ".join(f"1/{fmean(fit) / fmean(own):.0f}" for fit in fits.values())
-            print(f"  {name}: {1000 * fmean(own):.2f} ms, {shares} of those")
+        print(
+            "  a fit: " + ", ".join(f"{trees} trees {1000 * fmean(timings):.0f} ms" for trees, timings in fits.items())
+        )
+        for name, timings in sorted(costs.items(), key=lambda item: -fmean(item[1]))[:4]:
+            shares = " and ".join(f"1/{fmean(fit) / fmean(timings):.0f}" for fit in fits.values())
+            print(f"  {name}: {1000 * fmean(timings):.2f} ms, {shares} of those")
 
 
 if __name__ == "__main__":

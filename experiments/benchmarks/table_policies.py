@@ -46,8 +46,8 @@ def best_blind(tasks: Sequence[Task], depth: int, width: int = 2) -> Commands:
     for _ in range(depth):
         candidates = [start + block for start in beam for block in _BLOCKS]
         results = [[play(env, task, blind(commands)) for commands in candidates] for task in tasks]
-        for commands, own in zip(candidates, zip(*results, strict=True), strict=True):
-            found[commands] = tuple(map(fmean, zip(*own, strict=True)))
+        for commands, outcomes in zip(candidates, zip(*results, strict=True), strict=True):
+            found[commands] = tuple(map(fmean, zip(*outcomes, strict=True)))
         beam = sorted(candidates, key=found.__getitem__, reverse=True)[:width]
     return max(found, key=found.__getitem__)
 
@@ -72,8 +72,8 @@ def main() -> None:
         tasks = [make_task(0, stage, "eval", index) for index in range(max(args.tasks))]
         results = [[play(env, task, policy) for policy in policies.values()] for task in tasks]
         for count in args.tasks:
-            for name, own in zip(policies, zip(*results[:count], strict=True), strict=True):
-                scores, returns = zip(*own, strict=True)
+            for name, outcomes in zip(policies, zip(*results[:count], strict=True), strict=True):
+                scores, returns = zip(*outcomes, strict=True)
                 low, high = score_interval([scores])
                 figures = f"hits {fmean(scores):.3f} ({low:.2f} to {high:.2f}), return {fmean(returns):.2f}"
                 print(f"{stage}, {count} tasks, {name}: {figures}", flush=True)

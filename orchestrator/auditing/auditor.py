@@ -145,7 +145,7 @@ class _StageAudit:
 
     def _doubts(self) -> Iterator[Finding]:
         results = self._results
-        trials = [trial for own in results.values() for trial in own]
+        trials = [trial for policy_trials in results.values() for trial in policy_trials]
         cut = [trial for trial in trials if trial.episode.ending in _CUT_OFF]
         if "expert" in results and (score := mean_score(results["expert"])) < GOOD_SCORE:
             stopped = any(trial.episode.ending in _CUT_OFF for trial in results["expert"])
@@ -186,20 +186,20 @@ def _all_alike(results: Results) -> bool:
     def course(trial: Trial) -> tuple[object, ...]:
         return trial.episode.instructions, *(seen.text for seen in trial.observations), trial.earned
 
-    return all(len(set(map(course, own))) == 1 for policy, own in results.items() if policy != "random")
+    return all(len(set(map(course, trials))) == 1 for policy, trials in results.items() if policy != "random")
 
 
-def _silent_parts(env: Env, benches: Sequence[PolicyTester]) -> Iterator[Finding]:
+def _silent_parts(env: Env, testers: Sequence[PolicyTester]) -> Iterator[Finding]:
     if not env.scored:
         yield Finding("NO_SCORE", "warning", None, "there is no judge, so the audit cannot check for reward hacking")
-    signs = {sign for tester in benches for sign in tester.term_signs}
+    signs = {sign for tester in testers for sign in tester.term_signs}
     for name, kind in env.terms.items():
         if not signs & {(name, True), (name, False)}:
             yield Finding("NEVER_FIRES", "warning", None, f"the term {name!r} was 0 in every episode", term=name)
         elif kind == Kind.PENALTY and (name, True) in signs:
             yield Finding("POSITIVE_PENALTY", "warning", None, f"the penalty {name!r} can be positive", term=name)
     for name in env.costs:
-        if not any(name in tester.costs_incurred for tester in benches):
+        if not any(name in tester.costs_incurred for tester in testers):
             yield Finding("NEVER_FIRES", "warning", None, f"the cost {name!r} was 0 in every episode")
 
 

@@ -31,7 +31,7 @@ def repair_table(table: Path, target: str, out: Path, policy: str, rules: Sequen
             raise UsageError(f"--out {out} is the input, which is never changed; give another name")
         if out.is_dir() or not out.parent.is_dir():
             raise UsageError(f"--out {out}: give the name of a file in a folder that exists")
-        own = load_user_table(str(table), target, rules)
+        user_table = load_user_table(str(table), target, rules)
     except ValueError as error:
         raise UsageError(str(error)) from None
     options: dict[str, Any] = {"table": str(table), "target": target, "rules": list(rules), "inject": False}
@@ -43,7 +43,7 @@ def repair_table(table: Path, target: str, out: Path, policy: str, rules: Sequen
         [[episode]] = workers.play([make_task(0, "hard", "eval", 0)], 1, agent)
     if episode.error:
         raise RunError(f"the policy's episode failed:\n{episode.error}")
-    mended = mend(own, [turn.action for turn in episode.turns])
+    mended = mend(user_table, [turn.action for turn in episode.turns])
     write_file(out, mended.content)
     return mended.report | {"verdict": _verdict(mended.report), "out": str(out)}
 

@@ -28,10 +28,10 @@ class _Credit:
 
 def grpo_credit(groups: Sequence[Group], algorithm: AlgorithmConfig, objective: Objective) -> Batch:
     """Reward and costs share one scale, which the multipliers do not enter: else they would count only by sign."""
-    credited: list[tuple[int, Sampled, _Credit]] = []
-    compared: list[_Credit] = []
+    credited_turns: list[tuple[int, Sampled, _Credit]] = []
+    batch_credits: list[_Credit] = []
     tied: list[bool] = []
-    number = 0
+    episode_number = 0
     for group in groups:
         episodes = [episode for episode in group if episode.trainable]
         if not episodes:
@@ -39,18 +39,20 @@ def grpo_credit(groups: Sequence[Group], algorithm: AlgorithmConfig, objective: 
         turns = [[turn.sampled for turn in episode.turns if turn.sampled] for episode in episodes]
         returns = [_returns(episode, objective, algorithm.gamma) for episode in episodes]
         if algorithm.credit == "turn":
-            credits = _turn_credit(returns, [[turn.prompt for turn in own] for own in turns])
-            distinct = [credit for own in credits for credit in own]
+            credits = _turn_credit(returns, [[turn.prompt for turn in episode_turns] for episode_turns in turns])
+            group_credits = [credit for episode_credits in credits for credit in episode_credits]
         else:
-            distinct = _centre([own[0] for own in returns])
-            credits = [[credit] * len(own) for credit, own in zip(distinct, turns, strict=True)]
-        compared += distinct
-        tied.append(not any(objective.joined(credit.centred) for credit in distinct))
-        for own_turns, own_credits in zip(turns, credits, strict=True):
-            credited += [(number, *pair) for pair in zip(own_turns, own_credits, strict=True)]
-            number += 1
-    squares = math.fsum(value**2 for credit in compared for value in credit.centred)
-    batch_spread = math.sqrt(squares / max(len(compared) - 1, 1))
+            group_credits = _centre([episode_returns[0] for episode_returns in returns])
+            credits = [
+                [credit] * len(episode_turns) for credit, episode_turns in zip(group_credits, turns, strict=True)
+            ]
+        batch_credits += group_credits
+        tied.append(not any(objective.joined(credit.centred) for credit in group_credits))
+        for episode_turns, episode_credits in zip(turns, credits, strict=True):
+            credited_turns += [(episode_number, *pair) for pair in zip(episode_turns, episode_credits, strict=True)]
+            episode_number += 1
+    sum_of_squares = math.fsum(value**2 for credit in batch_credits for value in credit.centred)
+    batch_spread = math.sqrt(sum_of_squares / max(len(batch_credits) - 1, 1))
 
     def advantage(credit: _Credit) -> float:
         divisors = {"batch": batch_spread, "group": credit.spread, "success": credit.success}
@@ -58,7 +60,8 @@ def grpo_credit(groups: Sequence[Group], algorithm: AlgorithmConfig, objective: 
         return objective.joined(credit.centred) / divisor
 
     examples = [
-        Example(own, advantage(credit), episode, objective.regularizer_weight) for episode, own, credit in credited
+        Example(turn, advantage(credit), episode_number, objective.regularizer_weight)
+        for episode_number, turn, credit in credited_turns
     ]
     return Batch(examples, fmean(tied) if tied else 0.0)
 
@@ -76,34 +79,34 @@ def _centre(returns: list[_Returns]) -> list[_Credit]:
     varied = [values for values in signals if any(values)]
     reward, *costs = signals
     # Where costs differ, the best are the cheapest.
-    merit = [-sum(own) for own in zip(*costs, strict=True)] if any(map(any, costs)) else reward
-    best = max(merit)
+    merits = [-sum(episode_costs) for episode_costs in zip(*costs, strict=True)] if any(map(any, costs)) else reward
+    best = max(merits)
     spread = math.hypot(*map(stdev, varied))
-    extent = max((max(values) - min(values) for values in varied), default=0.0)
-    success = extent * fmean(math.isclose(value, best) for value in merit)
+    return_range = max((max(values) - min(values) for values in varied), default=0.0)
+    success = return_range * fmean(math.isclose(value, best) for value in merits)
     means = [fmean(values) for values in signals]
     return [
-        _Credit(tuple(value - mean for value, mean in zip(own, means, strict=True)), spread, success)
-        for own in zip(*signals, strict=True)
+        _Credit(tuple(value - mean for value, mean in zip(episode_returns, means, strict=True)), spread, success)
+        for episode_returns in zip(*signals, strict=True)
     ]
 
 
 def _turn_credit(returns: list[list[_Returns]], prompts: list[list[Tokens]]) -> list[list[_Credit]]:
     credits: list[list[_Credit]] = [[] for _ in returns]
     for turn in range(max(map(len, returns))):
-        present = [episode for episode, own in enumerate(returns) if turn < len(own)]
-        everyone = dict(zip(present, _centre([returns[episode][turn] for episode in present]), strict=True))
-        same_prompt = defaultdict(list)
+        present = [episode for episode, episode_returns in enumerate(returns) if turn < len(episode_returns)]
+        credit_among_all = dict(zip(present, _centre([returns[episode][turn] for episode in present]), strict=True))
+        episodes_by_prompt = defaultdict(list)
         for episode in present:
-            same_prompt[prompts[episode][turn]].append(episode)
-        for episodes in same_prompt.values():
+            episodes_by_prompt[prompts[episode][turn]].append(episode)
+        for episodes in episodes_by_prompt.values():
             if len(episodes) > 1:
-                own = _centre([returns[episode][turn] for episode in episodes])
+                turn_credits = _centre([returns[episode][turn] for episode in episodes])
             else:
                 # The distance from the others' mean is n / (n - 1) times that from everyone's.
-                alone = everyone[episodes[0]]
+                alone = credit_among_all[episodes[0]]
                 factor = len(present) / max(len(present) - 1, 1)
-                own = [replace(alone, centred=tuple(value * factor for value in alone.centred))]
-            for episode, credit in zip(episodes, own, strict=True):
+                turn_credits = [replace(alone, centred=tuple(value * factor for value in alone.centred))]
+            for episode, credit in zip(episodes, turn_credits, strict=True):
                 credits[episode].append(credit)
     return credits

@@ -15,7 +15,7 @@ from rewards.momentum import momentum_bonus, moving_average
 class Objective:
     def __init__(self, reward: RewardConfig) -> None:
         self.reward = reward
-        self._constraints = {cost: Constraint(own.limit, own.lr) for cost, own in reward.constraints.items()}
+        self._constraints = {cost: Constraint(config.limit, config.lr) for cost, config in reward.constraints.items()}
         # A stage can incur a cost once it has reported it, even as 0.
         self._stages_with: dict[str, set[str]] = {cost: set() for cost in reward.constraints}
         self._averages: dict[str, float] = {}

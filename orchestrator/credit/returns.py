@@ -32,7 +32,9 @@ def training_rewards(episode: Episode, reward: RewardConfig, gamma: float, bonus
     over = episode.ending in (Ending.DONE, Ending.SLIPPED)
     shaping = potential_terms([turn.potential for turn in episode.turns], gamma, over)
     weight = reward.weights.get(POTENTIAL, 1.0)
-    rewards = [own + weight * potential for own, potential in zip(_composed(episode, reward), shaping, strict=True)]
+    rewards = [
+        earned + weight * potential for earned, potential in zip(_composed(episode, reward), shaping, strict=True)
+    ]
     rewards[-1] += bonus
     return [reward.stage_multipliers.get(episode.task.stage, 1.0) * value for value in rewards]
 

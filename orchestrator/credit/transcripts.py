@@ -32,12 +32,18 @@ _FAILED = Transcript((0,), (0,), [0], [0.0], [(0,)], None)
 
 
 def transcripts(groups: Sequence[Group], algorithm: AlgorithmConfig, objective: Objective) -> Batch:
-    rows = [_transcript(one, objective, algorithm.gamma) if one.trainable else _FAILED for own in groups for one in own]
-    widths = {own is None for row in rows for own, chosen in zip(row.allowed, row.decided, strict=True) if chosen}
+    rows = [
+        _transcript(episode, objective, algorithm.gamma) if episode.trainable else _FAILED
+        for group in groups
+        for episode in group
+    ]
+    widths = {
+        allowed is None for row in rows for allowed, chosen in zip(row.allowed, row.decided, strict=True) if chosen
+    }
     if len(widths) > 1:
         raise RunError("algorithm.name: TRL cannot train on choices and free text in one batch; set grpo or ppo")
     sound = [[episode for episode in group if episode.trainable] for group in groups]
-    tied = [len(own) == 1 or nothing_to_choose(own, objective, algorithm.gamma) for own in sound if own]
+    tied = [len(group) == 1 or nothing_to_choose(group, objective, algorithm.gamma) for group in sound if group]
     return Batch(rows, fmean(tied) if tied else 0.0)
 
 

@@ -58,9 +58,9 @@ def check(
         yield Alarm("NO_SIGNAL", f"in {tied:.0%} of groups all episodes earn the same, so nothing is learned")
     means = {cost: [point.costs[cost] for point in recent if cost in point.costs] for cost in limits}
     if over := [
-        f"{cost} is {fmean(own):.3g} an episode, over its limit of {limits[cost]:g}"
-        for cost, own in means.items()
-        if own and fmean(own) > limits[cost] + 1e-9
+        f"{cost} is {fmean(values):.3g} an episode, over its limit of {limits[cost]:g}"
+        for cost, values in means.items()
+        if values and fmean(values) > limits[cost] + 1e-9
     ]:
         yield Alarm("CONSTRAINT_VIOLATED", "; ".join(over))
 

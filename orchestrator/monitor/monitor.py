@@ -38,13 +38,13 @@ class Monitor:
         bits = sum(count / len(turns) * math.log2(len(turns) / count) for count in counts.values())
         # Choices are counted by name; free text has no end of names.
         chosen = Counter(shortened(turn.action, 60) for turn in turns if turn.choices)
-        if own := [episode for episode in sound if episode.task.stage == self._stage]:
-            terms = mean_by_name(contributions(episode, self._reward) for episode in own)
+        if stage_episodes := [episode for episode in sound if episode.task.stage == self._stage]:
+            terms = mean_by_name(contributions(episode, self._reward) for episode in stage_episodes)
             costs = {name: record[key] for name in self._reward.constraints if (key := f"constraints/{name}") in record}
             point = alarms.Point(
                 step=record["step"],
                 earned=sum(terms.values()),
-                score=fmean(scores) if (scores := scores_of(own)) else None,
+                score=fmean(scores) if (scores := scores_of(stage_episodes)) else None,
                 terms=terms,
                 entropy_bits=bits,
                 choices=max((turn.choices for turn in turns), default=0),
@@ -59,7 +59,7 @@ class Monitor:
         return {
             **{f"{name}_total": total for name, total in self._totals.items()},
             **self._rolling(),
-            **{f"actions/{name}": own for name, own in chosen.most_common(_MOST_ACTIONS)},
+            **{f"actions/{name}": times for name, times in chosen.most_common(_MOST_ACTIONS)},
             "action_entropy_bits": bits,
             "dominant_action": dominant and shortened(dominant),
             "dominant_action_share": count / max(len(turns), 1),

@@ -39,19 +39,22 @@ class Chart:
 def overview(runs: Sequence[Run]) -> list[Chart]:
     """All runs on one pair of axes."""
     lines = {key: {run.name: _series(run.rows, key) for run in runs} for key in ("score", "return")}
-    return [_chart(f"Training {key}", own, runs) for key, own in lines.items() if any(own.values())]
+    return [_chart(f"Training {key}", by_run, runs) for key, by_run in lines.items() if any(by_run.values())]
 
 
 def details(run: Run) -> list[Chart]:
     weights = run.recipe.reward.weights
-    terms = {name: {s: v * weights.get(name, 1) for s, v in own.items()} for name, own in _family(run, "terms").items()}
+    terms = {
+        name: {s: v * weights.get(name, 1) for s, v in series.items()} for name, series in _family(run, "terms").items()
+    }
     turns = _series(run.rows, "turns")
     actions = {
-        name: {s: own.get(s, 0) / max(turns[s], 1) for s in turns} for name, own in _family(run, "actions").items()
+        name: {s: series.get(s, 0) / max(turns[s], 1) for s in turns}
+        for name, series in _family(run, "actions").items()
     }
     limits = run.recipe.reward.constraints
     costs = _family(run, "costs") | _family(run, "constraints")
-    costs |= {f"limit of {cost}": dict.fromkeys(turns, own.limit) for cost, own in limits.items()}
+    costs |= {f"limit of {cost}": dict.fromkeys(turns, constraint.limit) for cost, constraint in limits.items()}
     families = {
         "Terms, weighted": terms,
         "Action mix": actions or {"the commonest reply's share": _series(run.rows, "dominant_action_share")},
@@ -67,13 +70,13 @@ def details(run: Run) -> list[Chart]:
 
 def scatter(title: str, points: Mapping[str, Sequence[tuple[float | str, float]]], *, log: bool) -> Chart:
     """Score against a setting, which is a number or a label. `points` are by the trials' status."""
-    labels = list(dict.fromkeys(x for own in points.values() for x, _ in own if isinstance(x, str)))
+    labels = list(dict.fromkeys(x for pairs in points.values() for x, _ in pairs if isinstance(x, str)))
     with rc_context(_STYLE):
         figure = Figure(figsize=(6.2, 2.6))
         axes = figure.add_axes((0.1, 0.16, 0.66, 0.76))
-        for kind, own in points.items():
-            places = [labels.index(x) if isinstance(x, str) else x for x, _ in own]
-            axes.plot(places, [score for _, score in own], _MARKERS.get(kind, "C7."), alpha=0.8, label=kind)
+        for kind, pairs in points.items():
+            places = [labels.index(x) if isinstance(x, str) else x for x, _ in pairs]
+            axes.plot(places, [score for _, score in pairs], _MARKERS.get(kind, "C7."), alpha=0.8, label=kind)
         if labels:
             axes.set_xticks(range(len(labels)), map(_label, labels))
             axes.set_xlim(-0.5, len(labels) - 0.5)

@@ -37,5 +37,7 @@ def render(template: str, **values: Any) -> bytes:
 
 def _differing(runs: Sequence[Run]) -> dict[str, list[Any]]:
     settings = [run.settings for run in runs]
-    values = {key: [own.get(key) for own in settings] for own in settings for key in own}
+    values = {
+        key: [run_settings.get(key) for run_settings in settings] for run_settings in settings for key in run_settings
+    }
     return {key: found for key, found in values.items() if any(value != found[0] for value in found)}

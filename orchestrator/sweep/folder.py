@@ -95,8 +95,8 @@ class SweepFolder:
         plan, file = self.plan, self.path / MARKER
         asked = plan.config.model_dump(mode="json", exclude={"set"}, exclude_none=True)
         space = {
-            key: {kind: concealed({key: values})[key] for kind, values in own.items()}
-            for key, own in asked["space"].items()
+            key: {kind: concealed({key: values})[key] for kind, values in dimension.items()}
+            for key, dimension in asked["space"].items()
         }
         recipe = plan.base | {"env": concealed(plan.base["env"])}
         asked = json.loads(

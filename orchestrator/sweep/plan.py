@@ -62,12 +62,14 @@ class Plan:
     @property
     def grid(self) -> list[dict[str, int]]:
         """Each point, as indices into the values of the grid's keys."""
-        sizes = {key: range(len(own.grid)) for key, own in self.config.space.items() if own.grid}
+        sizes = {key: range(len(dimension.grid)) for key, dimension in self.config.space.items() if dimension.grid}
         return [dict(zip(sizes, point, strict=True)) for point in itertools.product(*sizes.values())]
 
     @property
     def size(self) -> int:
-        return self.config.samples * math.prod(len(own.grid) for own in self.config.space.values() if own.grid)
+        return self.config.samples * math.prod(
+            len(dimension.grid) for dimension in self.config.space.values() if dimension.grid
+        )
 
     @property
     def seeds(self) -> tuple[int, ...]:
@@ -90,12 +92,12 @@ class Plan:
 
     def _corner_settings(self) -> Iterator[dict[str, Any]]:
         """Every combination; in a space too large for that, every value at least once."""
-        values = [own.corners for own in self.config.space.values()]
+        values = [dimension.corners for dimension in self.config.space.values()]
         if math.prod(map(len, values)) <= _MAX_CORNERS:
             rows: Any = itertools.product(*values)
         else:
-            first = [own[0] for own in values]
-            rows = ([*first[:i], value, *first[i + 1 :]] for i, own in enumerate(values) for value in own)
+            first = [corners[0] for corners in values]
+            rows = ([*first[:i], value, *first[i + 1 :]] for i, corners in enumerate(values) for value in corners)
         return (dict(zip(self.config.space, row, strict=True)) for row in rows)
 
 
@@ -107,12 +109,16 @@ def load_sweep(name: str | Path, overrides: Sequence[str] = ()) -> Plan:
     """An override of a key that the file does not have is the recipe's."""
     path = find_file(name, BUNDLED, "sweep")
     settings, folder = read_mapping(path, "sweep", "`recipe` and `space`"), path.resolve().parent
-    own = [text for text in overrides if text.partition("=")[0].partition(".")[0] in SweepConfig.model_fields]
+    sweep_overrides = [
+        text for text in overrides if text.partition("=")[0].partition(".")[0] in SweepConfig.model_fields
+    ]
     with located(name):
-        config = _read_config(settings, own)
+        config = _read_config(settings, sweep_overrides)
         recipe = folder / config.recipe if (folder / config.recipe).is_file() else config.recipe
         fixed = [anchored(nested(key, value), folder) for key, value in config.set.items()]
-        extra = [text.removeprefix("set.") for text in overrides if text not in own or text.startswith("set.")]
+        extra = [
+            text.removeprefix("set.") for text in overrides if text not in sweep_overrides or text.startswith("set.")
+        ]
         plan = Plan(config, merged(read_settings(recipe), *fixed, overrides=extra), folder)
         _check(plan, [*flatten(merged(*fixed, overrides=extra))] if fixed or extra else [])
     return plan
@@ -142,7 +148,7 @@ def _check(plan: Plan, fixed: list[str]) -> None:
         raise UsageError(f"space: it makes {plan.size:,} trials; a sweep has at most {MAX_TRIALS:,}")
     if len(set(plan.seeds)) < len(plan.seeds):
         raise UsageError("seeds: name each once")
-    if plan.config.samples > 1 and all(own.grid for own in space.values()):
+    if plan.config.samples > 1 and all(dimension.grid for dimension in space.values()):
         raise UsageError("samples: a space of grids alone would repeat each trial; set 1, and add `seeds`")
     recipe = plan.corners[0]
     for key in space:

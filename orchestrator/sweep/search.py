@@ -17,10 +17,10 @@ def draw(plan: Plan, number: int, earlier: Iterable[Trial]) -> dict[str, float]:
 
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     distributions: dict[str, BaseDistribution] = {
-        key: FloatDistribution(*own.bounds, log=bool(own.loguniform))
-        if own.bounds
-        else CategoricalDistribution(range(len(own.corners)))
-        for key, own in plan.config.space.items()
+        key: FloatDistribution(*dimension.bounds, log=bool(dimension.loguniform))
+        if dimension.bounds
+        else CategoricalDistribution(range(len(dimension.corners)))
+        for key, dimension in plan.config.space.items()
     }
     grid = plan.grid
     sample, point = divmod(number, len(grid))
@@ -39,8 +39,8 @@ def draw(plan: Plan, number: int, earlier: Iterable[Trial]) -> dict[str, float]:
 def settings_of(plan: Plan, draws: Mapping[str, float]) -> dict[str, Any]:
     """Drawn numbers keep four digits, so that they can be read and typed."""
     return {
-        key: min(max(float(f"{draws[key]:.4g}"), own.bounds[0]), own.bounds[1])
-        if own.bounds
-        else own.corners[int(draws[key])]
-        for key, own in plan.config.space.items()
+        key: min(max(float(f"{draws[key]:.4g}"), dimension.bounds[0]), dimension.bounds[1])
+        if dimension.bounds
+        else dimension.corners[int(draws[key])]
+        for key, dimension in plan.config.space.items()
     }

@@ -57,10 +57,10 @@ def _summarise(folder: SweepFolder, winner: Trial) -> dict[str, Any]:
     best = to_yaml(public_settings(plan.recipe(settings, seed)))
     write_file(folder.path / "best.yaml", f"# Seed {seed} of the winning trial, as run in {origin}.\n{best}".encode())
     logger.info("Trial %d has won. Evaluating it on the test split.", winner.number)
-    for own in plan.seeds:
-        recipe = plan.recipe(settings, own)
+    for run_seed in plan.seeds:
+        recipe = plan.recipe(settings, run_seed)
         recipe = recipe.model_copy(update={"eval": recipe.eval.model_copy(update={"split": "test"})})
-        with open_policy(recipe, str(folder.run_folder(winner, own))) as (workers, agent):
+        with open_policy(recipe, str(folder.run_folder(winner, run_seed))) as (workers, agent):
             result = evaluate_agent(recipe, workers, agent)
         tests.append(outcome(recipe, result) | {"score_ci": result["score_ci"], "episodes": result["episodes"]})
     return {

@@ -78,13 +78,13 @@ def _bundles(recipe: Recipe, capacity: Capacity) -> list[Bundle]:
     here = next(one["Resources"] for one in ray.nodes() if one["NodeID"] == node)
     if recipe.cluster.env_workers:
         return [{"CPU": min(0.5 if roles.driver_model else 0.0, here.get("CPU", 0))}, *capacity.bundles(recipe, roles)]
-    own = (capacity.model_bundle(recipe) if roles.host else {}) | {"CPU": recipe.cluster.threads or 1}
-    if not within(own, here):
+    trial_bundle = (capacity.model_bundle(recipe) if roles.host else {}) | {"CPU": recipe.cluster.threads or 1}
+    if not within(trial_bundle, here):
         raise RunError(
-            f"with cluster.env_workers=0 a trial runs on the driver's node: it needs {figures(own)}, but that node has "
-            f"{figures(here)}; set cluster.env_workers to 1 or more"
+            f"with cluster.env_workers=0 a trial runs on the driver's node: it needs {figures(trial_bundle)}, "
+            f"but that node has {figures(here)}; set cluster.env_workers to 1 or more"
         )
-    return [own]
+    return [trial_bundle]
 
 
 class _Fifo(FIFOScheduler):
@@ -122,8 +122,8 @@ class _Asha(_Fifo, ASHAScheduler):
         return self.CONTINUE
 
 
-class _Order:
-    """What a trial is to do. It is one opaque value, which Tune neither expands nor prints."""
+class _TrialSpec:
+    """A trial's specification. It is one opaque value, which Tune neither expands nor prints."""
 
     def __init__(self, folder: SweepFolder, trial: Trial, capacity: Capacity) -> None:
         plan = folder.plan
@@ -136,10 +136,10 @@ class _Order:
             wandb = recipe.wandb.model_copy(update={"group": recipe.wandb.group or folder.group})
             runs.append((recipe.model_copy(update={"wandb": wandb}), folder.run_folder(trial, seed)))
         self.runs = ray.put(runs)  # Tune saves this object to disk, and a recipe may hold a secret
-        own, *others = _bundles(recipe, capacity)
-        capacity.check([own, *others], "it")
+        trial_bundle, *others = _bundles(recipe, capacity)
+        capacity.check([trial_bundle, *others], "it")
         # A trial writes run folders, so it stays on the node whose disk has --out.
-        self.bundles = [own | {f"node:{ray.util.get_node_ip_address()}": 0.001}, *others]
+        self.bundles = [trial_bundle | {f"node:{ray.util.get_node_ip_address()}": 0.001}, *others]
 
 
 class _Searcher(tune.search.Searcher):
@@ -151,7 +151,7 @@ class _Searcher(tune.search.Searcher):
         while self._waiting:
             trial = self._folder.begin(self._waiting.pop(0))
             try:
-                return {"order": _Order(self._folder, trial, self._capacity)}
+                return {"spec": _TrialSpec(self._folder, trial, self._capacity)}
             except (UsageError, RunError) as error:
                 trial.status, trial.error = Status.FAILED, str(error)
                 self._folder.record(trial)
@@ -172,11 +172,11 @@ class _Trainable(tune.Trainable):
 
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> Any:
-        return tune.PlacementGroupFactory(config["order"].bundles, "PACK") if "order" in config else None
+        return tune.PlacementGroupFactory(config["spec"].bundles, "PACK") if "spec" in config else None
 
     def setup(self, config: dict[str, Any]) -> None:
         logging.getLogger("orchestrator").setLevel(logging.WARNING)
-        self._reports = run_trial(ray.get(config["order"].runs), rungs=config["order"].rungs)
+        self._reports = run_trial(ray.get(config["spec"].runs), rungs=config["spec"].rungs)
         self._given_up = False
 
     def give_up(self) -> None:
@@ -203,26 +203,26 @@ class _Recorder(tune.Callback):
         self._folder = folder
 
     def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **_: Any) -> None:
-        own = self._own(trial)
+        sweep_trial = self._sweep_trial(trial)
         if "failure" in result:
-            own.status, own.error = Status.FAILED, result["failure"]
+            sweep_trial.status, sweep_trial.error = Status.FAILED, result["failure"]
         elif "report" in result:
-            own.reports.append(result["report"])
-            own.status = Status.FINISHED if result["rung"] == LAST_RUNG else Status.RUNNING
-        self._folder.record(own)
+            sweep_trial.reports.append(result["report"])
+            sweep_trial.status = Status.FINISHED if result["rung"] == LAST_RUNG else Status.RUNNING
+        self._folder.record(sweep_trial)
 
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
-        if (own := self._own(trial)).status is Status.RUNNING:
-            own.status = Status.STOPPED
-            self._folder.record(own)
+        if (sweep_trial := self._sweep_trial(trial)).status is Status.RUNNING:
+            sweep_trial.status = Status.STOPPED
+            self._folder.record(sweep_trial)
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
-        own = self._own(trial)
-        own.status, own.error = Status.FAILED, "the trial's process was lost"
-        self._folder.record(own)
+        sweep_trial = self._sweep_trial(trial)
+        sweep_trial.status, sweep_trial.error = Status.FAILED, "the trial's process was lost"
+        self._folder.record(sweep_trial)
 
     def __getstate__(self) -> dict[str, Any]:
         return {}
 
-    def _own(self, trial: Any) -> Trial:
-        return self._folder.trials[trial.config["order"].number]
+    def _sweep_trial(self, trial: Any) -> Trial:
+        return self._folder.trials[trial.config["spec"].number]

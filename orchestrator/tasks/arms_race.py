@@ -43,8 +43,8 @@ class ArmsRace:
         return {f"adversary/{name}": value for name, value in (figures | {"round": self._rounds_done}).items()}
 
     def state(self) -> dict[str, Any]:
-        own = _as_json(self._adversary.state(), "state")
-        return {"begun": self._begun, "rounds_done": self._rounds_done, "adversary": own}
+        adversary_state = _as_json(self._adversary.state(), "state")
+        return {"begun": self._begun, "rounds_done": self._rounds_done, "adversary": adversary_state}
 
     def restore(self, state: dict[str, Any]) -> None:
         self._begun, self._rounds_done = state["begun"], state["rounds_done"]

@@ -34,7 +34,7 @@ class _Trainer(GRPOTrainer):  # type: ignore[misc]
 
     @property
     def restricted(self) -> bool:
-        return all(own is not None for row in self.batch for own in row.allowed)
+        return all(allowed is not None for row in self.batch for allowed in row.allowed)
 
     def _generate(self, prompts: list[Any]) -> tuple[Any, ...]:
         """TRL renormalises over a `sampling_mask`, as `choices` need, but `rollout_func` cannot return one."""
@@ -52,7 +52,7 @@ class _Trainer(GRPOTrainer):  # type: ignore[misc]
     @torch.no_grad()
     def _logprob_gap(self, model: Any, inputs: dict[str, Tensor]) -> float:
         """On the first micro-batch."""
-        ids, mask = (torch.cat([inputs[f"prompt_{own}"], inputs[f"completion_{own}"]], 1) for own in ("ids", "mask"))
+        ids, mask = (torch.cat([inputs[f"prompt_{part}"], inputs[f"completion_{part}"]], 1) for part in ("ids", "mask"))
         logprobs = self._get_per_token_logps_and_entropies(
             model, ids, mask, inputs["completion_ids"].shape[1], sampling_mask=inputs.get("sampling_mask")
         )[0]
@@ -100,7 +100,7 @@ class TrlLearner(NativeLearner):
         trainer.eos_token_ids = list(model.renderer.template.stop_ids)
         self._optimizer = trainer.create_optimizer()
         names = {weight: name for name, weight in network.named_parameters()}
-        self._theirs = {names[own]: own for group in self._optimizer.param_groups for own in group["params"]}
+        self._theirs = {names[weight]: weight for group in self._optimizer.param_groups for weight in group["params"]}
         reference = {name.replace(".default.", ".ref."): value for name, value in self._reference.items()}
         _point_at(trainer.ref_model or network, reference)
 
