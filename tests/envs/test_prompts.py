@@ -144,7 +144,7 @@ def test_conversations_are_graded_in_trl_s_conversational_form(tmp_path, mine):
     chats = [{"prompt": [system, {"role": "user", "content": word}]} for word in "abc"]
     env = Prompts(write_jsonl(tmp_path / "chats.jsonl", chats), mine("chatty"))
     ((text, step),) = walk(env, count=1, reply="four")
-    assert (env.instructions, text in "abc", step.terms) == ("Be brief.", True, {"chatty": 6})
+    assert (env.instructions, text in list("abc"), step.terms) == ("Be brief.", True, {"chatty": 6})
 
 
 @pytest.mark.parametrize(("name", "message"), [("tokens", "text only"), ("bare", "must return a list")])

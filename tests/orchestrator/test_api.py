@@ -72,11 +72,20 @@ def test_the_public_names_are_the_released_ones():
         assert all("__all__" in file.read_text() for file in (ROOT / package).rglob("__init__.py"))
 
 
-@pytest.mark.parametrize("args", [["--help"], ["train", "quickstart", "--out", "unused", "algorithm.lrr=1"]])
-def test_help_and_a_config_error_import_nothing_heavy(args):
+@pytest.mark.parametrize(
+    ("args", "status", "words"),
+    [
+        (["--help"], 0, "Train a policy"),
+        (["train", "quickstart", "--out", "unused", "algorithm.lrr=1"], 2, "did you mean 'algorithm.lr'"),
+    ],
+)
+def test_help_and_a_config_error_import_nothing_heavy(args, status, words):
     code = "import atexit, json, sys; atexit.register(lambda: print(json.dumps(list(sys.modules))))\n"
     command = [sys.executable, "-c", code + "from orchestrator.cli import main; main()", *args]
-    loaded = json.loads(subprocess.run(command, capture_output=True, text=True).stdout.splitlines()[-1])
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, words in done.stdout + done.stderr) == (status, True), done.stderr
+    loaded = json.loads(done.stdout.splitlines()[-1])
+    assert "typer" in loaded
     assert not {"torch", "ray", "numpy", "pandas", "sklearn", "matplotlib", "transformers"} & set(loaded)
 
 

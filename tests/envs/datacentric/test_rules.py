@@ -84,24 +84,30 @@ def test_blind_sequences_mostly_miss():
         assert fmean(scores) <= 0.5
 
 
-@given(
-    st.lists(st.sampled_from([a for a in Datacentric().actions if a not in ("submit", "inspect_model")]), max_size=12)
-)
-def test_no_cycle_of_commands_earns_anything(actions):
-    game = Game("medium", 1)
-    game("query_analyst", "query_cleaner")
-    session, game.steps = game.env._session, []
-    start, rejected = session.version, False
-    for action in actions:
-        rejected |= action.startswith("reject")
-        if game(action).done:
+def test_no_cycle_of_commands_earns_anything():
+    commands, undone = [a for a in Datacentric().actions if a not in ("submit", "inspect_model")], []
+
+    @given(st.lists(st.sampled_from(commands), max_size=12))
+    def cycle(actions):
+        game = Game("medium", 1)
+        game("query_analyst", "query_cleaner")
+        session, game.steps = game.env._session, []
+        start = session.version
+        if any(game(action).done for action in actions):
             return
-    while session.applied and "undo" in game.observation.choices:
-        game("undo")
-    if session.version is start and not game("query_cleaner").done:
+        applied = len(session.applied)
+        if applied > 3:  # more than undo can take back
+            return
+        game(*["undo"] * applied, "query_cleaner")
+        assert session.version is start
         assert game.total("quality") == pytest.approx(0)
-        assert game.total("process") <= 0 if rejected else game.total("process") == 0
+        assert game.total("process") <= 0
+        assert game.total("process") == 0 or any(action.startswith("reject") for action in actions)
         assert game.earned < 0
+        undone.append(applied)
+
+    cycle()
+    assert sum(map(bool, undone)) >= 5
 
 
 def test_apply_and_undo_or_reject_earn_less_than_giving_up():
@@ -123,6 +129,7 @@ def test_a_list_s_length_does_not_give_the_faults_away(stage, query):
         game(query)
         lengths.add(len(re.findall(r"^\d ", game.text, re.M)))
     assert len(lengths) == 1
+    assert lengths != {0}
 
 
 def test_a_rejected_repair_is_never_offered_again():
@@ -131,7 +138,7 @@ def test_a_rejected_repair_is_never_offered_again():
     game(f"reject {number}", "query_cleaner")
     assert verb not in game.text
     game(f"apply {game.offered('fill')}", "undo", "query_cleaner")
-    assert verb not in game.text
+    assert (verb in game.text, game.total("refused")) == (False, 0)
 
 
 def test_stale_repeated_and_too_many_ids_are_refused():

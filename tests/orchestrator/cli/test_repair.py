@@ -91,7 +91,7 @@ def test_no_decision_sees_the_test_rows(repair):
         if float(row[1]) in tested - others and row[5] and int(row[0]) > 9:
             row[5] = "cat" if row[5] == "dog" else "dog"
     other, _ = repair(as_csv(flipped), name="flipped.csv")
-    assert figures(other)[3] == figures(report)[3]
+    assert figures(other)[3] == figures(report)[3] != []
     assert other["after"] < report["after"] - 0.2
 
 

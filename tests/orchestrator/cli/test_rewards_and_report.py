@@ -86,7 +86,9 @@ def test_a_run_is_rescored_without_its_model_or_environment(cli, hacked):
     scaled = "reward.weights={politeness: 3, correct: 2}"
     assert json.loads(cli("rewards", hacked, scaled, "--json")[1])["pairs_reordered"] == 0
     assert "agreement with score" in cli("rewards", hacked)[1]
-    assert [cli("rewards", hacked, bad)[0] for bad in ("steps=2", "reward.weights.polite=1")] == [2, 2]
+    for bad, words in (("steps=2", "rescoring takes only"), ("reward.weights.polite=1", "no term 'polite'")):
+        status, _, message = cli("rewards", hacked, bad)
+        assert (status, words in message) == (2, True)
     assert snapshot(hacked) == before
 
 

@@ -45,7 +45,7 @@ def project(tmp_path, tiny):
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     """Started by the product alone, without any quiet setting of the caller's, and under a very long TMPDIR."""
-    starting = True
+    starting, checked = True, []
 
     def refuse_a_loud_head(event, args):
         # Stops the process before it exists, so that a fault in the product cannot send a probe.
@@ -53,6 +53,7 @@ def cluster(tmp_path_factory):
             variables = args[3] or os.environ
             assert QUIET_SETTINGS.items() <= variables.items()
             assert (Path(variables["HOME"]) / "ray_bootstrap_config.yaml").exists()
+            checked.append(args[1])
 
     sys.addaudithook(refuse_a_loud_head)
     with pytest.MonkeyPatch.context() as patch:
@@ -63,4 +64,5 @@ def cluster(tmp_path_factory):
         patch.setenv("WANDB_API_KEY", "do-not-show")
         with connect(cpus=2):
             starting = False
+            assert checked
             yield

@@ -56,7 +56,7 @@ def test_a_sweep_picks_by_score_stops_poor_trials_and_resumes(tmp_path, cli):
     status, printed, _ = cli("sweep", file, "--out", out, "--resume")
     assert (status, "Trial 0 wins: 1.00 on eval, 1.00 on test." in printed) == (0, True)
     assert "_Trainable" not in printed
-    assert snapshot(out / "trials" / "0000") == finished
+    assert snapshot(out / "trials" / "0000") == finished != {}
 
     best, *others = table(out)
     statuses = {row["trial"]: row["status"] for row in (best, *others)}
@@ -65,7 +65,7 @@ def test_a_sweep_picks_by_score_stops_poor_trials_and_resumes(tmp_path, cli):
     assert [seed["seed"] for seed in json.loads((out / "summary.json").read_text())["test"]["seeds"]] == [3, 4]
     assert (out / "report.html").read_text().count("<img") == 1
     groups = set()
-    for run in [*out.glob("trials/0000/seed-*"), out / "trials" / "0001" / "seed-3"]:
+    for run in (out / "trials" / name for name in ("0000/seed-3", "0000/seed-4", "0001/seed-3")):
         (log,) = run.glob("wandb/offline-run-*/*.wandb")
         steps = json.loads((run / "summary.json").read_text())["steps"]
         assert list(history(log))[-1]["step"] == rows(run / "metrics.jsonl")[-1]["step"] == steps

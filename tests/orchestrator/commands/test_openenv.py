@@ -158,7 +158,9 @@ def test_an_episode_that_is_cut_off_keeps_its_scaled_reward():
 
 def test_replicas_take_turns_on_a_server_with_one_session(monkeypatch, caplog):
     with running(guessing_server.app(64)) as roomy, running(guessing_server.app(1)) as cramped:
-        assert play(cramped, RandomAgent(0), choices="options") == play(roomy, RandomAgent(0), choices="options")
+        expected = play(roomy, RandomAgent(0), choices="options")
+        assert {one.failed for one in expected} == {False}
+        assert play(cramped, RandomAgent(0), choices="options") == expected
         monkeypatch.setattr(Guessing, "fickle", True)
         errors = [one.error for one in play(cramped, RandomAgent(0), choices="options") if one.failed]
         assert "played the same seed and actions differently" in errors[0]

@@ -208,7 +208,7 @@ def test_a_huge_observation_ends_its_episode_and_not_the_run(recipe, out, fault)
 def test_tied_groups_leave_the_weights_alone_and_their_share_is_logged(recipe, out):
     train(recipe("reward.weights.right=0"), out)
     assert {(row["tied_groups"], row["loss"], row["grad_norm"]) for row in rows(out / "metrics.jsonl")} == {(1, 0, 0)}
-    assert not any(value.any() for name, value in weights(out).items() if "lora_B" in name)
+    assert {bool(value.any()) for name, value in weights(out).items() if "lora_B" in name} == {False}
 
 
 def test_a_misspelt_lora_target_is_named_and_leaves_the_folder_free(recipe, out):

@@ -51,12 +51,15 @@ def test_a_signalled_run_leaves_no_process_and_resumes_exactly(tmp_path, tiny, u
     )
     next(line for line in driver.stderr if line.startswith("step 7/"))
     children = driver.children(recursive=True)
+    assert len(children) >= workers
     time.sleep(0.02)
     os.killpg(driver.pid, number) if number == signal.SIGINT else driver.send_signal(number)  # as a terminal does
     said = driver.communicate(timeout=120)[1]
     assert all(map(ended, children))
     assert "Traceback" not in said
-    if number != signal.SIGKILL:
+    if number == signal.SIGKILL:
+        assert (driver.returncode, (out / "summary.json").exists()) == (-number, False)
+    else:
         saved = RunFolder(out).checkpoints.latest().step
         assert (driver.returncode, 7 <= saved == len(rows(out / "metrics.jsonl")) < 30) == (130, True)
     train(load_recipe(recipe, EXACT), out, resume=True)

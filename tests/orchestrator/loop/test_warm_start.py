@@ -40,7 +40,7 @@ def test_a_warm_start_alone_teaches_the_task_and_the_run_can_go_on_from_it(tiny,
     assert first["kl"] == pytest.approx(0, abs=1e-6)
 
     train(toy_recipe(tmp_path, tiny(), *WARM, "steps=2", "algorithm.kl=0.1"), tmp_path / "unbroken")
-    assert [*snapshot(run / "model").values()] == [*snapshot(tmp_path / "unbroken" / "model").values()]
+    assert [*snapshot(run / "model").values()] == [*snapshot(tmp_path / "unbroken" / "model").values()] != []
 
 
 def test_free_text_is_imitated_with_its_stop_token(tiny, tmp_path):

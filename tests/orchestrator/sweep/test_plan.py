@@ -58,7 +58,7 @@ def test_bundled_sweeps_load(path):
         ("space: {steps: {grid: [1]}}\nset: {eval.split: test}", "eval.split=eval"),
         ("space: {steps: {grid: [1]}}\nseeds: [1, 1]", "name each once"),
         ("space: {steps: {grid: [1]}}\nsheduler: asha", "did you mean 'scheduler'?"),
-        ("space: {}", "space"),
+        ("space: {}", "space: Dictionary should have at least 1"),
     ],
 )
 def test_a_fault_anywhere_in_the_space_is_found_before_anything_starts(file, cli, tmp_path, text, message):
