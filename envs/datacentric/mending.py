@@ -30,15 +30,15 @@ class Mended:
     report: dict[str, Any]
 
 
-def mend(own: UserTable, actions: Sequence[str]) -> Mended:
-    setting = problem_as_it_is(own.table).setting
+def mend(user_table: UserTable, actions: Sequence[str]) -> Mended:
+    setting = problem_as_it_is(user_table.table).setting
     session = Session(setting)
     for action in actions:
         session.run(parse(action[:LONGEST_INPUT]))
     start = version_of(setting, ())
-    lossless = _LOSSLESS if any(column.has_remarks for column in own.columns) else (*_LOSSLESS, "fix types")
+    lossless = _LOSSLESS if any(column.has_remarks for column in user_table.columns) else (*_LOSSLESS, "fix types")
     final, discarded = _worth_keeping(setting, session.version.repairs, lossless)
-    table, changes = own.table, []
+    table, changes = user_table.table, []
     for done, repair in enumerate(final.repairs):
         # The largest class of the whole table need not be that of its half.
         levelling = levels(version_of(setting, final.repairs[:done]).table, repair)
@@ -46,7 +46,7 @@ def mend(own: UserTable, actions: Sequence[str]) -> Mended:
         if levelling and not levels(table, meant):
             continue
         before, table = table, meant(table, setting.seed)
-        changes.append({"repair": _named(own, meant), **_differences(own, before, table)})
+        changes.append({"repair": _named(user_table, meant), **_differences(user_table, before, table)})
     low, high = _interval(final.test_hits, start.test_hits)
     tolerant = fit_forest(setting.table, accept_gaps=True)
     report = {
@@ -58,11 +58,11 @@ def mend(own: UserTable, actions: Sequence[str]) -> Mended:
         "test_rows": len(start.test_hits),
         "unrepaired_with_gaps_allowed": float((tolerant.predict(setting.test.values) == setting.test.labels).mean()),
         "changes": changes,
-        "discarded": [_named(own, repair) for repair in discarded],
-        "ignored_columns": own.ignored,
-        "rows_without_target": len(own.sheet.rows) - len(own.table),
+        "discarded": [_named(user_table, repair) for repair in discarded],
+        "ignored_columns": user_table.ignored,
+        "rows_without_target": len(user_table.sheet.rows) - len(user_table.table),
     }
-    return Mended(own.sheet.to_bytes(_rows(own, table)), report)
+    return Mended(user_table.sheet.to_bytes(_rows(user_table, table)), report)
 
 
 def _named(user_table: UserTable, repair: Repair) -> str:

@@ -35,20 +35,20 @@ class Problem:
 
 
 @lru_cache(256)
-def draw_problem(stage_name: str, seed: int, own: Table | None = None) -> Problem:
+def draw_problem(stage_name: str, seed: int, user_table: Table | None = None) -> Problem:
     """`own` is a user's table to spoil, in place of a generated one."""
     stage = STAGES[stage_name]
     rng = np.random.default_rng([seed, list(STAGES).index(stage_name)])
-    possible = _possible_faults(stage, own)
+    possible = _possible_faults(stage, user_table)
     for _ in range(_MOST_DRAWS):
         if not (faults := tuple(fault for fault in possible if rng.random() < 0.5)):
             continue
         pool, validation, test = split_rows(
-            clean_table(stage, rng) if own is None else _sample(own, rng), rng, own is not None
+            clean_table(stage, rng) if user_table is None else _sample(user_table, rng), rng, user_table is not None
         )
         table = spoil(pool, min(stage.rows, len(pool)), faults, rng)
         # A user's table may have gaps and text of its own, at any stage.
-        checks = stage.faults if own is None else (*stage.faults, Fault.TYPES)
+        checks = stage.faults if user_table is None else (*stage.faults, Fault.TYPES)
         setting = _setting(int(rng.integers(2**31)), table, validation, test, stage.budget, checks)
         solution, repaired = _solve(setting)
         if repaired is not None and min(both := gains(repaired)) >= LEAST_GAIN and both[1] >= _TARGET_SHARE * both[0]:
@@ -60,9 +60,9 @@ def draw_problem(stage_name: str, seed: int, own: Table | None = None) -> Proble
 
 
 @lru_cache(1)
-def problem_as_it_is(own: Table) -> Problem:
+def problem_as_it_is(user_table: Table) -> Problem:
     """Nothing is injected, so nothing is known to help, and the target is nominal."""
-    table, validation, test = split_rows(own, np.random.default_rng(0), by_share=True)
+    table, validation, test = split_rows(user_table, np.random.default_rng(0), by_share=True)
     setting = _setting(0, table, validation, test, STAGES["hard"].budget, tuple(Fault))
     return Problem(setting, _TARGET_SHARE * LEAST_GAIN)
 

@@ -12,7 +12,6 @@ import pytest
 import requests
 import uvicorn
 from openenv.core import GenericEnvClient
-from tests.orchestrator.commands import guessing_server
 
 from envs.adapters.openenv import _fetch
 from orchestrator.commands.openenv_server import build_app
@@ -22,6 +21,7 @@ from orchestrator.core.errors import UsageError
 from orchestrator.rollout.agents import ConstantAgent, RandomAgent
 from orchestrator.rollout.worker import local_workers
 from orchestrator.tasks.source import make_task
+from tests.orchestrator.commands import guessing_server
 from tests.orchestrator.commands.guessing_server import Guessing
 from tests.support import TOYS, rows, toy_recipe
 
