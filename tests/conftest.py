@@ -15,6 +15,14 @@ os.environ.pop("RAY_ADDRESS", None)
 
 _COMMON = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range": 0.2}
 _LLAMA_LIKE = _COMMON | {"intermediate_size": 48, "num_key_value_heads": 2, "max_position_embeddings": 512}
+_ALTERNATING = {"head_dim": 8, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+_LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [2.0, 4, 16, 60]}
+_LINEAR_ATTENTION = {
+    "head_dim": 32,
+    "rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]},
+    **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
+    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 8),
+}
 ARCHITECTURES = {
     "llama": _LLAMA_LIKE | {"attention_dropout": 0.3},
     "gpt_neox": _COMMON | {"intermediate_size": 48, "hidden_dropout": 0.3},
@@ -22,6 +30,11 @@ ARCHITECTURES = {
     "granite": _LLAMA_LIKE | {"logits_scaling": 3.0},
     "mistral": _LLAMA_LIKE | {"sliding_window": 8},
     "gemma2": _LLAMA_LIKE | {"head_dim": 8, "sliding_window": 8, "final_logit_softcapping": 2.0},
+    "gemma3_text": _LLAMA_LIKE | _ALTERNATING,
+    "gpt_oss": _LLAMA_LIKE | _ALTERNATING | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "phi3": _LLAMA_LIKE | {"original_max_position_embeddings": 36, "rope_parameters": _LONG_ROPE, "sliding_window": 20},
+    "lfm2": _LLAMA_LIKE | {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": _LLAMA_LIKE | _LINEAR_ATTENTION | {"layer_types": ["linear_attention", "full_attention"]},
     "bloom": _COMMON,
     "rwkv": {"hidden_size": 32, "num_hidden_layers": 2, "rescale_every": 0},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},

@@ -98,28 +98,25 @@ def load_model(folder, *, shake=True, values=0, placement=None, **settings):
     return model
 
 
-class ChatModel:
+def chat_with(model, **settings):
     """A model under its renderer, for tests that ask in text."""
+    from orchestrator.policy.calls import Calls
+    from orchestrator.sample.sampler import NativeSampler
 
-    def __init__(self, model):
-        from orchestrator.sample.sampler import NativeSampler
-
-        self.renderer, self.sampler = model.renderer, NativeSampler(model)
-
-    def chat(self, requests):
-        return self.renderer.chat(requests, self.sampler)
+    return Calls(model.renderer, NativeSampler(model, **settings))
 
 
 def plain_logprobs(network, sampled, temperature=1.0):
-    """An action's log-probabilities from one ordinary forward pass, with none of our code."""
+    """An action's log-probabilities from ordinary forward passes, with none of our code."""
     import torch
 
-    with torch.no_grad():
-        logits = network(input_ids=torch.tensor([sampled.prompt + sampled.action])).logits[0] / temperature
     found = []
     for index, token in enumerate(sampled.action):
-        row = logits[len(sampled.prompt) + index - 1]
-        allowed = list(sampled.allowed[index]) if sampled.allowed else list(range(len(row)))
+        # A pass for each, since LongRoPE lets later tokens change earlier ones.
+        with torch.no_grad():
+            ids = torch.tensor([sampled.prompt + sampled.action[:index]])
+            row = network(input_ids=ids, use_cache=False).logits[0, -1] / temperature
+        allowed = list(sampled.allowed[index]) if sampled.allowed else slice(None)
         found.append(float(row[token] - row[allowed].logsumexp(0)))
     return found
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import psutil
 
-_INTERVAL_S = 5
+_INTERVAL_S = 0.5
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,9 @@
 
 import random
 import zlib
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from envs import Env, Observation, Step, Task
 from orchestrator.commands.preflight import load_recipe
@@ -11,7 +12,7 @@ from orchestrator.config.schema import Recipe
 from rewards import Kind
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LORA_RANK, LORA_ALPHA, LORA_TARGETS = 8, 16, ("q_proj", "v_proj", "o_proj", "down_proj")
+LORA_RANK, LORA_ALPHA = 8, 16
 
 # Each is one token after a space.
 _WORDS = "the gate is red and a van was blue but we saw green roof on old stone bridge near town".split()  # noqa: SIM905
@@ -26,6 +27,8 @@ class Job:
     new_tokens: int
     turns: int = 1
     """Each brings `own_tokens` and `new_tokens`."""
+    lora_targets: tuple[str, ...] | None = ("q_proj", "v_proj", "o_proj", "down_proj")
+    """None for peft's default, which is both sides'."""
 
     def prompt(self, seed: int, turn: int = 0) -> str:
         words = random.Random(-1).choices(_WORDS, k=0 if turn else self.shared_tokens)
@@ -41,6 +44,7 @@ class Job:
 JOBS = {
     "agent": Job(shared_tokens=150, own_tokens=100, prompts=4, samples=8, new_tokens=8),
     "long": Job(shared_tokens=0, own_tokens=64, prompts=2, samples=4, new_tokens=128),
+    "replies": Job(shared_tokens=0, own_tokens=64, prompts=2, samples=8, new_tokens=512, lora_targets=None),
     "turns": Job(shared_tokens=64, own_tokens=24, prompts=2, samples=4, new_tokens=4, turns=8),
 }
 
@@ -53,8 +57,8 @@ def grade(reply: str) -> float:
 class JobEnv(Env):
     terms = {"grade": Kind.BASE}
 
-    def __init__(self, job: str) -> None:
-        self._job = JOBS[job]
+    def __init__(self, job: dict[str, Any]) -> None:
+        self._job = Job(**job)
 
     def reset(self, task: Task) -> Observation:
         self._seed, self._turn = task.seed, 0
@@ -66,10 +70,10 @@ class JobEnv(Env):
         return Step(following, terms={"grade": grade(action)}, done=self._turn == self._job.turns, score=grade(action))
 
 
-def job_recipe(name: str, model: Path, *overrides: str) -> Recipe:
-    job, lora = JOBS[name], {"rank": LORA_RANK, "alpha": LORA_ALPHA, "targets": LORA_TARGETS}
+def job_recipe(job: Job, model: Path, *overrides: str) -> Recipe:
+    lora = {"rank": LORA_RANK, "alpha": LORA_ALPHA, "targets": job.lora_targets}
     settings = {
-        "env": {"name": f"{__name__}:JobEnv", "options": {"job": name}},
+        "env": {"name": f"{__name__}:JobEnv", "options": {"job": asdict(job) | {"lora_targets": None}}},
         "policy": {"model": model, "max_new_tokens": job.new_tokens, "lora": lora},
         "algorithm": {"groups": job.prompts, "group_size": job.samples, "lr": 1e-6},
     }

@@ -1,12 +1,13 @@
-"""Time a whole GRPO step, Ray included, beside TRL's GRPOTrainer.
+"""Time a whole GRPO step, Ray included, beside TRL's GRPOTrainer on a CPU, without vLLM.
 
-    python -m experiments.benchmarks.step_time [--job agent] [--trl unpadded] [--precision bf16]
+    python -m experiments.benchmarks.step_time [--job agent] [--trl tuned] [--precision bf16]
 
 TRL runs under each of the named settings, and each ratio is taken against its fastest step.
 Ours is the mean of the steps after the first, which also lays the weights out.
 """
 
 import argparse
+import os
 import tempfile
 import time
 from functools import partial
@@ -14,16 +15,15 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from experiments.benchmarks.jobs import JOBS, LORA_ALPHA, LORA_RANK, LORA_TARGETS, Job, grade, job_recipe, prepare_model
+from experiments.benchmarks.jobs import JOBS, LORA_ALPHA, LORA_RANK, Job, grade, job_recipe, prepare_model
 from orchestrator.commands.launch import launch
 from orchestrator.core.machine import usable_cores
 from orchestrator.loop.trainer import Trainer
 
-_TUNED = {"per_device_train_batch_size": 4, "pad_to_multiple_of": None}
-# All without gradient checkpointing. TRL's own defaults are bf16, checkpointing, and padding to a multiple of 128.
+_TUNED = {"per_device_train_batch_size": 4, "gradient_checkpointing": False}
 TRL_SETTINGS: dict[str, dict[str, Any]] = {
-    "padded": {"per_device_train_batch_size": 4},
-    "unpadded": _TUNED,
+    "defaults": {"per_device_train_batch_size": 8},  # with gradient checkpointing
+    "tuned": _TUNED,
     "micro-2": _TUNED | {"per_device_train_batch_size": 2},
     "micro-8": _TUNED | {"per_device_train_batch_size": 8},
     "continuous": _TUNED
@@ -36,15 +36,19 @@ TRL_SETTINGS: dict[str, dict[str, Any]] = {
 
 
 def time_ours(name: str, model: Path, steps: int, precision: str) -> list[float]:
-    recipe, seconds = job_recipe(name, model, f"cluster.precision={precision}"), []
+    recipe, seconds = job_recipe(JOBS[name], model, f"cluster.precision={precision}"), []
     with launch(recipe) as runtime:
         trainer = Trainer(recipe, runtime)
         for result in (trainer.step() for _ in range(steps)):
             last = [episode.turns[-1].sampled for group in result.groups for episode in group]
-            _check_tokens(JOBS[name], sum(len(own.prompt) + len(own.action) for own in last if own))
+            _check_tokens(JOBS[name], sum(turn.length for turn in last if turn))
             if not result.record["grad_norm"] > 0:
                 raise SystemExit("a step had no gradient")
             seconds.append(result.record["seconds"])
+            parts = (
+                "{seconds/rollout:.1f} s of sampling, {seconds/update:.1f} s of learning, logprob_gap {logprob_gap:.0e}"
+            )
+            print(f"{name}: {parts.format_map(result.record)}", flush=True)
     return seconds
 
 
@@ -85,7 +89,6 @@ def time_trl(job: Job, model: Path, steps: int, settings: dict[str, Any], precis
     config = GRPOConfig(
         output_dir=str(model / "trl"),
         use_cpu=True,
-        gradient_checkpointing=False,
         model_init_kwargs={"dtype": torch.float32 if precision == "fp32" else torch.bfloat16},
         gradient_accumulation_steps=job.prompts * job.samples // settings["per_device_train_batch_size"],
         num_generations=job.samples,
@@ -105,7 +108,9 @@ def time_trl(job: Job, model: Path, steps: int, settings: dict[str, Any], precis
         train_dataset=Dataset.from_dict(
             {"prompt": [job.prompt(seed) if job.turns == 1 else str(seed) for seed in seeds]}
         ),
-        peft_config=LoraConfig(r=LORA_RANK, lora_alpha=LORA_ALPHA, target_modules=list(LORA_TARGETS)),
+        peft_config=LoraConfig(
+            r=LORA_RANK, lora_alpha=LORA_ALPHA, target_modules=job.lora_targets and list(job.lora_targets)
+        ),
         callbacks=[Clock()],
         rollout_func=partial(play_for_trl, job) if job.turns > 1 else None,
     )
@@ -123,11 +128,12 @@ def _check_tokens(job: Job, found: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--job", nargs="+", choices=JOBS, default=list(JOBS))
-    parser.add_argument("--trl", nargs="+", choices=TRL_SETTINGS, default=["padded", "unpadded", "continuous"])
+    parser.add_argument("--trl", nargs="*", choices=TRL_SETTINGS, default=["defaults", "tuned", "continuous"])
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32", help="of both")
     parser.add_argument("--steps", type=int, default=10, help="of ours, after the first; every tenth checks itself")
     parser.add_argument("--trl-steps", type=int, default=1)
     args = parser.parse_args()
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is built
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder)
         prepare_model(model)

@@ -6,11 +6,13 @@ import traceback
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import ray
 
+from orchestrator.cluster.histories import Abridged, Histories, abridged, restored
 from orchestrator.cluster.roles import Roles
 from orchestrator.cluster.shipping import InputFiles, NodeCopies
 from orchestrator.cluster.transfer import FolderEnd
@@ -19,9 +21,9 @@ from orchestrator.core.episodes import Group
 from orchestrator.core.errors import RunError, UsageError
 from orchestrator.core.files import NO_ROOM
 from orchestrator.core.machine import usable_cores
-from orchestrator.core.sampling import Chat, ChatRequest, Reply
-from orchestrator.rollout.batcher import Batcher
+from orchestrator.core.sampling import ChatRequest, Reply
 from orchestrator.rollout.jobs import Job
+from orchestrator.rollout.pump import Pump
 
 # Long enough for all workers to answer the last batch, and short beside a forward pass.
 _LINGER_S = 0.01
@@ -48,12 +50,14 @@ class RemoteSampler:
 
     async def __call__(self, requests: list[ChatRequest]) -> list[Reply | None]:
         try:
-            replies: list[Reply | None] = await self.actor.chat.remote(requests, self.weights)
+            replies = await self.actor.chat.remote([abridged(request) for request in requests], self.weights)
+            if replies is None:
+                replies = await self.actor.chat.remote([Abridged(request) for request in requests], self.weights)
         except ray.exceptions.RayTaskError as error:
             raise unwrapped(error) from None
         except ray.exceptions.RayError as error:
             raise SamplerLost(str(error)) from None
-        return replies
+        return [restored(*pair) for pair in zip(replies, requests, strict=True)]
 
 
 def unwrapped(error: ray.exceptions.RayTaskError) -> Exception:
@@ -113,11 +117,13 @@ class ModelActor(_Actor):
         self._host = await self._compute(roles.host, recipe, max(1, cores // sharers), self._copies.here)
         self._version = 0
         self._folder_end = FolderEnd(self._scratch)
-        merge = recipe.cluster.env_workers > 1 and not recipe.cluster.deterministic
-        self._answer: Chat = Batcher(self._chat, _LINGER_S) if merge else self._chat
+        self._answer, self._histories = Pump(partial(self._compute, self._host.exchange), _LINGER_S), Histories()
         self._loading = asyncio.Lock()
 
-    async def chat(self, requests: list[ChatRequest], weights: Weights) -> list[Reply | None]:
+    async def chat(self, call: list[Abridged], weights: Weights) -> list[Reply | None] | None:
+        """None asks for the call again, with its histories."""
+        if (requests := self._histories.expand(call)) is None:
+            return None
         async with self._loading:
             if weights.reference is not None and weights.version > self._version:
                 try:
@@ -128,9 +134,11 @@ class ModelActor(_Actor):
                     raise SamplerLost(f"its weights were lost: {error}") from None
                 await self._compute(self._host.load_weights, content)
                 self._version = weights.version
-        return await self._answer(requests)
+                self._histories.clear()
+        return [self._histories.abridge(*pair) for pair in zip(await self._answer(requests), requests, strict=True)]
 
     async def call(self, method: str, *args: Any) -> Any:
+        self._histories.clear()  # a learner is called once its episodes have ended
         return await self._compute(getattr(self._host, method), *args)
 
     async def transfer(self, method: str, *args: Any) -> Any:
@@ -142,10 +150,6 @@ class ModelActor(_Actor):
     async def pulse(self) -> int | None:
         """While it computes, a number that rises."""
         return self._calls_done + self._host.progress if self._calls > self._calls_done else None
-
-    async def _chat(self, requests: list[ChatRequest]) -> list[Reply | None]:
-        replies: list[Reply | None] = await self._compute(self._host.chat, requests)
-        return replies
 
     async def _compute(self, function: Any, *args: Any) -> Any:
         self._calls += 1

@@ -1,14 +1,21 @@
 """Start a backend's roles: in Ray actors or, with `cluster.env_workers=0`, in this process."""
 
-from collections.abc import Iterator
+import asyncio
+import time
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing, contextmanager
+from functools import partial
 
-from orchestrator.cluster.roles import Deployment, Roles
+from orchestrator.cluster.roles import Deployment, Host, Roles
 from orchestrator.cluster.startup import connect_for
 from orchestrator.config.schema import Recipe
 from orchestrator.core.machine import usable_cores
 from orchestrator.core.sampling import ChatRequest, Reply
 from orchestrator.rollout.jobs import LocalWorkers
+from orchestrator.rollout.pump import Pump
+
+_MOMENT_S = 0.001
+_LONG_PASS_S = 0.02
 
 
 @contextmanager
@@ -21,13 +28,20 @@ def deploy(recipe: Recipe, roles: Roles) -> Iterator[Deployment]:
                 yield deployment
     elif roles.host:
         host = roles.host(recipe, usable_cores(), str)
-
-        async def chat(requests: list[ChatRequest]) -> list[Reply | None]:
-            return host.chat(requests)
-
+        chat = Pump(partial(_exchange, host), _MOMENT_S)
         with closing(LocalWorkers(roles.env_worker(recipe, False), lambda: chat)) as workers:
             yield Deployment(workers, host)
     else:
         model = roles.driver_model(recipe) if roles.driver_model else None
         with closing(LocalWorkers(roles.env_worker(recipe, False), lambda: model and model.weights())) as workers:
             yield Deployment(workers, model)
+
+
+async def _exchange(
+    host: Host, new: Mapping[int, list[ChatRequest]], cancelled: Collection[int]
+) -> dict[int, list[Reply | None]]:
+    """Model and environments share one thread, so after a long pass the environments get a moment."""
+    started = time.monotonic()
+    answered = host.exchange(new, cancelled)
+    await asyncio.sleep(_MOMENT_S if time.monotonic() - started > _LONG_PASS_S else 0)
+    return answered

@@ -1,6 +1,6 @@
 """What a backend gives the cluster to run. Factories travel to the actors, and import their libraries there."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -17,7 +17,10 @@ class Host(Protocol):
     def progress(self) -> int:
         """Rises as it works."""
 
-    def chat(self, requests: list[ChatRequest]) -> list[Reply | None]: ...
+    def exchange(
+        self, new: Mapping[int, list[ChatRequest]], cancelled: Collection[int]
+    ) -> dict[int, list[Reply | None]]:
+        """Take on calls, work for a moment, and return those that have ended, by number. An error ends them all."""
 
     def weights(self) -> bytes: ...
 

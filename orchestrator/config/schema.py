@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, JsonValue, field_validator
 
 from envs import Split
 from rewards import Normalize
@@ -69,7 +69,9 @@ class PolicyConfig(Section):
     prefix_tree: bool = True
     """false forces the padded path."""
     token_budget: Positive = 2048
-    """Distinct tokens in one pass. Memory grows with it."""
+    """The most tokens in one pass, and the most whose activations the learner reuses. Memory grows with it."""
+    cache_bytes: Annotated[ByteSize, Field(gt=0)] | None = None
+    """The most that the sampler's cache may take, such as `2GB`. null: a share of the free memory."""
     reuse_activations: bool = True
     """The learner reads the frozen layers' outputs from the sampler instead of computing them again."""
     gradient_checkpointing: bool = False

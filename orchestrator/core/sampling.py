@@ -1,11 +1,18 @@
 """How a turn is asked for: in text from an env worker to a renderer, and in token ids from there to a sampler."""
 
+import hashlib
+from array import array
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Protocol
 
 Tokens = tuple[int, ...]
+
+
+def digest(tokens: Tokens) -> bytes:
+    return hashlib.blake2b(array("i", tokens), digest_size=16).digest()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,15 +63,38 @@ class SampleRequest:
 
 @dataclass(frozen=True)
 class Sampled:
-    """The exact ids behind an action."""
+    """The exact ids behind an action. A turn holds only the tokens that it adds to its conversation."""
 
-    prompt: Tokens
+    added: Tokens
+    """The prompt's tokens after those of `earlier`."""
     action: Tokens
     logprobs: tuple[float, ...]
     allowed: tuple[Tokens, ...] | None = None
     """For each action token, the tokens that it was drawn from. None for free text."""
     values: tuple[float, ...] = ()
     """The critic's, at the prompt's last token: of the reward, then of each constrained cost."""
+    earlier: "Sampled | None" = field(default=None, repr=False)
+    """The turn whose prompt and action begin this prompt."""
+    start: int = 0
+    """How many tokens those are."""
+
+    @property
+    def prompt(self) -> Tokens:
+        """Built on each call."""
+        parts, turn = [self.added], self.earlier
+        while turn:
+            parts += turn.action, turn.added
+            turn = turn.earlier
+        return tuple(chain.from_iterable(reversed(parts))) if self.earlier else self.added
+
+    @property
+    def length(self) -> int:
+        """Of prompt and action."""
+        return self.start + len(self.added) + len(self.action)
+
+    def following(self, earlier: "Sampled") -> "Sampled":
+        """The same turn, without its own copy of what `earlier` holds."""
+        return replace(self, added=self.prompt[earlier.length :], earlier=earlier, start=earlier.length)
 
     @property
     def decisions(self) -> list[int]:
@@ -84,7 +114,8 @@ class Reply:
 class Sampler(Protocol):
     """Sees ids only."""
 
-    def sample(self, requests: Sequence[SampleRequest]) -> list[Sampled]: ...
+    def step(self, new: Mapping[Hashable, SampleRequest], cancelled: Collection[Hashable]) -> dict[Hashable, Sampled]:
+        """Take on requests, work for a moment, and return those that have ended, by their keys."""
 
     def load_weights(self, content: bytes) -> None:
         """Take a learner's `weights`."""

@@ -8,7 +8,7 @@ from statistics import fmean, stdev
 
 from orchestrator.config.schema import AlgorithmConfig
 from orchestrator.core.episodes import Episode, Group
-from orchestrator.core.sampling import Sampled, Tokens
+from orchestrator.core.sampling import Sampled
 from orchestrator.credit.batch import EPSILON, Batch, Example
 from orchestrator.credit.objective import Objective
 from orchestrator.credit.returns import returns_to_go
@@ -39,7 +39,7 @@ def grpo_credit(groups: Sequence[Group], algorithm: AlgorithmConfig, objective: 
         turns = [[turn.sampled for turn in episode.turns if turn.sampled] for episode in episodes]
         returns = [_returns(episode, objective, algorithm.gamma) for episode in episodes]
         if algorithm.credit == "turn":
-            credits = _turn_credit(returns, [[turn.prompt for turn in episode_turns] for episode_turns in turns])
+            credits = _turn_credit(returns, turns)
             group_credits = [credit for episode_credits in credits for credit in episode_credits]
         else:
             group_credits = _centre([episode_returns[0] for episode_returns in returns])
@@ -91,14 +91,14 @@ def _centre(returns: list[_Returns]) -> list[_Credit]:
     ]
 
 
-def _turn_credit(returns: list[list[_Returns]], prompts: list[list[Tokens]]) -> list[list[_Credit]]:
+def _turn_credit(returns: list[list[_Returns]], turns: list[list[Sampled]]) -> list[list[_Credit]]:
     credits: list[list[_Credit]] = [[] for _ in returns]
     for turn in range(max(map(len, returns))):
         present = [episode for episode, episode_returns in enumerate(returns) if turn < len(episode_returns)]
         credit_among_all = dict(zip(present, _centre([returns[episode][turn] for episode in present]), strict=True))
         episodes_by_prompt = defaultdict(list)
         for episode in present:
-            episodes_by_prompt[prompts[episode][turn]].append(episode)
+            episodes_by_prompt[turns[episode][turn].prompt].append(episode)
         for episodes in episodes_by_prompt.values():
             if len(episodes) > 1:
                 turn_credits = _centre([returns[episode][turn] for episode in episodes])

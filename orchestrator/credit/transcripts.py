@@ -56,7 +56,7 @@ def _transcript(episode: Episode, objective: Objective, gamma: float) -> Transcr
     allowed: list[Tokens | None] = [(token,) for token in completion]
     for turn in turns:
         for index in turn.decisions:
-            at = len(turn.prompt) - len(prompt) + index
+            at = turn.start + len(turn.added) - len(prompt) + index
             decided[at], logprobs[at] = 1, turn.logprobs[index]
             allowed[at] = turn.allowed[index] if turn.allowed else None
     reward = returns_to_go(objective.signals(episode, gamma)[0], gamma)[0]

@@ -1,20 +1,21 @@
-"""Lay a batch out for the learner: chunks under the token budget, and slices whose logits fit in memory."""
+"""Lay a batch out for the learner: as a prefix tree, in passes, with slices whose logits fit in memory."""
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from orchestrator.core.sampling import Tokens
+from orchestrator.core.sampling import Sampled, Tokens
 from orchestrator.credit.batch import Example
 from orchestrator.learn.losses import token_shares
-from orchestrator.policy.model import PolicyModel
-from orchestrator.policy.paths import Spot
-from orchestrator.policy.tree import PrefixTree, split_by_budget, split_evenly
+from orchestrator.policy.devices import to_device
+from orchestrator.policy.paths import ComputePath, Pass
+from orchestrator.policy.tree import ROOT, PrefixTree, depth_first
 
 _ROWS_OF_LOGITS = 128
 
@@ -23,8 +24,8 @@ _ROWS_OF_LOGITS = 128
 class Slice:
     """Positions that had the same tokens to choose from. The other tensors have an entry for each sampled token."""
 
-    spots: list[int]
-    """Indices into the chunk's spots."""
+    spots: Tensor
+    """Indices into the pass's spots."""
     allowed: Tokens | None
     rows: Tensor
     columns: Tensor
@@ -41,7 +42,7 @@ class Slice:
 class Valued:
     """A row for each turn that the critic learns from."""
 
-    spots: list[int]
+    spots: Tensor
     sampled_values: Tensor
     targets: Tensor
     share: float
@@ -49,104 +50,117 @@ class Valued:
 
 @dataclass(frozen=True)
 class Chunk:
-    sequences: list[Tokens]
-    spots: list[Spot]
-    """The distinct positions at which a token was chosen or a value read."""
+    """A pass, and what was decided at its spots."""
+
+    work: Pass
     slices: list[Slice]
     valued: Valued | None
-    idle: bool = False
-    """It adds nothing to the gradient, and is computed for its figures alone."""
 
 
-_Choice = tuple[int, float, float, float, float]
-"""A sampled token's column, log-probability, advantage, regularizer_weight and share of the loss."""
+@dataclass(frozen=True, slots=True)
+class _Decision:
+    allowed: Tokens | None
+    column: int
+    logprob: float
+    example: Example
 
 
 def lay_out(
     examples: Sequence[Example],
-    model: PolicyModel,
+    path: ComputePath[Any],
     average: Literal["token", "sequence"],
     *,
     linear: bool = False,
     part: tuple[int, int] = (0, 1),
 ) -> list[Chunk]:
-    """Forced tokens count in no loss, and those after a turn's last decision are not even computed.
+    """Forced tokens count in no loss, and those after an episode's last decision are not even computed.
 
-    `linear` says that the gradient is linear in the advantages. Sequences on which they cancel then go in idle chunks.
+    `linear` says that the gradient is linear in the advantages. Branches on which they cancel then go in idle passes.
     `part` is a learner's rank and the number of learners. Shares of the loss are those of the whole batch.
     """
     episodes = [example.episode for example in examples for _ in example.sampled.decisions]
     share = dict(zip(episodes, token_shares(episodes, average), strict=True))
-    by_sequence: dict[Tokens, list[Example]] = defaultdict(list)
+    tree, turns = PrefixTree(), _Turns()
+    decided: dict[int, list[_Decision]] = defaultdict(list)
+    valued: dict[int, list[Example]] = defaultdict(list)
     for example in examples:
-        sampled = example.sampled
-        if sampled.decisions or example.targets:
-            by_sequence[sampled.prompt + sampled.action[: max(sampled.decisions, default=0)]].append(example)
-    # Of a batch beyond the budget the sampler still holds a part, which is replayed if it has a chunk to itself.
-    by_kind: dict[tuple[bool, bool], list[Tokens]] = defaultdict(list)
-    for sequence in split_evenly(list(by_sequence), part[1])[part[0]]:
-        by_kind[linear and _cancel(by_sequence[sequence], share), model.path.holds(sequence)].append(sequence)
-    device = model.network.device
+        sampled, before = example.sampled, turns.before_each_action_token(tree, example.sampled)
+        if example.targets:
+            valued[before[0]].append(example)
+        for index in sampled.decisions:
+            token, allowed = sampled.action[index], sampled.allowed[index] if sampled.allowed else None
+            column = allowed.index(token) if allowed else token
+            decided[before[index]].append(_Decision(allowed, column, sampled.logprobs[index], example))
+    spots = {node: not (linear and _cancel(decisions, share)) for node, decisions in decided.items()}
+    spots |= dict.fromkeys(valued, True)
+    if part[1] > 1:
+        ours = np.array_split(depth_first(tree, spots).nodes, part[1])[part[0]]
+        spots = {node: spots[node] for node in ours.tolist() if node in spots}
+    device = path.device
     return [
-        _chunk({sequences[i]: by_sequence[sequences[i]] for i in chunk}, share, len(examples), device, idle=idle)
-        for (idle, _), sequences in by_kind.items()
-        for chunk in split_by_budget(sequences, model.config.token_budget, shared=model.path.shares_prefixes)
+        Chunk(
+            work,
+            list(_slices([decided[node] for node in work.spots], share, device)),
+            _valued([valued[node] for node in work.spots], 1 / len(examples), device),
+        )
+        for work in path.plan(tree, spots)
     ]
 
 
-def _cancel(examples: list[Example], share: dict[int, float]) -> bool:
+class _Turns:
+    """Enters each turn's own tokens once, after those of the turn before."""
+
+    def __init__(self) -> None:
+        self._nodes: dict[int, list[int]] = {}
+
+    def before_each_action_token(self, tree: PrefixTree, sampled: Sampled) -> list[int]:
+        """And lastly the node of the action's last token."""
+        unseen, turn = list[Sampled](), sampled
+        while id(turn) not in self._nodes:
+            unseen.append(turn)
+            if turn.earlier is None:
+                break
+            turn = turn.earlier
+        for turn in reversed(unseen):
+            start = self._nodes[id(turn.earlier)][-1] if turn.earlier else ROOT
+            self._nodes[id(turn)] = [start, *tree.insert(turn.added + turn.action, start)][len(turn.added) :]
+        return self._nodes[id(sampled)]
+
+
+def _cancel(decisions: list[_Decision], share: dict[int, float]) -> bool:
     """As when a whole set of turns took one action."""
     pushes = defaultdict(list)
-    for example in examples:
-        sampled = example.sampled
-        pushes[len(sampled.prompt), sampled.action, sampled.allowed].append(example.advantage * share[example.episode])
-    return all(abs(math.fsum(own)) <= 1e-9 * math.fsum(map(abs, own)) for own in pushes.values())
+    for one in decisions:
+        pushes[one.allowed, one.column].append(one.example.advantage * share[one.example.episode])
+    return all(abs(math.fsum(alike)) <= 1e-9 * math.fsum(map(abs, alike)) for alike in pushes.values())
 
 
-def _chunk(
-    by_sequence: dict[Tokens, list[Example]], share: dict[int, float], turns: int, device: torch.device, *, idle: bool
-) -> Chunk:
-    tree = PrefixTree()
-    spot_of_node: dict[int, int] = {}
-    spots: list[Spot] = []
-    chosen: dict[Tokens | None, dict[int, list[_Choice]]] = defaultdict(lambda: defaultdict(list))
-    valued: list[tuple[int, tuple[float, ...], tuple[float, ...]]] = []
-
-    def spot_at(row: int, path: list[int], position: int) -> int:
-        spot = spot_of_node.setdefault(path[position], len(spots))
-        if spot == len(spots):
-            spots.append((row, position))
-        return spot
-
-    for row, (sequence, examples) in enumerate(by_sequence.items()):
-        path = tree.insert(sequence)
-        for example in examples:
-            sampled = example.sampled
-            if example.targets:
-                valued.append((spot_at(row, path, len(sampled.prompt) - 1), sampled.values, example.targets))
-            for index in sampled.decisions:
-                spot = spot_at(row, path, len(sampled.prompt) + index - 1)
-                allowed = sampled.allowed[index] if sampled.allowed else None
-                column = allowed.index(sampled.action[index]) if allowed else sampled.action[index]
-                chosen[allowed][spot].append(
-                    (
-                        column,
-                        sampled.logprobs[index],
-                        example.advantage,
-                        example.regularizer_weight,
-                        share[example.episode],
-                    )
-                )
-    slices = []
-    for allowed, by_spot in chosen.items():
-        order = list(by_spot)
+def _slices(by_spot: list[list[_Decision]], share: dict[int, float], device: torch.device) -> Iterator[Slice]:
+    by_allowed: dict[Tokens | None, dict[int, list[_Decision]]] = defaultdict(lambda: defaultdict(list))
+    for spot, decisions in enumerate(by_spot):
+        for one in decisions:
+            by_allowed[one.allowed][spot].append(one)
+    for allowed, chosen in by_allowed.items():
+        order = list(chosen)
         for start in range(0, len(order), _ROWS_OF_LOGITS):
-            own = order[start : start + _ROWS_OF_LOGITS]
-            entries = [(row, *choice) for row, spot in enumerate(own) for choice in by_spot[spot]]
-            tensors = (torch.tensor(values, device=device) for values in zip(*entries, strict=True))
-            slices.append(Slice(own, allowed, *tensors))
-    if not valued:
-        return Chunk(list(by_sequence), spots, slices, None, idle)
-    at, values, targets = zip(*valued, strict=True)
-    critics = Valued(list(at), torch.tensor(values, device=device), torch.tensor(targets, device=device), 1 / turns)
-    return Chunk(list(by_sequence), spots, slices, critics, idle)
+            spots = order[start : start + _ROWS_OF_LOGITS]
+            entries = [(row, one) for row, spot in enumerate(spots) for one in chosen[spot]]
+            places = [(row, one.column) for row, one in entries]
+            figures = [
+                (one.logprob, one.example.advantage, one.example.regularizer_weight, share[one.example.episode])
+                for _, one in entries
+            ]
+            yield Slice(
+                to_device(spots, device),
+                allowed,
+                *to_device(np.transpose(places), device),
+                *to_device(np.transpose(figures), device, np.float32),
+            )
+
+
+def _valued(by_spot: list[list[Example]], share: float, device: torch.device) -> Valued | None:
+    turns = [(spot, example.sampled.values, example.targets) for spot, some in enumerate(by_spot) for example in some]
+    if not turns:
+        return None
+    spots, values, targets = zip(*turns, strict=True)
+    return Valued(to_device(spots, device), *to_device([values, targets], device, np.float32), share)

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,8 @@ from orchestrator.policy.model import PolicyModel
 # Replayed activations agree with the sampler by construction, so now and then one turn is computed from scratch.
 _RECOMPUTE_EVERY = 10
 _SCALER = "scaler.json"
+_Totals = dict[str, Any]
+"""Sums that stay on the device until the batch is through."""
 
 
 class NativeLearner:
@@ -62,7 +64,7 @@ class NativeLearner:
         other_terms = config.entropy or config.explore or config.kl or self._model.critic
         on_policy = config.epochs == 1 and not self._stale
         linear = self._policy_loss.linear_in_advantages and on_policy and not other_terms
-        chunks = lay_out(examples, self._model, config.average, linear=linear, part=self._part)
+        chunks = lay_out(examples, self._model.path, config.average, linear=linear, part=self._part)
         self._batches += 1
         recomputed_gap = self._recomputed_gap(examples) if self._batches % _RECOMPUTE_EVERY == 2 else 0.0
         epochs = [self.accumulate_gradient(chunks) | self._descend(lr) for _ in range(self._config.epochs)]
@@ -73,7 +75,7 @@ class NativeLearner:
         """One optimizer step on the log-likelihood of the examples' actions."""
         if not _anything_to_learn(examples):
             return {}
-        chunks = lay_out(examples, self._model, self._config.average, part=self._part)
+        chunks = lay_out(examples, self._model.path, self._config.average, part=self._part)
         return self.accumulate_gradient(chunks, imitating=True) | self._descend(lr)
 
     @torch.no_grad()
@@ -89,23 +91,19 @@ class NativeLearner:
         loss = self._imitation_loss if imitating else self._loss
         for weight in self._model.weights.values():
             weight.grad = torch.zeros_like(weight)  # not None, with which the optimizer would pass a weight over
-        totals: dict[str, float] = defaultdict(float, {} if imitating else {"logprob_gap": 0.0})
-        for chunk in chunks:
-            if self._reference and not imitating and any(part.reference_logprobs is None for part in chunk.slices):
-                self._score_under_reference(chunk)
-            with torch.set_grad_enabled(not chunk.idle):
-                hidden = self._model.path.read(chunk.sequences, chunk.spots)
-            # The loss goes back to these a slice at a time, so only one slice's logits exist at once.
-            leaves = hidden.detach().requires_grad_()
-            for part in chunk.slices:
-                self._scaler.scale(loss(leaves, part, totals)).backward()
-            if chunk.valued:
-                self._scaler.scale(self._value_loss(leaves, chunk.valued, totals)).backward()
-            if hidden.requires_grad:  # not when idle, or when only the output layer is trained
-                hidden.backward(leaves.grad)
-            self._chunks_done += 1
+        if self._reference and not imitating:
+            self._score_under_reference(chunks)
+        totals: _Totals = defaultdict(float, {} if imitating else {"logprob_gap": 0.0})
+        for chunk, hidden in self._hidden_states(chunks):
+            # The loss goes back to the hidden states a slice at a time, so only one slice's logits exist at once.
+            with torch.set_grad_enabled(not chunk.work.idle):
+                for part in chunk.slices:
+                    if (found := loss(hidden, part, totals)).requires_grad:
+                        self._scaler.scale(found).backward()
+                if chunk.valued:
+                    self._scaler.scale(self._value_loss(hidden, chunk.valued, totals)).backward()
         self._peers.sum_gradients(self._model.weights.values())
-        return self._peers.sum_figures(dict(totals))
+        return self._peers.sum_figures({name: float(total) for name, total in totals.items()})
 
     def save(self, folder: Path) -> None:
         moments = {key: value for pair in self._optimizers() for key, value in moments_of(*pair).items()}
@@ -148,26 +146,26 @@ class NativeLearner:
                 group["lr"] = rate
             self._scaler.step(optimizer)
         self._scaler.update()
-        self._model.path.forget()
+        self._model.weights_changed()
         figures = {"grad_norm": float(norms[0].nan_to_num(0, 0))}
         return figures | {"overflows": float(not norms[0].isfinite())} if self._scaler.is_enabled() else figures
 
-    def _value_loss(self, hidden: Tensor, valued: Valued, totals: dict[str, float]) -> Tensor:
+    def _value_loss(self, hidden: Tensor, valued: Valued, totals: _Totals) -> Tensor:
         """`value_weight` scales what reaches the shared weights; the head learns at its own rate regardless."""
         assert self._model.critic is not None
         states = hidden[valued.spots]
         values = self._model.critic(torch.lerp(states.detach(), states, self._config.value_weight))
         loss = losses.clipped_value_loss(values, valued.sampled_values, valued.targets, self._config.value_clip)
-        totals["value_loss"] += float(loss.detach().sum()) * valued.share
-        totals["value"] += float(values.detach()[:, 0].sum()) * valued.share
+        totals["value_loss"] += loss.detach().sum() * valued.share
+        totals["value"] += values.detach()[:, 0].sum() * valued.share
         return loss.sum() * valued.share
 
-    def _imitation_loss(self, hidden: Tensor, part: Slice, totals: dict[str, float]) -> Tensor:
+    def _imitation_loss(self, hidden: Tensor, part: Slice, totals: _Totals) -> Tensor:
         loss = -(self._distributions(hidden, part)[part.rows, part.columns] * part.shares).sum()
-        totals["loss"] += float(loss.detach())
+        totals["loss"] += loss.detach()
         return loss
 
-    def _loss(self, hidden: Tensor, part: Slice, totals: dict[str, float]) -> Tensor:
+    def _loss(self, hidden: Tensor, part: Slice, totals: _Totals) -> Tensor:
         config = self._config
         distributions = self._distributions(hidden, part)
         logprobs = distributions[part.rows, part.columns]
@@ -189,30 +187,41 @@ class NativeLearner:
         loss = loss + part.regularizer_weights * regularizers
         drift = logprobs.detach() - part.sampled_logprobs
         for name, values in (measured | {"loss": loss}).items():
-            totals[name] += float((values.detach() * part.shares).sum())
-        totals["logprob_gap"] = max(totals["logprob_gap"], float(drift.abs().max()))
+            totals[name] += (values.detach() * part.shares).sum()
+        totals["logprob_gap"] = drift.abs().max().clamp(min=totals["logprob_gap"])
         return (loss * part.shares).sum()
 
     def _distributions(self, hidden: Tensor, part: Slice) -> Tensor:
         return self._model.head.logprobs(hidden[part.spots], part.allowed, self._model.config.temperature)
 
+    def _hidden_states(self, chunks: Sequence[Chunk], *, reuse: bool = True) -> Iterator[tuple[Chunk, Tensor]]:
+        states = self._model.path.run([chunk.work for chunk in chunks], reuse=reuse)
+        for pair in zip(
+            chunks, states, strict=True
+        ):  # strict also runs `states` to its end, and so its backward passes
+            yield pair
+            self._chunks_done += 1
+
     @torch.no_grad()
-    def _score_under_reference(self, chunk: Chunk) -> None:
+    def _score_under_reference(self, chunks: Sequence[Chunk]) -> None:
+        if all(part.reference_logprobs is not None for chunk in chunks for part in chunk.slices):
+            return
         with self._model.swapped(self._reference):
-            hidden = self._model.path.read(chunk.sequences, chunk.spots, reuse=False)
-            for part in chunk.slices:
-                part.reference_logprobs = self._distributions(hidden, part)[part.rows, part.columns]
+            for chunk, hidden in self._hidden_states(chunks, reuse=False):
+                for part in chunk.slices:
+                    part.reference_logprobs = self._distributions(hidden, part)[part.rows, part.columns]
 
     @torch.no_grad()
     def _recomputed_gap(self, examples: Sequence[Example]) -> float:
+        """On the shortest turn, under the model's own attention."""
         decided = [example for example in examples if example.sampled.decisions]
         if not decided:
             return 0.0
-        shortest = min(decided, key=lambda example: len(example.sampled.prompt) + len(example.sampled.action))
-        (chunk,) = lay_out([shortest], self._model, "token")
-        hidden = self._model.padded.read(chunk.sequences, chunk.spots)
+        padded = self._model.padded
+        chunks = lay_out([min(decided, key=lambda example: example.sampled.length)], padded, "token")
         return max(
             float((self._distributions(hidden, part)[part.rows, part.columns] - part.sampled_logprobs).abs().max())
+            for chunk, hidden in zip(chunks, padded.run([chunk.work for chunk in chunks]), strict=True)
             for part in chunk.slices
         )
 

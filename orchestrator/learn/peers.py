@@ -52,16 +52,16 @@ class LearnerGroup:
         flat = torch.cat([gradient.flatten() for gradient in gradients])
         with _as_a_loss():
             distributed.all_reduce(flat)
-        for gradient, total in zip(gradients, flat.split([own.numel() for own in gradients]), strict=True):
+        for gradient, total in zip(gradients, flat.split([part.numel() for part in gradients]), strict=True):
             gradient.copy_(total.view_as(gradient))
 
-    def sum_figures(self, own: dict[str, float]) -> dict[str, float]:
+    def sum_figures(self, ours: dict[str, float]) -> dict[str, float]:
         """Each is a share of the batch's mean, but for `logprob_gap`, which is a maximum."""
         if self.size == 1:
-            return own
+            return ours
         everyone: list[Any] = [None] * self.size
         with _as_a_loss():
-            distributed.all_gather_object(everyone, own)
+            distributed.all_gather_object(everyone, ours)
         names = dict.fromkeys(name for figures in everyone for name in figures)
         return {
             name: (max if name == "logprob_gap" else sum)([figures.get(name, 0) for figures in everyone])

@@ -32,7 +32,7 @@ def rollout_record(groups: Sequence[Group], reward: RewardConfig, costs: Sequenc
         **_prefixed("costs", mean_totals([episode.costs for episode in sound], costs)),
         **_prefixed("metrics", mean_by_name(episode.metrics for episode in sound)),
         **{f"ended/{ending}": endings[ending] for ending in Ending},
-        "tokens/total": sum(len(turn.prompt) + len(turn.action) for turn in sampled),
+        "tokens/total": sum(turn.length for turn in sampled),
     }
 
 

@@ -7,34 +7,17 @@ update the learner's forward pass would repeat the sampler's, so it can read the
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from orchestrator.policy.node_store import NodeStore
+from orchestrator.policy.tape import Recording, Replay
 
 # Packing keeps two more copies of each weight.
 _MAX_PACKED_WEIGHTS = 400_000_000
 _TYPICAL_ROWS = 64
-
-
-@dataclass(frozen=True)
-class Recording:
-    """Write outputs into the store, from node `start` on."""
-
-    store: NodeStore
-    start: int
-
-
-@dataclass(frozen=True)
-class Replay:
-    """Read the outputs of these nodes from the store."""
-
-    store: NodeStore
-    nodes: Tensor
 
 
 class FrozenLayers:
@@ -79,15 +62,12 @@ class _Layer:
     def outputs(self, inputs: Tensor) -> Tensor:
         # Only a (1, nodes, features) input has a row per node; an expert's share of the tokens has not.
         tape = self._owner.tape if inputs.dim() == 3 and inputs.shape[0] == 1 else None
-        if isinstance(tape, Replay) and (recorded := tape.store.get(self)) is not None:
-            return recorded[None].index_select(1, tape.nodes)
+        return tape.through(self, self._product, inputs) if tape else self._product(inputs)
+
+    def _product(self, inputs: Tensor) -> Tensor:
         if self._pack:
-            outputs = _packed_product(inputs, self._forward_weight, self._bias)
-        else:
-            outputs = nn.functional.linear(inputs, self._weight, self._bias)
-        if isinstance(tape, Recording):
-            tape.store.write(self, tape.start, outputs[0])
-        return outputs
+            return _packed_product(inputs, self._forward_weight, self._bias)
+        return nn.functional.linear(inputs, self._weight, self._bias)
 
     def input_gradient(self, gradient: Tensor) -> Tensor:
         return (

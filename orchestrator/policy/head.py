@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.core.sampling import Tokens
+from orchestrator.policy.devices import to_device
 
 
 class Head:
@@ -16,7 +17,8 @@ class Head:
 
     def logprobs(self, hidden: Tensor, allowed: Tokens | None, temperature: float) -> Tensor:
         """A column for each allowed token, in their order; for the whole vocabulary when `allowed` is None."""
-        return (self.logits(hidden, allowed) / temperature).log_softmax(dim=-1)
+        logits = self.logits(hidden, allowed)
+        return (logits if temperature == 1 else logits / temperature).log_softmax(dim=-1)
 
     def logits(self, hidden: Tensor, allowed: Tokens | None = None) -> Tensor:
         layer = self._layer
@@ -25,9 +27,9 @@ class Head:
         if allowed is None:
             logits = layer(hidden)
         elif isinstance(layer, nn.Linear):
-            rows = list(allowed)
+            rows = to_device(allowed, hidden.device)
             logits = nn.functional.linear(hidden, layer.weight[rows], None if layer.bias is None else layer.bias[rows])
         else:
-            logits = layer(hidden)[:, list(allowed)]
-        logits = logits.float() * self._scale
+            logits = layer(hidden)[:, to_device(allowed, hidden.device)]
+        logits = logits.float() if self._scale == 1 else logits.float() * self._scale
         return self._softcap * torch.tanh(logits / self._softcap) if self._softcap else logits

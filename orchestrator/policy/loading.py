@@ -51,6 +51,8 @@ def load_network(config: PolicyConfig, seed: int, placement: Placement) -> tuple
     except (ImportError, OSError, ValueError) as error:
         cause = str(error).splitlines()[0]
         raise RunError(f"policy.model: cannot load {config.model} as a causal language model: {cause}") from error
+    # It plans anew for every shape, and a step has hundreds.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     # Dropout stays off for good: with it, sampler and learner would disagree.
     network = network.to(placement.device).eval()
     if config.quantize:

@@ -21,17 +21,23 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from orchestrator.config.schema import PolicyConfig
 from orchestrator.core.errors import RunError
 from orchestrator.core.files import os_errors_of_libraries
+from orchestrator.policy.attention import IMPLEMENTATIONS
+from orchestrator.policy.body import Body
 from orchestrator.policy.chat_template import ChatTemplate
 from orchestrator.policy.critic import Critic
 from orchestrator.policy.frozen import FrozenLayers
 from orchestrator.policy.head import Head
 from orchestrator.policy.loading import Placement, load_network
 from orchestrator.policy.lora import streamline_lora
-from orchestrator.policy.paths import ComputePath, PaddedPath, TreePath
+from orchestrator.policy.paths import ComputePath, PaddedPath
 from orchestrator.policy.renderer import Renderer
-from orchestrator.policy.tree_attention import IMPLEMENTATION
+from orchestrator.policy.tape import Tape
+from orchestrator.policy.tree_path import TreePath
 
 _PROBE = [(5, 6, 7, 8, 9), (5, 6, 10, 11, 12)]
+_PROBE_WINDOW = 3
+# Longer passes are no faster on a CPU, and hold more memory.
+_CPU_PASS_TOKENS = 512
 
 
 class PolicyModel:
@@ -55,9 +61,16 @@ class PolicyModel:
         self.max_context = min(config.max_context, positions)
         template = ChatTemplate(self.tokenizer, self._model.generation_config.eos_token_id)
         self.renderer = Renderer(template, self.max_context, config.max_new_tokens)
-        self.head, self.padded = self._split_off_head()
-        self.critic = Critic(self._width(), values).to(self.placement.device) if values else None
-        self.path: ComputePath = (config.prefix_tree and self._tree_if_exact()) or self._probed_padded()
+        on_cpu = self.placement.device == "cpu"
+        self.pass_tokens = min(config.token_budget, _CPU_PASS_TOKENS) if on_cpu else config.token_budget
+        self.head, self.body = self._split_off_head()
+        self.padded = PaddedPath(self.body, self.pass_tokens)
+        reuse = config.reuse_activations and not config.gradient_checkpointing and self._frozen.count > 0
+        self.tape = Tape(config.token_budget if reuse else 0)
+        self.version = 0
+        """Rises whenever the weights change."""
+        self.critic = Critic(self.padded.read(_PROBE).shape[-1], values).to(self.placement.device) if values else None
+        self.path: ComputePath[Any] = (config.prefix_tree and self._tree_if_exact()) or self.padded
         if config.gradient_checkpointing:
             self._checkpoint_layers()
 
@@ -74,7 +87,16 @@ class PolicyModel:
     def set_weights(self, values: Mapping[str, Tensor]) -> None:
         for name, weight in self.weights.items():
             weight.copy_(values[name])
-        self.path.forget()
+        self.weights_changed()
+
+    def weights_changed(self) -> None:
+        self.version += 1
+        self.tape.clear()
+
+    def close(self, found: Tensor, expected: Tensor) -> bool:
+        """Whether two results differ by rounding alone."""
+        tolerance = max(1e-4, 8 * torch.finfo(self.placement.dtype).eps)
+        return bool((found - expected).abs().max() <= tolerance * expected.abs().max())
 
     @contextmanager
     def swapped(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
@@ -90,12 +112,12 @@ class PolicyModel:
     def without_adapter(self) -> Iterator[None]:
         """For sampling. Where all weights are trained, nothing changes."""
         zeros = {name: torch.zeros_like(weight) for name, weight in self.trainable.items() if self.config.lora}
-        self.path.forget()
+        self.weights_changed()
         try:
             with self.swapped(zeros):
                 yield
         finally:
-            self.path.forget()
+            self.weights_changed()
 
     def export(self, folder: Path) -> None:
         """For plain peft or transformers to load."""
@@ -123,58 +145,45 @@ class PolicyModel:
             self.trainable[name].data = value
 
     @torch.no_grad()
-    def _width(self) -> int:
-        return self.padded.read(_PROBE[:1], [(0, 0)]).shape[-1]
-
-    @torch.no_grad()
-    def _split_off_head(self) -> tuple[Head, PaddedPath]:
+    def _split_off_head(self) -> tuple[Head, Body]:
         """Prefer to run the output layer apart, on few rows. Failing that, the whole model's logits stand in."""
         ids = torch.tensor(_PROBE[:1], device=self._model.device)
         expected = self._model(input_ids=ids, use_cache=False).logits[0]
         layer, body = self._model.get_output_embeddings(), self._model.base_model
         hidden = body(input_ids=ids, use_cache=False)[0][0]
         head = Head(layer, self._architecture)
-        if hidden.shape[-1] == layer.weight.shape[-1] and self._close(head.logits(hidden), expected):
+        if hidden.shape[-1] == layer.weight.shape[-1] and self.close(head.logits(hidden), expected):
             FrozenLayers(layer)
-            self._body = body
-            return head, PaddedPath(body)
-        self._body = self._model
-        return Head(nn.Identity()), PaddedPath(self._model)
+            return head, Body(body, self._frozen)
+        return Head(nn.Identity()), Body(self._model, self._frozen)
 
-    @torch.no_grad()
     def _tree_if_exact(self) -> TreePath | None:
-        architecture = self._architecture
-        # A short probe cannot reach a window's edge, so windows are read from the config.
-        windowed = any(getattr(architecture, key, None) for key in ("sliding_window", "attention_chunk_size"))
-        mixed = set(getattr(architecture, "layer_types", None) or ()) - {"full_attention"}
-        pluggable = self._model._supports_attention_backend and architecture._attn_implementation == "sdpa"
-        if windowed or mixed or not pluggable:
+        architecture, original = self._architecture, self._architecture._attn_implementation
+        other_layers = set(getattr(architecture, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+        chunked = getattr(architecture, "attention_chunk_size", None)
+        if other_layers or chunked or not self._model._supports_attention_backend or original not in IMPLEMENTATIONS:
             return None
-        ends = [(row, len(sequence) - 1) for row, sequence in enumerate(_PROBE)]
-        expected = self.padded.read(_PROBE, ends)
-        self._model.set_attn_implementation(IMPLEMENTATION)
-        reuse = self.config.reuse_activations and not self.config.gradient_checkpointing
-        tree = TreePath(self._body, self._frozen, self.config.token_budget, reuse=reuse)
-        tree.advance([sequence[:-1] for sequence in _PROBE], for_learner=True)
-        exact = self._close(tree.advance(_PROBE, for_learner=True), expected) and self._close(
-            tree.read(_PROBE, ends), expected
-        )
-        tree.forget()
-        if not exact:
-            self._model.set_attn_implementation("sdpa")
-        return tree if exact else None
+        tree = TreePath(self.body, self.pass_tokens, self.tape)
+        with self._narrow_window():
+            expected = self.padded.read(_PROBE)
+            self._model.set_attn_implementation(IMPLEMENTATIONS[original])
+            if self.close(tree.read(_PROBE), expected):
+                return tree
+        self._model.set_attn_implementation(original)
+        return None
 
-    @torch.no_grad()
-    def _probed_padded(self) -> PaddedPath:
-        uneven = [_PROBE[0], _PROBE[1][:2]]
-        self.padded.advance([sequence[:-1] for sequence in uneven])
-        self.padded.uses_cache = self._close(self.padded.advance(uneven), self.padded.read(uneven, [(0, 4), (1, 1)]))
-        self.padded.forget()
-        return self.padded
-
-    def _close(self, found: Tensor, expected: Tensor) -> bool:
-        tolerance = max(1e-4, 8 * torch.finfo(self.placement.dtype).eps)
-        return bool((found - expected).abs().max() <= tolerance * expected.abs().max())
+    @contextmanager
+    def _narrow_window(self) -> Iterator[None]:
+        """So that a short probe reaches its edge, if any prompt could."""
+        window = getattr(self._architecture, "sliding_window", None)
+        if not window or window >= self.max_context:
+            yield
+            return
+        self._architecture.sliding_window = _PROBE_WINDOW
+        try:
+            yield
+        finally:
+            self._architecture.sliding_window = window
 
     def _checkpoint_layers(self) -> None:
         """transformers checkpoints only in training mode, which would also switch dropout on; so do it here."""

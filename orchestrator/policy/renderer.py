@@ -1,10 +1,9 @@
 """Messages to token ids, and sampled ids back to a reply. Nothing else tokenizes or decodes."""
 
-from collections.abc import Sequence
 from functools import lru_cache
 
 from orchestrator.core.errors import RunError
-from orchestrator.core.sampling import ChatRequest, Choices, Reply, Sampled, Sampler, SampleRequest, Tokens
+from orchestrator.core.sampling import ChatRequest, Choices, Reply, Sampled, SampleRequest, Tokens
 from orchestrator.policy.chat_template import ChatTemplate
 
 # No tokenizer packs more than this into a token on average, so longer text is refused unread.
@@ -17,17 +16,8 @@ class Renderer:
         self._max_context, self._max_new_tokens = max_context, max_new_tokens
         self._choices = lru_cache(1024)(self._encode_choices)
 
-    def chat(self, requests: Sequence[ChatRequest], sampler: Sampler) -> list[Reply | None]:
-        """A reply for each request, or None where the prompt leaves no room for one."""
-        rendered = [(request, self.render(request)) for request in requests]
-        drawn = iter(sampler.sample([ids for request, ids in rendered if ids and request.demonstration is None]))
-        replies: list[Reply | None] = []
-        for request, ids in rendered:
-            sampled = ids and (next(drawn) if request.demonstration is None else self._demonstrated(request, ids))
-            replies.append(self.parse(request, sampled) if sampled else None)
-        return replies
-
     def render(self, request: ChatRequest) -> SampleRequest | None:
+        """None where the prompt leaves no room for a reply."""
         if len(request.instructions) + len(request.text) > _MAX_CHARACTERS_PER_TOKEN * self._max_context:
             return None
         if request.history:
@@ -56,14 +46,14 @@ class Renderer:
         text = self._choices(request.choices)[1][action] if request.choices else self.template.decode(action)
         return Reply(text, sampled, cut_off=action[-1] not in self.template.stop_ids)
 
-    def _demonstrated(self, request: ChatRequest, ids: SampleRequest) -> Sampled | None:
+    def demonstrated(self, request: ChatRequest, ids: SampleRequest) -> Reply | None:
         action = self.template.choice_ids(request.demonstration)
         if not ids.choices and len(action) > self._max_new_tokens:
             raise RunError(f"warm_start: a reply of the expert's has {len(action)} tokens; raise policy.max_new_tokens")
         if len(action) > ids.max_tokens:
             return None
         allowed = tuple(ids.choices.after(action[:length]) for length in range(len(action))) if ids.choices else None
-        return Sampled(ids.prompt, action, (0.0,) * len(action), allowed)
+        return self.parse(request, Sampled(ids.prompt, action, (0.0,) * len(action), allowed))
 
     def _encode_choices(self, choices: tuple[str, ...]) -> tuple[Choices, dict[Tokens, str]]:
         texts = {self.template.choice_ids(choice): choice for choice in choices}

@@ -1,142 +1,161 @@
-"""Run a transformer over the nodes of a prefix tree, through an attention function that follows its branches.
+"""Differentiable attention along a prefix tree's branches.
 
-Queries go in blocks, and a block sees only its own ancestors, so the cost grows with the tree and not its square.
+Queries go in tiles, and a tile sees only its own ancestors, so the cost grows with the tree and not its square.
 """
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
 
-from orchestrator.policy.frozen import Recording, Replay
-from orchestrator.policy.node_store import NodeStore
-from orchestrator.policy.tree import PrefixTree
+from orchestrator.policy.attention import Scoring, additive_mask, by_key_head, by_token, masked_attention
+from orchestrator.policy.devices import to_device
+from orchestrator.policy.tree import DepthFirst, Indices
+from orchestrator.policy.tree_mask import TreeMask, flex_attention_under, suits_flex
 
-IMPLEMENTATION = "prefix_tree"
-_BLOCK = 128
+# A larger tile computes more that its mask then hides, but launches fewer kernels.
+_CPU_TILE, _TILE = 128, 512
+_CPU_FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+_CPU_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
-@dataclass
-class _Block:
-    columns: Tensor | slice
-    """The nodes that its queries attend to."""
-    mask: Tensor
-    _stacked: dict[int, Tensor] = field(default_factory=dict)
+class KeyStack:
+    """Each layer's keys and values for the open passes, and the gradient that later passes have left for them."""
 
-    def mask_for(self, sharers: int, dtype: torch.dtype) -> Tensor:
-        if sharers not in self._stacked:
-            self._stacked[sharers] = self.mask.to(dtype).repeat(sharers, 1)
-        return self._stacked[sharers]
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._tensors: dict[tuple[nn.Module, str], Tensor] = {}
 
-    def seen(self, nodes_nhd: Tensor) -> Tensor:
-        own = nodes_nhd[self.columns] if isinstance(self.columns, slice) else nodes_nhd.index_select(0, self.columns)
-        return own.transpose(0, 1)[None]
+    def get(self, layer: nn.Module, name: str, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        if (layer, name) not in self._tensors:
+            self._tensors[layer, name] = like.new_zeros(self._capacity, *like.shape[1:], dtype=dtype)
+        return self._tensors[layer, name]
+
+
+class _Kernel(Protocol):
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, scoring: Scoring, /) -> Tensor: ...
 
 
 @dataclass(frozen=True)
-class _Plan:
-    blocks: list[_Block]
-    start: int
-    store: NodeStore | None
-    tape: Recording | Replay | None
+class _Tile:
+    rows: slice
+    columns: Tensor | slice
+    """In the stack."""
+    mask: Any
+    kernel: _Kernel = masked_attention
 
+    def seen(self, stacked: Tensor) -> Tensor:
+        return stacked[self.columns] if isinstance(self.columns, slice) else stacked.index_select(0, self.columns)
 
-def run_nodes(
-    body: nn.Module,
-    tree: PrefixTree,
-    start: int,
-    stop: int,
-    store: NodeStore | None = None,
-    tape: Recording | Replay | None = None,
-) -> Tensor:
-    """Final hidden states of nodes `start` to `stop`. `store` holds earlier nodes' keys and values, and gains these."""
-    device = next(body.parameters()).device
-    blocks = []
-    for first in range(start, stop, _BLOCK):
-        columns, visible = tree.visibility(first, last := min(first + _BLOCK, stop))
-        mask = torch.where(torch.from_numpy(visible), 0.0, -torch.inf).to(device)
-        blocks.append(_Block(slice(last) if len(columns) == last else torch.from_numpy(columns).to(device), mask))
-    hidden: Tensor = body(
-        input_ids=torch.tensor([tree.tokens[start:stop]], device=device),
-        position_ids=torch.tensor([tree.positions[start:stop]], device=device),
-        attention_mask=torch.zeros(1, 1, 1, 1, device=device),  # any 4D mask stops the model from building its own
-        use_cache=False,
-        tree_plan=_Plan(blocks, start, store, tape),
-    )[0]
-    return hidden[0]
-
-
-def _attend(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    tree_plan: _Plan | None = None,
-    **kwargs: Any,
-) -> Any:
-    if tree_plan is None:
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
-    key_nhd, value_nhd = key[0].transpose(0, 1), value[0].transpose(0, 1)
-    if tree_plan.store is not None:
-        key_nhd = tree_plan.store.write((module, "key"), tree_plan.start, key_nhd)
-        value_nhd = tree_plan.store.write((module, "value"), tree_plan.start, value_nhd)
-    # Only the CPU's kernel can be handed its own earlier results.
-    plain = query.is_cpu and query.dtype == key.dtype == value.dtype and query.shape[-1] == value.shape[-1]
-    tape, scale = tree_plan.tape if plain else None, kwargs.get("scaling")
-    heads, key_heads, outputs = query.shape[1], key.shape[1], []
-    for number, (block, queries) in enumerate(zip(tree_plan.blocks, query.split(_BLOCK, dim=2), strict=True)):
-        rows = slice(number * _BLOCK, (number + 1) * _BLOCK)
-        # Heads that share their keys go as one head with more queries, so that those keys are read once.
-        inputs = queries.reshape(1, key_heads, -1, query.shape[-1]), block.seen(key_nhd), block.seen(value_nhd)
-        mask = block.mask_for(heads // key_heads, query.dtype)
-        if isinstance(tape, Replay):
-            known = (tape.store.rows((module, name), tape.nodes[rows]) for name in ("output", "logsumexp"))
-            output = _Replayed.apply(*inputs, *(_folded(own, key_heads) for own in known), mask, scale)  # type: ignore
-        elif isinstance(tape, Recording):
-            output, logsumexp = _FORWARD(*inputs, attn_mask=mask, scale=scale)
-            tape.store.write((module, "logsumexp"), tape.start + rows.start, _unfolded(logsumexp, heads))
+    def add(self, stacked: Tensor, gradient: Tensor) -> None:
+        if isinstance(self.columns, slice):
+            stacked[self.columns] += gradient
         else:
-            output = scaled_dot_product_attention(*inputs, attn_mask=mask, scale=scale)
-        outputs.append(_unfolded(output, heads))
-    output_nhd = torch.cat(outputs)
-    if isinstance(tape, Recording):
-        tape.store.write((module, "output"), tape.start, output_nhd)
-    return output_nhd[None], None
+            stacked.index_add_(0, self.columns, gradient.to(stacked.dtype))
 
 
-def _folded(by_node: Tensor, key_heads: int) -> Tensor:
-    return by_node.transpose(0, 1).reshape(1, key_heads, -1, *by_node.shape[2:])
+class TreeAttention:
+    """An `Attend` for one pass over `nodes`. The stack holds the nodes `held`, and gains these after them."""
+
+    def __init__(self, stack: KeyStack, part: DepthFirst, held: Indices, nodes: Indices, device: torch.device) -> None:
+        self.stack, self.place = stack, slice(len(held), len(held) + len(nodes))
+        self._part, self._nodes, self._stacked, self._device = part, nodes, np.concatenate([held, nodes]), device
+        self._tiles: dict[tuple[int | None, bool], list[_Tile]] = {}
+
+    def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        kind = scoring.window, suits_flex(query, value, len(self._stacked), scoring)
+        if kind not in self._tiles:
+            self._tiles[kind] = (
+                self._flex_tile(scoring.window) if kind[1] else self._masked_tiles(scoring.window, query)
+            )
+        call = self, layer, self._tiles[kind], scoring
+        output: Tensor = _OnTheStack.apply(call, query, key, value, scoring.sinks)  # type: ignore[no-untyped-call]
+        return output
+
+    def _masked_tiles(self, window: int | None, query: Tensor) -> list[_Tile]:
+        tiles, size = [], _CPU_TILE if query.is_cpu else _TILE
+        for start in range(0, len(self._nodes), size):
+            mask = TreeMask(self._part, self._nodes[start : start + size], self._stacked, window)
+            columns = np.flatnonzero(mask.seen_by_any())
+            visible = replace(mask, keys=self._stacked[columns]).dense(self._device)
+            unbroken = columns[-1] - columns[0] + 1 == len(columns)
+            where = slice(int(columns[0]), int(columns[-1]) + 1) if unbroken else to_device(columns, self._device)
+            tiles.append(_Tile(slice(start, start + size), where, additive_mask(visible, query.dtype)))
+        return tiles
+
+    def _flex_tile(self, window: int | None) -> list[_Tile]:
+        mask = TreeMask(self._part, self._nodes, self._stacked, window).blocks(self._device)
+        return [_Tile(slice(None), slice(self.place.stop), mask, flex_attention_under)]
 
 
-def _unfolded(folded: Tensor, heads: int) -> Tensor:
-    return folded.reshape(heads, -1, *folded.shape[3:]).transpose(0, 1)
-
-
-_FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-
-
-class _Replayed(torch.autograd.Function):
-    """Attention whose forward pass the sampler has made."""
+class _OnTheStack(torch.autograd.Function):
+    """Saves no keys: the backward pass reads them from the stack, and leaves their gradient there."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        *tensors, ctx.mask, ctx.scale = inputs
-        ctx.save_for_backward(*tensors)
-        output: Tensor = tensors[3]
+    def forward(ctx: Any, call: Any, query: Tensor, key: Tensor, value: Tensor, _sinks: Tensor | None) -> Tensor:
+        attention, layer, tiles, scoring = ctx.call = call
+        keys, values = attention.stack.get(layer, "keys", key), attention.stack.get(layer, "values", value)
+        keys[attention.place], values[attention.place] = key, value
+        # The CPU's kernel can go backward from its own results. Others run again for it.
+        ctx.keys, ctx.values = keys, values
+        ctx.fused = query.is_cpu and scoring.plain and key.shape == value.shape and tiles[0].kernel is masked_attention
+        outputs, logsumexps = [], []
+        for tile in tiles:
+            inputs = query[tile.rows], tile.seen(keys), tile.seen(values)
+            if ctx.fused:
+                output, logsumexp = _CPU_FORWARD(*by_key_head(*inputs), attn_mask=tile.mask, scale=scoring.scale)
+                logsumexps.append(logsumexp)
+            outputs.append(by_token(output) if ctx.fused else tile.kernel(*inputs, tile.mask, scoring))
+        output = torch.cat(outputs)
+        ctx.save_for_backward(query, output, *logsumexps)
         return output
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        found = _BACKWARD(gradients[0], *ctx.saved_tensors, 0.0, False, attn_mask=ctx.mask, scale=ctx.scale)
-        return *found, None, None, None, None
+        attention, layer, tiles, scoring = ctx.call
+        query, output, *logsumexps = ctx.saved_tensors
+        stacked = {"key gradient": ctx.keys, "value gradient": ctx.values}
+        left = [attention.stack.get(layer, name, like, torch.float32) for name, like in stacked.items()]
+        of_queries, of_sinks = [], []
+        for number, tile in enumerate(tiles):
+            inputs = query[tile.rows], tile.seen(ctx.keys), tile.seen(ctx.values)
+            if ctx.fused:
+                known = output[tile.rows], logsumexps[number]
+                found = _from_results(gradients[0][tile.rows], inputs, *known, tile.mask, scoring.scale)
+            else:
+                found = _by_running_again(gradients[0][tile.rows], inputs, tile, scoring)
+            of_queries.append(found[0])
+            tile.add(left[0], found[1])
+            tile.add(left[1], found[2])
+            of_sinks += found[3:]
+        of_key, of_value = (total[attention.place].to(query.dtype, copy=True) for total in left)
+        for total in left:
+            total[attention.place] = 0
+        return None, torch.cat(of_queries), of_key, of_value, torch.stack(of_sinks).sum(dim=0) if of_sinks else None
 
 
-AttentionInterface.register(IMPLEMENTATION, _attend)
-AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)
+def _from_results(
+    gradient: Tensor,
+    inputs: tuple[Tensor, Tensor, Tensor],
+    output: Tensor,
+    logsumexp: Tensor,
+    mask: Tensor,
+    scale: float,
+) -> tuple[Tensor, ...]:
+    gradient, output = (by_key_head(part, *inputs[1:])[0] for part in (gradient, output))
+    of_query, *shared = _CPU_BACKWARD(
+        gradient, *by_key_head(*inputs), output, logsumexp, 0.0, False, attn_mask=mask, scale=scale
+    )
+    return by_token(of_query), *(part.sum(dim=1).transpose(0, 1) for part in shared)
+
+
+@torch.enable_grad()
+def _by_running_again(
+    gradient: Tensor, inputs: tuple[Tensor, ...], tile: _Tile, scoring: Scoring
+) -> tuple[Tensor, ...]:
+    leaves = [part.detach().requires_grad_() for part in (*inputs, scoring.sinks) if part is not None]
+    query, key, value, *sinks = leaves
+    output = tile.kernel(query, key, value, tile.mask, replace(scoring, sinks=sinks[0]) if sinks else scoring)
+    return torch.autograd.grad(output, leaves, gradient)

@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from orchestrator.core.sampling import Chat, ChatRequest, Reply
+from orchestrator.core.sampling import Chat, ChatRequest, Reply, Sampled
 from orchestrator.core.seeds import derive_seed
 from orchestrator.rollout.player import Agent, Replica
 
@@ -17,7 +17,7 @@ class ModelAgent(Agent):
     for_learner: bool = False
 
     async def act(self, replicas: list[Replica], chat: Chat) -> list[Reply | None]:
-        return await chat([self._request(replica) for replica in replicas])
+        return self._chained(replicas, await chat([self._request(replica) for replica in replicas]))
 
     async def finish(self, replicas: list[Replica], chat: Chat) -> None:
         """Where there is a critic, it values the states at which episodes were cut off."""
@@ -26,12 +26,20 @@ class ModelAgent(Agent):
         for replica, reply in zip(valued, replies, strict=True):
             replica.final_values = reply.sampled.values if reply and reply.sampled else ()
 
+    def _previous(self, replica: Replica) -> Sampled | None:
+        return replica.turns[-1].sampled if replica.turns and self.history == "full" else None
+
+    def _chained(self, replicas: list[Replica], replies: list[Reply | None]) -> list[Reply | None]:
+        return [
+            replace(reply, sampled=reply.sampled.following(previous)) if reply and reply.sampled and previous else reply
+            for reply, previous in zip(replies, map(self._previous, replicas), strict=True)
+        ]
+
     def _request(self, replica: Replica) -> ChatRequest:
-        previous = replica.turns[-1].sampled if replica.turns and self.history == "full" else None
-        choices = replica.observation.choices
+        previous, choices = self._previous(replica), replica.observation.choices
         return ChatRequest(
             text=replica.observation.text,
-            instructions=replica.instructions,
+            instructions="" if previous else replica.instructions,
             choices=tuple(choices) if choices else None,
             history=previous.prompt + previous.action if previous else (),
             seed=turn_seed(self.seed, replica),
@@ -49,7 +57,7 @@ class DemonstrationAgent(ModelAgent):
             with replica.recording_failure():
                 requests[index] = replace(self._request(replica), demonstration=replica.expert_action())
         replies = dict(zip(requests, await chat(list(requests.values())), strict=True))
-        return [replies.get(index) for index in range(len(replicas))]
+        return self._chained(replicas, [replies.get(index) for index in range(len(replicas))])
 
 
 class ScriptedAgent(Agent):

@@ -7,16 +7,13 @@ import asyncio
 import time
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from weakref import WeakValueDictionary
 
 from orchestrator.config.schema import Recipe
 from orchestrator.core.episodes import Group
 from orchestrator.core.sampling import Chat
-from orchestrator.rollout.batcher import Batcher
 from orchestrator.rollout.jobs import MAX_LIVE_REPLICAS, SLICE_S, Job, LocalWorkers
 from orchestrator.rollout.player import GroupPlayer, TurnByTurn
 
-_LINGER_S = 0.001
 _LONGEST_SLICE_S = 0.25
 
 
@@ -27,10 +24,8 @@ def local_workers(recipe: Recipe, chat: Chat | None = None) -> LocalWorkers:
 
 class EnvWorker:
     def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
         self._player: GroupPlayer = TurnByTurn(recipe, self._pace)
         self._playing: dict[int, asyncio.Task[Group]] = {}
-        self._batchers: WeakValueDictionary[Chat, Batcher] = WeakValueDictionary()
         self._slots: dict[int, asyncio.Semaphore] = {}
         self._slice_end, self._next_slice = 0.0, asyncio.Event()
         # One loop for good, since an async environment may hold connections that are bound to it.
@@ -72,11 +67,8 @@ class EnvWorker:
             await self._next_slice.wait()
 
     async def _play(self, job: Job) -> Group:
-        chat = job.model
-        if chat is not None and not self._recipe.cluster.deterministic:
-            chat = self._batchers.setdefault(chat, Batcher(chat, _LINGER_S))
         async with self._slots.setdefault(job.replicas, asyncio.Semaphore(max(1, MAX_LIVE_REPLICAS // job.replicas))):
-            return await self._player.play(job.task, job.replicas, job.agent, chat)
+            return await self._player.play(job.task, job.replicas, job.agent, job.model)
 
 
 def _outcome(task: asyncio.Task[Group]) -> Group | Exception:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
-from itertools import groupby
+from itertools import groupby, islice
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from envs import Task
 from orchestrator.core.episodes import Ending, Episode, Group, Turn
 
 _NUMBERS = pa.map_(pa.string(), pa.float64())
+_ROWS_AT_ONCE = 1024
 _IDS = pa.list_(pa.int32())
 SCHEMA = pa.schema(
     {
@@ -46,9 +47,12 @@ SCHEMA = pa.schema(
 
 
 def to_parquet(step: int, groups: Sequence[Group]) -> bytes:
-    rows = [row for number, group in enumerate(groups) for episode in group for row in _rows(step, number, episode)]
+    """A few rows at a time, since each spells out its whole prompt."""
+    rows = (row for number, group in enumerate(groups) for episode in group for row in _rows(step, number, episode))
     buffer = pa.BufferOutputStream()
-    pq.write_table(pa.Table.from_pylist(rows, SCHEMA), buffer, compression="zstd")
+    with pq.ParquetWriter(buffer, SCHEMA, compression="zstd") as writer:
+        while some := list(islice(rows, _ROWS_AT_ONCE)):
+            writer.write_table(pa.Table.from_pylist(some, SCHEMA))
     return bytes(buffer.getvalue())
 
 

@@ -18,6 +18,7 @@ _MAY_CHANGE = (
     "eval.every",
     "env.max_failure_share",
     "policy.token_budget",
+    "policy.cache_bytes",
     "policy.prefix_tree",
     "policy.reuse_activations",
     "policy.gradient_checkpointing",

@@ -1,115 +1,115 @@
-"""Sample replies, as free text or restricted to choices.
-
-Each request has its own random generator, so its draws do not depend on what else is in the batch.
-"""
+"""Sample replies, as free text or restricted to choices. Requests join and leave between any two passes."""
 
 import random
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Hashable, Mapping
 
-import numpy as np
 import torch
 from safetensors.torch import load
 
-from orchestrator.core.errors import RunError
 from orchestrator.core.sampling import Sampled, SampleRequest, Tokens
 from orchestrator.policy.model import PolicyModel
-from orchestrator.policy.tree import split_by_budget
+from orchestrator.sample.decoder import Growing
+from orchestrator.sample.draw import Draw, Drawn, draw
+from orchestrator.sample.probes import decoder_for
 
 
-@dataclass
-class _Row:
-    request: SampleRequest
-    rng: random.Random
-    action: Tokens = ()
-    logprobs: list[float] = field(default_factory=list)
-    allowed: list[Tokens] = field(default_factory=list)
-    values: tuple[float, ...] = ()
-
-    @property
-    def options(self) -> Tokens | None:
-        return self.request.choices.after(self.action) if self.request.choices else None
-
-    def append(self, token: int, logprob: float) -> None:
-        if options := self.options:
-            self.allowed.append(options)
-        self.action += (token,)
-        self.logprobs.append(logprob)
-
-    def take_forced(self) -> None:
-        while (options := self.options) and len(options) == 1:
-            self.append(options[0], 0.0)
+class _Reply:
+    def __init__(self, request: SampleRequest, *, valued: bool) -> None:
+        self._request, self._rng = request, random.Random(request.seed)
+        limit = len(request.prompt) + max(request.max_tokens - 1, 0)
+        self.sequence = Growing(list(request.prompt), limit, request.for_learner)
+        self._action: list[int] = []
+        self._logprobs: list[float] = []
+        self._allowed: list[Tokens] = []
+        self._options = request.choices.after(()) if request.choices else None
+        self._values: tuple[float, ...] = ()
+        # The critic reads the prompt's last token, so the first pass must end there even if the next is forced.
+        self._wants_values = valued
+        if not valued:
+            self._take_forced()
 
     @property
     def finished(self) -> bool:
-        request = self.request
-        if not request.max_tokens:
-            return bool(self.values)
+        request, action = self._request, self._action
+        if self._wants_values or not request.max_tokens:
+            return not self._wants_values
         if request.choices:
-            return not self.options
-        return len(self.action) >= request.max_tokens or bool(self.action and self.action[-1] in request.stop_ids)
+            return not self._options
+        return len(action) >= request.max_tokens or bool(action and action[-1] in request.stop_ids)
+
+    def next_draw(self, row: int) -> Draw:
+        certain = not self._request.temperature or len(self._options or ()) == 1
+        return Draw(row, self._options, self._request.temperature, 0.0 if certain else self._rng.random())
+
+    def take(self, drawn: Drawn) -> None:
+        if self._wants_values:
+            self._values, self._wants_values = drawn.values, False
+        self._append(drawn.token, drawn.logprob)
+        self._take_forced()
 
     def sampled(self) -> Sampled:
-        request = self.request
+        request = self._request
         if not request.max_tokens:
-            return Sampled(request.prompt, (), (), values=self.values)
-        allowed = tuple(self.allowed) if request.choices else None
-        return Sampled(request.prompt, self.action, tuple(self.logprobs), allowed, self.values)
+            return Sampled(request.prompt, (), (), values=self._values)
+        allowed = tuple(self._allowed) if request.choices else None
+        return Sampled(request.prompt, tuple(self._action), tuple(self._logprobs), allowed, self._values)
+
+    def _take_forced(self) -> None:
+        while self._options and len(self._options) == 1:
+            self._append(self._options[0], 0.0)
+
+    def _append(self, token: int, logprob: float) -> None:
+        self.sequence.tokens.append(token)
+        self._action.append(token)
+        self._logprobs.append(logprob)
+        if self._options and self._request.choices:
+            self._allowed.append(self._options)
+            self._options = self._request.choices.after(tuple(self._action))
 
 
 class NativeSampler:
-    """A `Sampler`, on the policy's own compute path."""
+    """A `Sampler` that computes with the policy itself."""
 
-    def __init__(self, model: PolicyModel) -> None:
-        self._model = model
+    def __init__(self, model: PolicyModel, *, invariant: bool = False) -> None:
+        self._model, self._version = model, model.version
+        self._decoder = decoder_for(model, invariant=invariant)
+        self._replies: dict[Hashable, _Reply] = {}
+        self.invariant = self._decoder.invariant
 
-    def sample(self, requests: Sequence[SampleRequest]) -> list[Sampled]:
-        rows = [_Row(request, random.Random(request.seed)) for request in requests]
-        path, budget = self._model.path, self._model.config.token_budget
-        # Rows that choose follow the same few branches, so they add next to nothing to a tree.
-        growth = [0 if request.choices and path.shares_prefixes else request.max_tokens for request in requests]
-        prompts = [request.prompt for request in requests]
-        for chunk in split_by_budget(prompts, budget, shared=path.shares_prefixes, growth=growth):
-            self._generate([rows[index] for index in chunk])
-        return [row.sampled() for row in rows]
+    def step(
+        self, new: Mapping[Hashable, SampleRequest], cancelled: Collection[Hashable] = ()
+    ) -> dict[Hashable, Sampled]:
+        try:
+            if self._version != self._model.version:
+                self.forget()
+            for key in cancelled:
+                if reply := self._replies.pop(key, None):
+                    self._decoder.release(reply.sequence)
+            for key, request in new.items():
+                self._replies[key] = _Reply(request, valued=request.for_learner and self._model.critic is not None)
+                self._decoder.check_room(self._replies[key].sequence)
+            self._advance({reply.sequence: reply for reply in self._replies.values() if not reply.finished})
+        except BaseException:
+            self._replies.clear()
+            self.forget()  # the cache may list tokens that were never computed
+            raise
+        ended = {key: self._replies.pop(key) for key in [key for key, reply in self._replies.items() if reply.finished]}
+        for reply in ended.values():
+            self._decoder.release(reply.sequence)
+        return {key: reply.sampled() for key, reply in ended.items()}
 
     def load_weights(self, content: bytes) -> None:
         self._model.set_weights(load(content))
 
+    def forget(self) -> None:
+        """Free the cache."""
+        self._decoder.forget()
+        self._version = self._model.version
+
     @torch.no_grad()
-    def _generate(self, rows: list[_Row]) -> None:
-        for_learner = any(row.request.for_learner for row in rows)
-        # The critic reads the prompt's last token, so the first pass must end there even if the next is forced.
-        critic = self._model.critic if for_learner else None
-        while True:
-            for row in () if critic else rows:
-                row.take_forced()
-            if not (rows := [row for row in rows if not row.finished]):
-                return
-            contexts: dict[Tokens, int] = {}
-            alike: dict[tuple[Tokens | None, float], dict[int, list[_Row]]] = defaultdict(lambda: defaultdict(list))
-            for row in rows:
-                context = contexts.setdefault(row.request.prompt + row.action, len(contexts))
-                alike[row.options, row.request.temperature][context].append(row)
-            hidden = self._model.path.advance(list(contexts), for_learner=for_learner)
-            if critic:
-                values, critic = critic(hidden).tolist(), None
-                for row in rows:
-                    row.values = tuple(values[contexts[row.request.prompt]])
-            for (options, temperature), by_context in alike.items():
-                logprobs = self._model.head.logprobs(hidden[list(by_context)], options, temperature or 1.0)
-                for distribution, same in zip(logprobs.cpu(), by_context.values(), strict=True):
-                    _draw(distribution, same, options, greedy=temperature == 0)
-
-
-def _draw(logprobs: torch.Tensor, rows: list[_Row], options: Tokens | None, *, greedy: bool) -> None:
-    cumulative = logprobs.exp().numpy().cumsum(dtype=np.float64)
-    if not np.isfinite(cumulative[-1]):
-        raise RunError("the model's probabilities are not finite; if training diverged, lower algorithm.lr")
-    certain = greedy or len(cumulative) == 1
-    for row in rows:
-        index = int(
-            logprobs.argmax() if certain else cumulative.searchsorted(row.rng.random() * cumulative[-1], "right")
-        )
-        row.append(index if options is None else options[index], float(logprobs[index]))
+    def _advance(self, live: dict[Growing, _Reply]) -> None:
+        if live and (ready := self._decoder.advance(list(live))).rows:
+            draws = [live[sequence].next_draw(row) for sequence, row in ready.rows.items()]
+            drawn = draw(self._model, ready.hidden, draws, invariant=self.invariant)
+            for sequence, one in zip(ready.rows, drawn, strict=True):
+                live[sequence].take(one)

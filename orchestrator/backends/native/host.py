@@ -1,6 +1,6 @@
 """One copy of the model, which both samples and learns. It is a `Host` and a `TextLearner`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -12,6 +12,7 @@ from orchestrator.core.sampling import ChatRequest, Reply
 from orchestrator.credit.batch import Example
 from orchestrator.learn.learner import NativeLearner
 from orchestrator.learn.peers import LearnerGroup
+from orchestrator.policy.calls import Calls
 from orchestrator.policy.loading import Placement
 from orchestrator.policy.model import PolicyModel
 from orchestrator.sample.sampler import NativeSampler
@@ -31,12 +32,15 @@ class ModelHost:
         cluster, policy = recipe.cluster, recipe.policy
         torch.set_num_threads(cluster.threads or (1 if cluster.deterministic else cores))
         device, self._precision = _arithmetic(cluster)
-        if cluster.samplers or other_learner:  # the learner could not read the sampler's work
+        # The learner could not read the sampler's work, or which part it could read would depend on timing.
+        if cluster.samplers or other_learner or cluster.deterministic:
             policy = policy.model_copy(update={"reuse_activations": False})
-        self._deterministic = cluster.deterministic
         values = 1 + len(recipe.reward.constraints) if recipe.algorithm.name == "ppo" else 0
         self._model = PolicyModel(policy, recipe.seed, Placement(device, _DTYPES[self._precision], locate), values)
-        self._sampler, self._peers = NativeSampler(self._model), LearnerGroup()
+        self._sampler, self._peers = NativeSampler(self._model, invariant=cluster.deterministic), LearnerGroup()
+        self._calls = Calls(self._model.renderer, self._sampler)
+        self._one_by_one = cluster.deterministic and not self._sampler.invariant
+        self._for_learner = False
         if other_learner:
             self._learner = other_learner(self._model, recipe)
         else:
@@ -45,7 +49,7 @@ class ModelHost:
 
     @property
     def tokens_computed(self) -> int:
-        return self._model.path.tokens_computed
+        return self._model.body.tokens_computed
 
     @property
     def progress(self) -> int:
@@ -74,20 +78,30 @@ class ModelHost:
     def load_weights(self, content: bytes) -> None:
         self._sampler.load_weights(content)
 
-    def chat(self, requests: list[ChatRequest]) -> list[Reply | None]:
-        replies = self._model.renderer.chat(requests, self._sampler)
-        if self._deterministic:
-            self._model.path.forget()  # what is cached depends on which groups came before
-        if not any(request.for_learner for request in requests):
+    def exchange(
+        self, new: Mapping[int, list[ChatRequest]], cancelled: Collection[int]
+    ) -> dict[int, list[Reply | None]]:
+        if new:
+            self._for_learner = any(request.for_learner for requests in new.values() for request in requests)
+        if self._one_by_one:
+            answered = {number: self._alone(requests) for number, requests in new.items()}
+        else:
+            answered = self._calls.exchange(new, cancelled)
+        if not self._for_learner:  # an evaluation is no part of a step's figure
             self._tokens_before = self.tokens_computed
-        return replies
+        return answered
 
     def write(self, requests: list[ChatRequest]) -> list[Reply | None]:
         """Free text, without the adapter: what it learned is to answer the environment, not to write."""
         with self._model.without_adapter():
-            return self.chat(requests)
+            # With overlap, the usual sampler may be in the middle of other replies.
+            sampler = NativeSampler(self._model, invariant=self._sampler.invariant)
+            replies = Calls(self._model.renderer, sampler).chat(requests)
+        self._tokens_before = self.tokens_computed
+        return replies
 
     def update(self, examples: Sequence[Example], lr: float) -> dict[str, float]:
+        self._sampler.forget()  # its memory is the learner's now
         stats = self._learner.update(examples, lr)
         before, self._tokens_before = self._tokens_before, self.tokens_computed
         return stats | self._peers.sum_figures({"tokens/computed": self._tokens_before - before})
@@ -107,6 +121,11 @@ class ModelHost:
 
     def export(self, folder: Path) -> None:
         self._model.export(folder)
+
+    def _alone(self, requests: list[ChatRequest]) -> list[Reply | None]:
+        """On an empty cache, so that the result depends on no other group."""
+        self._sampler.forget()
+        return self._calls.chat(requests)
 
 
 def _arithmetic(cluster: ClusterConfig) -> tuple[str, str]:

@@ -36,6 +36,9 @@ class _Trainer(GRPOTrainer):  # type: ignore[misc]
     def restricted(self) -> bool:
         return all(allowed is not None for row in self.batch for allowed in row.allowed)
 
+    def _send_telemetry(self) -> None:
+        """TRL would report each trainer that is built to the hub."""
+
     def _generate(self, prompts: list[Any]) -> tuple[Any, ...]:
         """TRL renormalises over a `sampling_mask`, as `choices` need, but `rollout_func` cannot return one."""
         results = list(super()._generate(prompts))
@@ -118,7 +121,7 @@ class TrlLearner(NativeLearner):
             group["lr"] = group["initial_lr"] = lr
         trainer.lr_scheduler = None
         trainer.train()
-        self._model.path.forget()
+        self._model.weights_changed()
         logs = [log for log in trainer.state.log_history if "loss" in log]
         figures = {ours: fmean(log[key] or 0 for log in logs) for key, ours in _FIGURES.items() if key in logs[0]}
         if not math.isfinite(figures["grad_norm"]):

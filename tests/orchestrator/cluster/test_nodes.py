@@ -43,7 +43,8 @@ def nodes():
 
 def probe(actor):
     """A reply's log-probabilities under the weights that the actor holds."""
-    return inside(actor, lambda self: self._host.chat([ChatRequest(text="colour red", choices=("red", "blue"))]))[0]
+    request = ChatRequest(text="colour red", choices=("red", "blue"))
+    return inside(actor, lambda self: self._host._calls.chat([request]))[0]
 
 
 def test_samplers_and_learners_on_gpus_of_their_own_equal_one_process(tmp_path, tiny):

@@ -14,27 +14,28 @@ from orchestrator.learn.learner import NativeLearner
 from orchestrator.learn.losses import LOSSES, Loss
 from orchestrator.learn.muon import orthogonalised
 from orchestrator.learn.schedule import learning_rate
-from tests.support import ChatModel, load_model
+from tests.support import chat_with, load_model
 
 CHOICES = ("apply 1", "apply 10", "red")
 
 
-def play(model, seed=0):
+def play(model, seed=0, sampler=None):
     """Six two-turn episodes: free text, then a choice."""
-    rng, sampler = random.Random(seed), ChatModel(model)
+    rng, sampler = random.Random(seed), sampler or chat_with(model)
     shared = {"instructions": "Repeat.", "temperature": model.config.temperature, "for_learner": True}
     first = sampler.chat([ChatRequest(text="colour " * (1 + n % 3), seed=seed + n, **shared) for n in range(6)])
     histories = [reply.sampled.prompt + reply.sampled.action for reply in first]
     second = sampler.chat(
         [ChatRequest(text="x", history=h, choices=CHOICES, seed=h[-1], **shared) for h in histories[1:]]
     )
-    numbered = [*enumerate(first), *enumerate(second, 1)]
-    return [Example(reply.sampled, rng.gauss(0, 1), episode) for episode, reply in numbered]
+    turns = [reply.sampled for reply in first]
+    numbered = [*enumerate(turns), *((n, reply.sampled.following(turns[n])) for n, reply in enumerate(second, 1))]
+    return [Example(turn, rng.gauss(0, 1), episode) for episode, turn in numbered]
 
 
 def gradient(model, examples, learner=None, **settings):
     config = AlgorithmConfig(**settings)
-    stats = (learner or NativeLearner(model, config)).accumulate_gradient(lay_out(examples, model, config.average))
+    stats = (learner or NativeLearner(model, config)).accumulate_gradient(lay_out(examples, model.path, config.average))
     return torch.cat([weight.grad.flatten() for weight in model.trainable.values()]), stats
 
 
@@ -61,10 +62,10 @@ def gradient_with_every_term(folder, average="token", **policy):
 
 
 @pytest.mark.parametrize("lora", [{}, None])
-@pytest.mark.parametrize("architecture", ["llama", "gpt_neox", "gpt2"])
-def test_the_tree_gives_the_padded_gradient(tiny, architecture, lora):
+@pytest.mark.parametrize("architecture", ["llama", "gpt_neox", "gpt2", "gemma2", "gemma3_text", "gpt_oss", "phi3"])
+def test_the_tree_gives_the_padded_gradient_though_it_takes_many_passes(tiny, architecture, lora):
     padded = gradient_with_every_term(tiny(architecture), lora=lora, prefix_tree=False)
-    assert_same(gradient_with_every_term(tiny(architecture), lora=lora), padded)
+    assert_same(gradient_with_every_term(tiny(architecture), lora=lora, token_budget=24), padded)
 
 
 @pytest.mark.parametrize("average", ["token", "sequence"])
@@ -75,7 +76,7 @@ def test_the_tree_gives_the_padded_gradient(tiny, architecture, lora):
         {"token_budget": 60},
         {"token_budget": 100, "prefix_tree": False},
         {"reuse_activations": False},
-        {"gradient_checkpointing": True},
+        {"gradient_checkpointing": True, "token_budget": 30},
     ],
     ids=str,
 )
@@ -87,19 +88,19 @@ def test_gradient_checkpointing_keeps_fewer_activations(tiny):
     def kept(**policy):
         model, sizes = load_model(tiny(), **policy), []
         with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
-            model.path.read([tuple(range(100))], [(0, 99)])
+            gradient(model, [Example(Sampled(tuple(range(100)), (7,), (0.0,)), 1.0, 0)])
         return sum(sizes)
 
     assert kept(gradient_checkpointing=True) < kept() / 3
 
 
-def test_of_a_batch_beyond_the_budget_the_part_that_the_sampler_still_holds_is_replayed(tiny):
+def test_of_a_batch_beyond_the_budget_the_part_that_was_recorded_is_replayed(tiny):
     def learn(**policy):
         model = load_model(tiny(), token_budget=100, **policy)
         requests = [ChatRequest(text=f"{n} " * 12, choices=CHOICES, seed=n, for_learner=True) for n in range(8)]
-        examples = [Example(reply.sampled, n - 3.5, n) for n, reply in enumerate(ChatModel(model).chat(requests))]
-        sampling = model.path.tokens_computed
-        return gradient(model, examples)[0], model.path.tokens_computed - sampling
+        examples = [Example(reply.sampled, n - 3.5, n) for n, reply in enumerate(chat_with(model).chat(requests))]
+        sampling = model.body.tokens_computed
+        return gradient(model, examples)[0], model.body.tokens_computed - sampling
 
     (found, fewer), (expected, all_again) = learn(), learn(reuse_activations=False)
     assert_same(found, expected)
@@ -108,16 +109,16 @@ def test_of_a_batch_beyond_the_budget_the_part_that_the_sampler_still_holds_is_r
 
 @pytest.mark.parametrize("reuse", [True, False])
 def test_the_learner_repeats_no_token_of_the_samplers_unless_told_to(tiny, reuse):
-    model = load_model(tiny(), reuse_activations=reuse)
-    start = model.path.tokens_computed
-    examples = play(model)
-    sampling = model.path.tokens_computed - start
+    model = load_model(tiny(), reuse_activations=reuse, token_budget=2048 if reuse else 20)
+    sampler, start = chat_with(model), model.body.tokens_computed
+    examples = play(model, sampler=sampler)
+    sampling = model.body.tokens_computed - start
     gradient(model, examples)
-    assert model.path.tokens_computed - start == (sampling if reuse else 2 * sampling)
+    assert model.body.tokens_computed - start == (sampling if reuse else 2 * sampling)
 
 
 @pytest.mark.parametrize("reuse", [True, False])
-@pytest.mark.parametrize("architecture", ["llama", "gpt_neox", "gpt2", "mistral", "mamba"])
+@pytest.mark.parametrize("architecture", ["llama", "gpt_neox", "gpt2", "mistral", "phi3", "lfm2", "mamba"])
 def test_sampler_and_learner_agree_after_real_updates(tiny, architecture, reuse):
     model = load_model(tiny(architecture), temperature=0.6, reuse_activations=reuse)
     learner = NativeLearner(model, AlgorithmConfig(epochs=2))
@@ -133,7 +134,7 @@ def test_sampler_and_learner_agree_after_real_updates(tiny, architecture, reuse)
 def test_the_gap_exposes_a_stale_cache_that_replay_alone_would_hide(tiny):
     model = load_model(tiny(), lora={"targets": ["q_proj"]})
     learner = NativeLearner(model, AlgorithmConfig())
-    model.path.forget = lambda: None
+    model.weights_changed = lambda: None
     examples = play(model)
     learner.update(examples, lr=0.1)
     assert learner.update(examples, lr=0.1)["logprob_gap"] > 0.01
@@ -142,17 +143,17 @@ def test_the_gap_exposes_a_stale_cache_that_replay_alone_would_hide(tiny):
 def test_observations_carry_no_loss_but_shape_what_follows(tiny):
     model = load_model(tiny())
     example = play(model)[0]
-    (chunk,) = lay_out([example], model, "token")
+    (chunk,) = lay_out([example], model.path, "token")
     prompt, action = example.sampled.prompt, example.sampled.action
-    assert [position + 1 for _, position in chunk.spots] == list(range(len(prompt), len(prompt) + len(action)))
-    edited = replace(example, sampled=replace(example.sampled, prompt=(*prompt[:3], 77, *prompt[4:])))
+    assert [node + 1 for node in chunk.work.spots] == list(range(len(prompt), len(prompt) + len(action)))
+    edited = replace(example, sampled=replace(example.sampled, added=(*prompt[:3], 77, *prompt[4:])))
     assert gradient(model, [example])[1]["logprob_gap"] < 1e-4
     assert gradient(model, [edited])[1]["logprob_gap"] > 1e-2
 
 
 def test_forced_tokens_count_for_nothing_and_entropy_is_over_the_choices(tiny):
     model = load_model(tiny())
-    sampled = ChatModel(model).chat([ChatRequest(text="x", choices=("red now", "blue now"))])[0].sampled
+    sampled = chat_with(model).chat([ChatRequest(text="x", choices=("red now", "blue now"))])[0].sampled
     assert sampled.decisions == [0]
     _, stats = gradient(model, [Example(sampled, 2.0, 0)])
     chance = math.exp(sampled.logprobs[0])
@@ -163,7 +164,7 @@ def test_forced_tokens_count_for_nothing_and_entropy_is_over_the_choices(tiny):
 @pytest.mark.parametrize("bonus", ["entropy", "explore"])
 def test_a_bonus_alone_evens_the_choices_out(tiny, bonus):
     model = load_model(tiny())
-    learner, sampler = NativeLearner(model, AlgorithmConfig(**{bonus: 1.0})), ChatModel(model)
+    learner, sampler = NativeLearner(model, AlgorithmConfig(**{bonus: 1.0})), chat_with(model)
     request = ChatRequest(text="x", choices=("red", "blue", "apply"), for_learner=True)
     entropies = [
         learner.update([Example(sampler.chat([request])[0].sampled, 0.0, 0)], 1e-3)["entropy"] for _ in range(15)
@@ -176,6 +177,7 @@ def test_a_batch_without_decisions_is_skipped(tiny, tmp_path, examples):
     learner = NativeLearner(load_model(tiny()), AlgorithmConfig())
     before = saved(learner, tmp_path / "before")
     assert learner.update(examples, lr=0.1) == {"logprob_gap": 0.0, "updates": 0}
+    assert before
     assert saved(learner, tmp_path / "after") == before
 
 
@@ -191,7 +193,7 @@ def test_tied_groups_are_passed_over_only_by_a_loss_that_says_it_may(tiny, monke
 
 def test_logits_exist_for_only_a_slice_of_the_batch_at_once(tiny):
     model = load_model(tiny(), max_new_tokens=50)
-    replies = ChatModel(model).chat([ChatRequest(text="x", seed=seed) for seed in range(12)])
+    replies = chat_with(model).chat([ChatRequest(text="x", seed=seed) for seed in range(12)])
     vocabulary, rows = len(model.tokenizer), []
 
     class Watch(TorchDispatchMode):

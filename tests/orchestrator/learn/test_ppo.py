@@ -16,7 +16,7 @@ from orchestrator.learn.chunks import lay_out
 from orchestrator.learn.learner import NativeLearner
 from orchestrator.learn.losses import clipped_value_loss
 from orchestrator.loop.evaluation import training_agent
-from tests.support import ChatModel, assert_same_run, load_model, rows, stop_at, toy_recipe
+from tests.support import assert_same_run, chat_with, load_model, rows, stop_at, toy_recipe
 
 PPO = "algorithm.name=ppo"
 CHOICES = [None, ("red", "blue"), ("apply 1", "apply 2"), ("red",)]  # free, chosen at once, forced first, all forced
@@ -55,7 +55,7 @@ def sampled_turns(model):
     requests = [
         ChatRequest(text="red " * n, choices=own, seed=n, for_learner=True) for n, own in enumerate(CHOICES * 2)
     ]
-    return [reply.sampled for reply in ChatModel(model).chat(requests)]
+    return [reply.sampled for reply in chat_with(model).chat(requests)]
 
 
 def test_gae_by_hand():
@@ -108,10 +108,10 @@ def test_a_value_is_read_at_the_last_prompt_token(tiny, tree):
 
 @pytest.mark.parametrize("policy", [{"token_budget": 1}, {"prefix_tree": False}, {"gradient_checkpointing": True}])
 def test_the_gradient_with_a_critic_is_the_same_however_it_is_computed(tiny, policy):
-    def gradient(**own):
-        model = with_a_critic(tiny(), **own)
+    def gradient(**settings):
+        model = with_a_critic(tiny(), **settings)
         examples = [Example(turn, n - 3, n, targets=(n / 8,)) for n, turn in enumerate(sampled_turns(model))]
-        NativeLearner(model, AlgorithmConfig(name="ppo")).accumulate_gradient(lay_out(examples, model, "token"))
+        NativeLearner(model, AlgorithmConfig(name="ppo")).accumulate_gradient(lay_out(examples, model.path, "token"))
         assert model.critic.weight.grad.norm() > 0
         return {name: weight.grad for name, weight in model.weights.items()}
 
@@ -144,8 +144,8 @@ def test_passing_over_advantages_that_cancel_leaves_the_gradient_as_it_was(tiny)
     examples += [Example(turns[5], 1.0, 3), Example(replace(turns[5], action=turns[1].action), 0.0, 4)]
 
     def gradient(linear):
-        chunks = lay_out(examples, model, "token", linear=linear)
-        assert [len(chunk.sequences) for chunk in chunks if chunk.idle] == [1] * linear
+        chunks = lay_out(examples, model.path, "token", linear=linear)
+        assert sum(chunk.work.idle for chunk in chunks) == linear
         figures = NativeLearner(model, AlgorithmConfig()).accumulate_gradient(chunks)
         return figures["entropy"], [weight.grad.clone() for weight in model.trainable.values()]
 

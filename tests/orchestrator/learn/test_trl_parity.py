@@ -45,7 +45,7 @@ def test_loss_and_gradient_equal_trls(tiny, tmp_path, average, loss_type, kl):
             completion += turn.action
         ids[row, : len(completion)], attended[row, : len(completion)] = torch.tensor(completion), 1
 
-    stats = learner.accumulate_gradient(lay_out(examples, ours, average))
+    stats = learner.accumulate_gradient(lay_out(examples, ours.path, average))
 
     config = GRPOConfig(
         tmp_path,

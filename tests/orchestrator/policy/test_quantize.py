@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 from orchestrator.commands.evaluate import evaluate
 from orchestrator.commands.train import train
 from orchestrator.core.errors import UsageError
+from tests.orchestrator.learn.test_learner import gradient, play
 from tests.support import load_model, rows, toy_recipe
 
 
@@ -19,7 +20,7 @@ def test_qlora_trains_a_base_model_on_the_cpu(tmp_path):
     assert summary["learner"]["path"] == "prefix tree"
     assert all(row["grad_norm"] > 0 and row["logprob_gap"] < 1e-3 for row in logged)
     adapter = load_file(tmp_path / "run" / "model" / "adapter_model.safetensors")
-    assert all(weight.any() for name, weight in adapter.items() if "lora_B" in name)
+    assert {bool(weight.any()) for name, weight in adapter.items() if "lora_B" in name} == {True}
     assert json.loads((tmp_path / "run" / "model" / "prompt_format.json").read_text())["quantize"] == "4bit"
 
 
@@ -28,7 +29,7 @@ def test_the_weights_are_really_packed_and_stay_differentiable_on_cpus_with_bf16
     model = load_model(tiny(), quantize="4bit")
     packed = [weight for name, weight in model.network.named_parameters() if "proj" in name and "lora" not in name]
     assert {weight.dtype for weight in packed} == {torch.uint8}
-    assert not any(getattr(weight.quant_state, "packing_format_for_cpu", False) for weight in packed)
+    assert gradient(model, play(model))[0].norm() > 1e-3  # after sampling, which is when they would repack
 
 
 def test_a_quantized_run_is_evaluated_quantized(tiny, tmp_path, monkeypatch):

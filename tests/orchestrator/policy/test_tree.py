@@ -1,9 +1,13 @@
 import numpy as np
+import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.policy.tree import PrefixTree, split_by_budget
+from orchestrator.policy.tree import PrefixTree, cut, depth_first
+from orchestrator.policy.tree_mask import TreeMask
 
+CPU = torch.device("cpu")
 sequences = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=8).map(tuple), min_size=1, max_size=12)
 
 
@@ -11,37 +15,58 @@ def prefixes(rows):
     return {row[:length] for row in rows for length in range(1, len(row) + 1)}
 
 
-@given(sequences, st.data())
-def test_each_prefix_is_one_node_that_sees_exactly_its_ancestors(rows, data):
+def ordered(rows):
     tree = PrefixTree()
-    paths = [tree.insert(row) for row in rows]
-    assert len(tree) == len(prefixes(rows))
-    start = data.draw(st.integers(0, len(tree) - 1))
-    columns, mask = tree.visibility(start, len(tree))
-    for row, path in zip(rows, paths, strict=True):
-        for position, node in enumerate(path):
-            assert (tree.tokens[node], tree.positions[node]) == (row[position], position)
-            if node >= start:
-                assert np.array_equal(columns[mask[node - start]], path[: position + 1])
+    return tree, depth_first(tree, {tree.insert(row)[-1]: True for row in rows})
 
 
-@given(sequences, st.integers(1, 20), st.booleans())
-def test_chunks_hold_every_sequence_once_and_keep_to_the_budget(rows, budget, shared):
-    chunks = split_by_budget(rows, budget, shared=shared)
-    assert sorted(index for chunk in chunks for index in chunk) == list(range(len(rows)))
-    for chunk in chunks:
-        own = [rows[index] for index in chunk]
-        longest = max(map(len, own))
-        assert (len(prefixes(own)) if shared else longest * len(own)) <= max(budget, longest + shared * budget // 2)
+@given(sequences, st.sampled_from([None, 1, 3]), st.data())
+def test_each_prefix_is_one_node_that_sees_exactly_its_ancestors_within_the_window(rows, window, data):
+    tree, part = ordered(rows)
+    named = [tree.sequence(node) for node in part.nodes]
+    assert sorted(named) == sorted(prefixes(rows))
+    queries = np.array(sorted(data.draw(st.sets(st.integers(0, len(part) - 1), min_size=1))))
+    mask = TreeMask(part, queries, np.arange(len(part)), window)
+    expected = np.array(
+        [[named[q][: len(key)] == key and len(named[q]) - len(key) < (window or 99) for key in named] for q in queries]
+    )
+    assert np.array_equal(mask.dense(CPU), expected)
+    assert mask.seen_by_any()[expected.any(axis=0)].all()
 
 
-def test_the_budget_counts_a_shared_prefix_once_and_growth_for_each_row():
-    rows = [(1, 2, 3, 4), (1, 2, 3, 5), (1, 2, 3, 4)]
-    assert split_by_budget(rows, 5, shared=True) == [[0, 2, 1]]
-    assert split_by_budget(rows, 8, shared=True, growth=[4, 4, 4]) == [[0, 2], [1]]
+@given(sequences, st.data())
+def test_only_what_leads_to_a_spot_is_kept_and_only_what_leads_to_a_gradient_is_active(rows, data):
+    tree = PrefixTree()
+    nodes = [node for row in rows for node in tree.insert(row)]
+    spots = data.draw(st.dictionaries(st.sampled_from(nodes), st.booleans(), min_size=1))
+    part = depth_first(tree, spots)
+    assert {tree.sequence(node) for node in part.nodes} == prefixes(map(tree.sequence, spots))
+    active = prefixes(tree.sequence(node) for node in spots if spots[node])
+    assert {tree.sequence(node) for node in part.nodes[part.active]} == active
 
 
-def test_sequences_longer_than_the_budget_still_share():
-    turns = [tuple(range(length)) for length in range(100, 4001, 100)]
-    assert len(split_by_budget(turns, 2048, shared=True)) == 1
-    assert len(split_by_budget([turns[-1]] * 8, 2048, shared=True, growth=[64] * 8)) == 1
+@given(sequences, st.integers(1, 20))
+def test_runs_hold_every_node_once_and_only_a_chain_stays_open(rows, budget):
+    _, part = ordered(rows)
+    runs = cut(part.ends, budget)
+    assert [node for run in runs for node in run] == list(range(len(part)))
+    for run in runs:
+        assert len(run) <= budget
+        assert part.ends[run].max() < run.stop or (np.diff(part.positions[run]) == 1).all()
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@pytest.mark.parametrize("window", [None, 150])
+def test_flex_attention_gets_the_same_mask_and_skips_the_blocks_of_other_branches(window):
+    from torch.nn.attention.flex_attention import flex_attention
+
+    _, part = ordered([(0,) * 70 + (branch,) * 300 for branch in (1, 2, 3)])
+    mask = TreeMask(part, np.arange(100, len(part)), np.arange(len(part)), window)
+    dense, blocks = mask.dense(CPU), mask.blocks(CPU)
+    needed = torch.nn.functional.max_pool2d(dense[None].float(), 128, ceil_mode=True)[0].bool()
+    listed = blocks.to_dense()[0, 0].bool()
+    assert listed[needed].all()
+    assert listed.float().mean() < 0.5
+    query, key, value = (torch.randn(1, 2, length, 16) for length in (*dense.shape, len(part)))
+    expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, dense)
+    torch.testing.assert_close(flex_attention(query, key, value, block_mask=blocks), expected)

@@ -76,17 +76,20 @@ def test_costs_are_summed_and_metrics_averaged_over_the_turns_that_report_them()
 
 
 @pytest.mark.parametrize(("history", "expected"), [("full", (7, 8, 9)), ("last", ())])
-def test_all_groups_ask_in_one_batch_and_history_is_the_sampled_ids(history, expected):
-    batches = []
+def test_a_group_asks_in_one_call_and_a_turn_holds_only_the_ids_that_it_adds(history, expected):
+    calls = []
 
     async def sample(requests):
-        batches.append(requests)
-        return [Reply("red", Sampled((7, 8), (9,), (-1.0,))) for _ in requests]
+        calls.append(requests)
+        return [Reply("red", Sampled((*request.history, 7, 8), (9,), (-1.0,))) for request in requests]
 
-    play(recipe_for("Echo"), ModelAgent(seed=0, temperature=1, history=history), groups=3, size=4, sample=sample)
-    assert [len(batch) for batch in batches] == [12, 12]
-    assert {request.history for request in batches[1]} == {expected}
-    assert len({request.seed for batch in batches for request in batch}) == 24
+    agent = ModelAgent(seed=0, temperature=1, history=history)
+    groups = play(recipe_for("Echo"), agent, groups=3, size=4, sample=sample)
+    assert [len(call) for call in calls] == [4] * 6
+    assert {request.history for request in calls[-1]} == {expected}
+    assert len({request.seed for call in calls for request in call}) == 24
+    last = groups[0][0].turns[-1].sampled
+    assert (last.added, last.prompt, last.length) == ((7, 8), (*expected, 7, 8), len(expected) + 3)
 
 
 def test_a_samplers_failure_is_not_blamed_on_the_environment():

@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from orchestrator.core.sampling import ChatRequest
-from orchestrator.policy.node_store import NodeStore
-from tests.support import ChatModel, load_model, plain_logprobs
+from tests.support import chat_with, load_model, plain_logprobs
 
 TEXTS = ["colour red", "colour blue and a much longer tail of words", "colour red", "x"]
 CHOICES = ("apply 1", "apply 10", "apply 2", "red")
+ON_THE_TREE = ("llama", "gpt_neox", "gpt2", "granite", "mistral", "gemma2", "gemma3_text", "gpt_oss", "phi3")
+IN_ROWS = ("bloom", "mamba", "lfm2", "qwen3_5_text")
 
 
 def requests(**settings):
@@ -37,47 +38,58 @@ def test_the_tree_samples_what_the_padded_path_samples(tiny, architecture, budge
     padded = load_model(tiny(architecture), prefix_tree=False)
     assert tree.path.shares_prefixes
     assert not padded.path.shares_prefixes
-    found, expected = (two_turns(ChatModel(model), choices=choices, for_learner=True) for model in (tree, padded))
+    found, expected = (two_turns(chat_with(model), choices=choices, for_learner=True) for model in (tree, padded))
     for ours, theirs in zip(found, expected, strict=True):
         assert ours.sampled.action == theirs.sampled.action
         assert ours.sampled.logprobs == pytest.approx(theirs.sampled.logprobs, abs=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("architecture", "tree"),
-    [
-        *((name, True) for name in ("llama", "gpt_neox", "gpt2", "granite")),
-        *((name, False) for name in ("mistral", "gemma2", "bloom", "mamba", "rwkv")),
-    ],
-)
-@pytest.mark.parametrize("choices", [None, CHOICES])
-def test_a_row_in_a_batch_has_the_logprobs_of_a_plain_pass_over_it_alone(tiny, architecture, tree, choices):
+@pytest.mark.parametrize("architecture", [*ON_THE_TREE, *IN_ROWS, "rwkv"])
+def test_a_row_in_a_batch_has_the_logprobs_of_a_plain_pass_over_it_alone(tiny, architecture):
     model = load_model(tiny(architecture))
-    assert model.path.shares_prefixes == tree
-    assert model.padded.uses_cache or architecture in ("mamba", "rwkv")
-    for reply in two_turns(ChatModel(model), temperature=0.7, choices=choices):
+    assert model.path.shares_prefixes == (architecture in ON_THE_TREE)
+    sampler = chat_with(model)
+    for reply in two_turns(sampler, temperature=0.7)[::3] + two_turns(sampler, temperature=0.7, choices=CHOICES)[::3]:
         assert reply.sampled.logprobs == pytest.approx(plain_logprobs(model.network, reply.sampled, 0.7), abs=1e-4)
 
 
+@pytest.mark.parametrize("architecture", ["mistral", "gemma3_text", "phi3"])
+def test_windows_and_long_rope_are_exact_in_rows_too(tiny, architecture):
+    model = load_model(tiny(architecture), prefix_tree=False, token_budget=16)
+    for reply in two_turns(chat_with(model))[::3]:
+        assert reply.sampled.logprobs == pytest.approx(plain_logprobs(model.network, reply.sampled), abs=1e-4)
+
+
+@pytest.mark.parametrize("architecture", ["lfm2", "qwen3_5_text", "bloom"])
+def test_a_model_off_the_tree_keeps_its_state_between_tokens_and_turns(tiny, architecture):
+    model = load_model(tiny(architecture))
+    sampler, asked = chat_with(model), [ChatRequest(text=text, seed=seed) for seed, text in enumerate("abc")]
+    before = model.body.tokens_computed
+    for text in ("a longer question", "x", "colour"):
+        turns = [reply.sampled for reply in sampler.chat(asked)]
+        asked = [ChatRequest(text=text * n, history=turn.prompt + turn.action) for n, turn in enumerate(turns, 1)]
+    assert model.body.tokens_computed - before == sum(turn.length - 1 for turn in turns)
+
+
 def test_draws_do_not_depend_on_the_batch(tiny):
-    sampler = ChatModel(load_model(tiny()))
+    sampler = chat_with(load_model(tiny()))
     together = [reply.sampled.action for reply in sampler.chat(requests())]
     assert [sampler.chat([request])[0].sampled.action for request in requests()] == together
     assert together[0] != together[2]  # same prompt, another seed
 
 
 def test_no_token_is_computed_twice_within_a_batch_or_across_turns(tiny):
-    model = load_model(tiny())
-    before = model.path.tokens_computed
-    fed = [(reply.sampled.prompt + reply.sampled.action)[:-1] for reply in two_turns(ChatModel(model))]
+    model = load_model(tiny(), token_budget=16)
+    sampler, before = chat_with(model), model.body.tokens_computed
+    fed = [(reply.sampled.prompt + reply.sampled.action)[:-1] for reply in two_turns(sampler)]
     distinct = {row[:length] for row in fed for length in range(1, len(row) + 1)}
-    assert model.path.tokens_computed - before == len(distinct)
+    assert model.body.tokens_computed - before == len(distinct)
 
 
 def test_choices_are_drawn_at_their_stated_probabilities_even_when_one_starts_another(tiny):
     model = load_model(tiny())
     draws = [ChatRequest(text="x", choices=CHOICES, seed=seed, temperature=3) for seed in range(2000)]
-    replies = ChatModel(model).chat(draws)
+    replies = chat_with(model).chat(draws)
     stated = {reply.text: math.exp(sum(reply.sampled.logprobs)) for reply in replies}
     assert set(stated) == set(CHOICES)
     assert sum(stated.values()) == pytest.approx(1, abs=1e-5)
@@ -88,7 +100,7 @@ def test_choices_are_drawn_at_their_stated_probabilities_even_when_one_starts_an
 
 def test_temperature_zero_takes_the_likeliest_token(tiny):
     model = load_model(tiny())
-    sampled = ChatModel(model).chat([ChatRequest(text="x", temperature=0)])[0].sampled
+    sampled = chat_with(model).chat([ChatRequest(text="x", temperature=0)])[0].sampled
     logits = model.network(input_ids=torch.tensor([sampled.prompt + sampled.action])).logits[0]
     assert tuple(logits[len(sampled.prompt) - 1 : -1].argmax(-1).tolist()) == sampled.action
 
@@ -96,7 +108,7 @@ def test_temperature_zero_takes_the_likeliest_token(tiny):
 def test_every_stop_id_ends_a_reply_and_is_its_last_decision(tiny):
     model = load_model(tiny(), max_new_tokens=40)
     assert model.renderer.template.stop_ids == (2, 0)  # the template's end of turn, and the EOS that is also the pad
-    replies = ChatModel(model).chat([ChatRequest(text="x", seed=seed, temperature=10) for seed in range(60)])
+    replies = chat_with(model).chat([ChatRequest(text="x", seed=seed, temperature=10) for seed in range(60)])
     assert {reply.sampled.action[-1] for reply in replies if not reply.cut_off} == {0, 2}
     for reply in replies:
         action = reply.sampled.action
@@ -106,7 +118,7 @@ def test_every_stop_id_ends_a_reply_and_is_its_last_decision(tiny):
 
 
 def test_a_prompt_beyond_the_context_is_refused_alone(tiny):
-    replies = ChatModel(load_model(tiny())).chat([ChatRequest(text="word " * 600), ChatRequest(text="x")])
+    replies = chat_with(load_model(tiny())).chat([ChatRequest(text="word " * 600), ChatRequest(text="x")])
     assert [reply is None for reply in replies] == [True, False]
 
 
@@ -114,14 +126,5 @@ def test_a_prompt_beyond_the_context_is_refused_alone(tiny):
 def test_a_real_model_takes_the_tree_and_matches_a_plain_pass():
     model = load_model("EleutherAI/pythia-14m")
     assert model.path.shares_prefixes
-    for reply in two_turns(ChatModel(model), choices=CHOICES):
+    for reply in two_turns(chat_with(model), choices=CHOICES):
         assert reply.sampled.logprobs == pytest.approx(plain_logprobs(model.network, reply.sampled), abs=5e-3)
-
-
-def test_a_prompt_over_the_budget_is_not_copied_for_every_token(tiny, monkeypatch):
-    copies, keep = [], NodeStore.keep
-    monkeypatch.setattr(NodeStore, "keep", lambda store, nodes: copies.append(nodes) or keep(store, nodes))
-    model = load_model(tiny(), token_budget=64, max_new_tokens=20)
-    (reply,) = ChatModel(model).chat([ChatRequest(text="word " * 100, temperature=0, for_learner=True)])
-    assert len(reply.sampled.action) == 20
-    assert not any(copies)

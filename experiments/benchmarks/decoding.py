@@ -1,0 +1,135 @@
+"""Time decoding beside a plain transformers loop and vLLM's CPU backend, all at one precision.
+
+    python -m experiments.benchmarks.decoding [--vllm PATH_TO_VLLM] [--precision bf16]
+
+Two prompts of 64 tokens get eight replies of 256 each, with their log-probabilities. Ours decodes under a LoRA adapter,
+as in training; the peers decode the bare model. Each is warmed up first, on other prompts.
+"""
+
+import argparse
+import os
+import random
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import requests
+import torch
+
+from orchestrator.config.schema import PolicyConfig
+from orchestrator.core.sampling import Sampled, SampleRequest, Tokens
+from orchestrator.policy.loading import Placement
+from orchestrator.policy.model import PolicyModel
+from orchestrator.sample.sampler import NativeSampler
+
+Decode = Callable[[Sequence[Tokens], int], int]
+"""From prompts and the length of a reply to the number of tokens that were sampled."""
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
+_START_S = 600
+
+
+def random_prompts(count: int, samples: int, length: int, seed: int) -> list[Tokens]:
+    rng = random.Random(seed)
+    distinct = [tuple(rng.choices(range(3, 256), k=length)) for _ in range(count)]
+    return [prompt for prompt in distinct for _ in range(samples)]
+
+
+def sample(sampler: NativeSampler, prompts: Sequence[Tokens], length: int) -> list[Sampled]:
+    ended = sampler.step(
+        {n: SampleRequest(prompt=ids, max_tokens=length, seed=n, for_learner=True) for n, ids in enumerate(prompts)}
+    )
+    while len(ended) < len(prompts):
+        ended |= sampler.step({})
+    return [ended[number] for number in range(len(prompts))]
+
+
+def ours(model: PolicyModel) -> Decode:
+    sampler = NativeSampler(model)
+    return lambda prompts, length: sum(len(turn.action) for turn in sample(sampler, prompts, length))
+
+
+def plain_loop(folder: Path, placement: Placement) -> Decode:
+    from transformers import AutoModelForCausalLM
+
+    network = AutoModelForCausalLM.from_pretrained(folder, dtype=placement.dtype).to(placement.device)
+
+    def decode(prompts: Sequence[Tokens], length: int) -> int:
+        ids = torch.tensor(prompts, device=placement.device)
+        lengths = {"min_new_tokens": length, "max_new_tokens": length}
+        whole = network.generate(ids, attention_mask=torch.ones_like(ids), do_sample=True, top_k=0, **lengths)
+        return int(whole.cpu().numel() - ids.numel())
+
+    return decode
+
+
+@contextmanager
+def vllm(command: str, folder: Path, dtype: str) -> Iterator[Decode]:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        url = f"http://127.0.0.1:{(port := free.getsockname()[1])}"
+    flags = (
+        f"--host 127.0.0.1 --port {port} --dtype {dtype} --enforce-eager --max-model-len 512 --generation-config vllm"
+    )
+    quiet = os.environ | {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+    arguments = [command, "serve", str(folder), *flags.split(), "--kv-cache-memory-bytes", str(2**30)]
+    with subprocess.Popen(arguments, env=quiet, stdout=subprocess.DEVNULL, start_new_session=True) as server:
+        try:
+            _await_health(url, server)
+            yield partial(_complete, url, str(folder))
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGKILL)
+
+
+def _await_health(url: str, server: subprocess.Popen[bytes]) -> None:
+    deadline = time.monotonic() + _START_S
+    while server.poll() is None and time.monotonic() < deadline:
+        with suppress(requests.ConnectionError):
+            if requests.get(f"{url}/health", timeout=_START_S).ok:
+                return
+        time.sleep(1)
+    raise SystemExit("vLLM did not start")
+
+
+def _complete(url: str, model: str, prompts: Sequence[Tokens], length: int) -> int:
+    asked: dict[str, Any] = {"model": model, "prompt": prompts, "max_tokens": length, "ignore_eos": True, "logprobs": 0}
+    answer = requests.post(f"{url}/v1/completions", json=asked, timeout=_START_S)
+    answer.raise_for_status()
+    return int(answer.json()["usage"]["completion_tokens"])
+
+
+def tokens_a_second(decode: Decode, prompts: int = 2, samples: int = 8, length: int = 256) -> float:
+    decode(random_prompts(prompts, samples, 64, seed=0), 8)
+    started = time.perf_counter()
+    if (found := decode(random_prompts(prompts, samples, 64, seed=1), length)) != prompts * samples * length:
+        raise SystemExit(f"{found} tokens were sampled, not {prompts * samples * length}")
+    return found / (time.perf_counter() - started)
+
+
+def main() -> None:
+    from experiments.benchmarks.jobs import prepare_model
+
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--vllm", help="the command, in an environment of its own")
+    parser.add_argument("--precision", choices=_DTYPES, default="fp32")
+    args = parser.parse_args()
+    placement = Placement("cpu", getattr(torch, _DTYPES[args.precision]))
+    with tempfile.TemporaryDirectory() as name:
+        prepare_model(folder := Path(name))
+        rates = {"drillyard": tokens_a_second(ours(PolicyModel(PolicyConfig(model=name), 0, placement)))}
+        rates["transformers"] = tokens_a_second(plain_loop(folder, placement))
+        if args.vllm:
+            with vllm(args.vllm, folder, _DTYPES[args.precision]) as decode:
+                rates["vLLM"] = tokens_a_second(decode)
+    for name, rate in rates.items():
+        print(f"{name}: {rate:.1f} tokens a second; drillyard is {rates['drillyard'] / rate:.2f} times as fast")
+
+
+if __name__ == "__main__":
+    main()

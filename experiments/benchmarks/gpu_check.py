@@ -1,0 +1,92 @@
+"""Check sampler and learner on a GPU in bf16, and time decoding beside a plain transformers loop.
+
+It needs neither Ray nor a download: the models have random weights. `--device cpu` rehearses it at a small size.
+"""
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, models
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from experiments.benchmarks.decoding import ours, plain_loop, random_prompts, sample, tokens_a_second
+from orchestrator.config.schema import AlgorithmConfig, PolicyConfig
+from orchestrator.credit.batch import Example
+from orchestrator.learn.chunks import lay_out
+from orchestrator.learn.learner import NativeLearner
+from orchestrator.policy.loading import Placement
+from orchestrator.policy.model import PolicyModel
+from orchestrator.sample.sampler import NativeSampler
+
+_SMALL = {
+    **{"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64},
+    **{"hidden_size": 128, "intermediate_size": 256, "vocab_size": 512, "initializer_range": 0.06},
+}
+_LIKE_QWEN_HALF_A_BILLION = {
+    **{"num_hidden_layers": 24, "num_attention_heads": 14, "num_key_value_heads": 2},
+    **{"hidden_size": 896, "intermediate_size": 4864, "vocab_size": 151_936},
+}
+_CHECKED = {"llama": _SMALL, "mistral": _SMALL | {"sliding_window": 24}}
+_MOST_GAP, _LEAST_COSINE = 0.25, 0.98
+
+
+def save_random_model(folder: Path, kind: str, shape: dict[str, Any]) -> None:
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(kind, **shape, bos_token_id=None, eos_token_id=0, pad_token_id=0)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    words = Tokenizer(models.WordLevel({"</s>": 0, "?": 1}, "?"))
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>").save_pretrained(folder)
+
+
+def check(folder: Path, placement: Placement, length: int) -> tuple[str, bool]:
+    """Against padded rows in fp32 on the CPU, under the model's own attention."""
+    model = PolicyModel(PolicyConfig(model=str(folder)), 0, placement)
+    plain = PolicyModel(PolicyConfig(model=str(folder), prefix_tree=False))
+    sampler, prompts = NativeSampler(model), random_prompts(2, 8, 64, seed=0)
+    first = sample(sampler, prompts, length)
+    second = sample(sampler, [turn.prompt + turn.action + prompts[0] for turn in first], length // 4)
+    turns = [*first, *(later.following(earlier) for later, earlier in zip(second, first, strict=True))]
+    examples = [Example(turn, number % 8 - 3.5, number % len(first)) for number, turn in enumerate(turns)]
+    (found, gap), (expected, plain_gap) = (_gradient(one, examples) for one in (model, plain))
+    cosine = float(torch.cosine_similarity(found, expected, dim=0))
+    update = NativeLearner(model, AlgorithmConfig(kl=0.1, epochs=2)).update(examples, 1e-3)
+    good = model.path.shares_prefixes and max(gap, plain_gap) < _MOST_GAP and cosine > _LEAST_COSINE
+    figures = f"logprob_gap {gap:.3f}, and {plain_gap:.3f} to fp32; the gradients' cosine is {cosine:.4f}"
+    return figures, good and update["kl"] > 0
+
+
+def _gradient(model: PolicyModel, examples: list[Example]) -> tuple[torch.Tensor, float]:
+    figures = NativeLearner(model, AlgorithmConfig()).accumulate_gradient(lay_out(examples, model.path, "token"))
+    gradients = [weight.grad.flatten().cpu() for weight in model.trainable.values() if weight.grad is not None]
+    return torch.cat(gradients), figures["logprob_gap"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    placement, started = Placement(parser.parse_args().device, torch.bfloat16), time.perf_counter()
+    if (cuda := placement.device == "cuda") and not torch.cuda.is_available():
+        raise SystemExit("torch finds no CUDA device")
+    length, failed = 256 if cuda else 12, []  # long enough for FlexAttention
+    for kind, shape in _CHECKED.items():
+        with tempfile.TemporaryDirectory() as name:
+            save_random_model(Path(name), kind, shape)
+            figures, good = check(Path(name), placement, length)
+        print(f"{'ok' if good else 'FAILED'}: {kind}: {figures}", flush=True)
+        failed += [] if good else [kind]
+    with tempfile.TemporaryDirectory() as name:
+        save_random_model(Path(name), "qwen2", _LIKE_QWEN_HALF_A_BILLION if cuda else _SMALL)
+        decoders = ours(PolicyModel(PolicyConfig(model=name), 0, placement)), plain_loop(Path(name), placement)
+        rate, plain_rate = (tokens_a_second(decode, 8 if cuda else 1, 8, length) for decode in decoders)
+    print(f"decoding: {rate:.0f} tokens a second, {rate / plain_rate:.2f} times transformers' loop")
+    print(f"{time.perf_counter() - started:.0f} s in all")
+    if failed:
+        raise SystemExit(f"wrong results for {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()

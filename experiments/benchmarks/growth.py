@@ -1,0 +1,77 @@
+"""How a step's time grows with ten times the work, and how many tokens it computes. In one process.
+
+python -m experiments.benchmarks.growth [--measure replies turns groups distinct]
+"""
+
+import argparse
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from experiments.benchmarks.jobs import JOBS, Job, job_recipe, prepare_model
+from orchestrator.commands.launch import launch
+from orchestrator.core.sampling import Sampled
+from orchestrator.credit.batch import Example
+from orchestrator.loop.trainer import Trainer
+from orchestrator.policy.tree import PrefixTree
+
+_TENFOLD = {
+    "replies": (replace(JOBS["replies"], new_tokens=64), replace(JOBS["replies"], new_tokens=640)),
+    "turns": (replace(JOBS["turns"], turns=3), replace(JOBS["turns"], turns=30)),
+    "groups": (replace(JOBS["agent"], prompts=2), replace(JOBS["agent"], prompts=20)),
+}
+_MANY_TURNS = Job(shared_tokens=16, own_tokens=12, prompts=8, samples=8, new_tokens=4, turns=24)
+_SMALL_STEPS = 3
+
+
+def step_seconds(job: Job, model: Path, steps: int) -> float:
+    """The mean, after two tiny updates: the first lays the weights out, and the second checks itself."""
+    recipe = job_recipe(job, model, "cluster.env_workers=0")
+    with launch(recipe) as runtime:
+        for _ in range(2):
+            runtime.learner.update([Example(Sampled((5, 6), (7,), (0.0,)), 1.0, 0)], 0.0)
+        trainer = Trainer(recipe, runtime)
+        return fmean(trainer.step().record["seconds"] for _ in range(steps))
+
+
+def count_tokens(job: Job, model: Path) -> str:
+    recipe = job_recipe(job, model, "cluster.env_workers=0")
+    with launch(recipe) as runtime:
+        host: Any = runtime.learner
+        update, counts = host.update, [host.tokens_computed]
+
+        def counted_update(*args: Any) -> Any:
+            counts.append(host.tokens_computed)
+            return update(*args)
+
+        host.update = counted_update
+        result, tree = Trainer(recipe, runtime).step(), PrefixTree()
+    for last in (episode.turns[-1].sampled for group in result.groups for episode in group):
+        tree.insert(last.prompt + last.action if last else ())
+    sampler, learner = counts[1] - counts[0], host.tokens_computed - counts[1]
+    return (
+        f"{len(tree)} distinct tokens; the sampler computed {sampler / len(tree):.3f} times that, and the learner "
+        f"{learner / len(tree):.3f}; {result.record['seconds']:.0f} s, logprob_gap {result.record['logprob_gap']:.0e}"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--measure", nargs="+", choices=[*_TENFOLD, "distinct"], default=[*_TENFOLD, "distinct"])
+    names = parser.parse_args().measure
+    with tempfile.TemporaryDirectory() as folder:
+        prepare_model(model := Path(folder))
+        for name in names:
+            if name in _TENFOLD:
+                small, large = map(step_seconds, _TENFOLD[name], (model, model), (_SMALL_STEPS, 1))
+                print(
+                    f"{name}: {small:.1f} s, and {large:.1f} s for ten times as many: {large / small:.1f}", flush=True
+                )
+            else:
+                print(f"{name}: {count_tokens(_MANY_TURNS, model)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

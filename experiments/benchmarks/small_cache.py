@@ -1,0 +1,41 @@
+"""Play the long replies under `cluster.deterministic`, with all the cache that they want and with a quarter of it."""
+
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from experiments.benchmarks.jobs import JOBS, Job, job_recipe, prepare_model
+from orchestrator.commands.launch import launch
+from orchestrator.loop.evaluation import training_agent
+from orchestrator.tasks.source import make_task
+
+
+def play(job: Job, model: Path, *overrides: str) -> list[Any]:
+    recipe = job_recipe(job, model, "cluster.env_workers=0", "cluster.deterministic=true", *overrides)
+    tasks = [make_task(0, "default", "train", index) for index in range(job.prompts)]
+    with launch(recipe) as runtime:
+        host: Any = runtime.learner
+        started, before = time.perf_counter(), host.tokens_computed
+        groups = runtime.workers.play(tasks, job.samples, training_agent(recipe, for_learner=True))
+    seconds, tokens = time.perf_counter() - started, host.tokens_computed - before
+    print(f"{' '.join(overrides) or 'default cache'}: {seconds:.0f} s, {tokens} tokens computed", flush=True)
+    return [episode.turns for group in groups for episode in group]
+
+
+def main() -> None:
+    from transformers import AutoConfig
+
+    job = JOBS["replies"]
+    with tempfile.TemporaryDirectory() as folder:
+        prepare_model(model := Path(folder))
+        shape = AutoConfig.from_pretrained(model)
+        token_bytes = 4 * 2 * shape.num_hidden_layers * shape.num_key_value_heads * shape.head_dim
+        wanted = token_bytes * job.prompts * (job.own_tokens + job.samples * job.new_tokens)
+        if play(job, model) != play(job, model, f"policy.cache_bytes={wanted // 4}"):
+            raise SystemExit("the episodes differ")
+    print("Every token and log-probability is the same.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,90 @@
+"""What the frozen layers gave the sampler, so that the learner's first pass need not multiply again."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from orchestrator.policy.devices import to_device
+from orchestrator.policy.tree import ROOT, DepthFirst, Indices, PrefixTree
+
+_Outputs = dict[Hashable, Tensor]
+
+
+@dataclass(frozen=True)
+class Recording:
+    """Keeps the outputs for a pass's first tokens."""
+
+    outputs: _Outputs
+    rows: slice
+    capacity: int
+
+    def through(self, layer: Hashable, product: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+        found = product(inputs)
+        if layer not in self.outputs:
+            self.outputs[layer] = found.new_empty(self.capacity, found.shape[-1])
+        self.outputs[layer][self.rows] = found[0, : self.rows.stop - self.rows.start]
+        return found
+
+
+@dataclass(frozen=True)
+class Replay:
+    outputs: _Outputs
+    rows: Tensor
+    """For each token of a pass."""
+    missing: Tensor
+    """The tokens that were not recorded."""
+
+    def through(self, layer: Hashable, product: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+        if layer not in self.outputs:
+            return product(inputs)
+        found = self.outputs[layer][None].index_select(1, self.rows)
+        if len(self.missing):
+            found.index_copy_(1, self.missing, product(inputs.index_select(1, self.missing)))
+        return found
+
+
+class Tape:
+    """Holds the first `capacity` tokens that were sampled for the learner under the present weights."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._outputs: _Outputs = {}
+        self.clear()
+
+    def clear(self) -> None:
+        self._tree = PrefixTree()
+        self._row_of: dict[int, int] = {}
+        self._used = 0
+
+    def recording(self, spans: Iterable[tuple[Sequence[int], int, int]]) -> Recording | None:
+        """For a pass over `tokens[start:stop]` of each span, in this order."""
+        first = self._used
+        for tokens, start, stop in spans:
+            if (room := self._capacity - self._used) <= 0:
+                break
+            for node in self._tree.insert(tokens[: min(stop, start + room)])[start:]:
+                self._row_of[node] = self._used
+                self._used += 1
+        return Recording(self._outputs, slice(first, self._used), self._capacity) if self._used > first else None
+
+    def locate(self, part: DepthFirst) -> Indices:
+        """Each node's row, or -1."""
+        rows, path = np.full(len(part), -1), [ROOT]
+        index = 0 if self._used else len(part)
+        while index < len(part):
+            del path[part.positions[index] + 1 :]
+            if (node := self._tree.children.get((path[-1], int(part.tokens[index])))) is None:
+                index = int(part.ends[index]) + 1
+            else:
+                path.append(node)
+                rows[index] = self._row_of.get(node, -1)
+                index += 1
+        return rows
+
+    def replay(self, rows: Indices, device: torch.device) -> Replay | None:
+        if rows.max() < 0:
+            return None
+        return Replay(self._outputs, to_device(rows.clip(0), device), to_device(np.flatnonzero(rows < 0), device))

@@ -1,0 +1,74 @@
+"""Walk a prefix tree depth first, in passes. Each node is computed once, however large the tree.
+
+A pass keeps its graph until all its descendants have been through their backward pass. So memory follows the longest
+path, and not the size of the tree.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from orchestrator.policy.body import Body
+from orchestrator.policy.devices import to_device
+from orchestrator.policy.paths import ComputePath, Detached, Pass
+from orchestrator.policy.tape import Tape
+from orchestrator.policy.tree import DepthFirst, Indices, PrefixTree, cut
+from orchestrator.policy.tree_attention import KeyStack, TreeAttention
+
+
+@dataclass(frozen=True)
+class _Nodes(Pass):
+    part: DepthFirst
+    nodes: Indices
+    """In `part`."""
+    held: Indices
+    """The nodes of the passes that are still open, which include all their ancestors."""
+    closes: int
+    """How many of the open passes, this one included, then have no descendant left."""
+
+
+class TreePath(ComputePath[_Nodes]):
+    shares_prefixes = True
+
+    def __init__(self, body: Body, budget: int, tape: Tape) -> None:
+        super().__init__(body, budget)
+        self._tape = tape
+
+    def run(self, passes: Sequence[_Nodes], *, reuse: bool = True) -> Iterator[Tensor]:
+        device = self.device
+        stack = KeyStack(max((len(one.held) + len(one.nodes) for one in passes), default=0))
+        open_passes: list[Detached] = []
+        for long, alike in groupby(passes, lambda one: one.long):
+            recorded = None
+            for one in alike:
+                part, nodes = one.part, one.nodes
+                recorded = self._tape.locate(part) if recorded is None else recorded
+                replay = self._tape.replay(recorded[nodes], device) if reuse and not long else None
+                attend = TreeAttention(stack, part, one.held, nodes, device)
+                with torch.set_grad_enabled(torch.is_grad_enabled() and not one.idle):
+                    hidden = self._body.flat(part.tokens[nodes], part.positions[nodes], attend, long=long, tape=replay)
+                    hidden = hidden.index_select(0, to_device(np.flatnonzero(part.is_spot[nodes]), device))
+                open_passes.append(Detached(hidden))
+                yield open_passes[-1].leaves
+                for _ in range(one.closes):
+                    open_passes.pop().backward()
+
+    def _plan(self, tree: PrefixTree, part: DepthFirst, long: bool) -> Iterator[_Nodes]:
+        open_passes: list[Indices] = []
+        for run in cut(part.ends, self._budget):
+            everything = np.arange(run.start, run.stop)
+            active, idle = everything[part.active[everything]], everything[~part.active[everything]]
+            for nodes, following in ((active, idle[0] if len(idle) else run.stop), (idle, run.stop)):
+                if not len(nodes):
+                    continue
+                held, closes = np.concatenate([nodes[:0], *open_passes]), 0
+                open_passes.append(nodes)
+                while open_passes and part.ends[open_passes[-1]].max() < following:
+                    open_passes.pop()
+                    closes += 1
+                spots = part.nodes[nodes[part.is_spot[nodes]]].tolist()
+                yield _Nodes(spots, nodes is idle, long, part, nodes, held, closes)

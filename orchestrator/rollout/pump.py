@@ -1,0 +1,48 @@
+"""Keep a model passing for as long as anyone waits for it, so that calls join and leave between any two passes."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from itertools import count
+
+from orchestrator.core.sampling import ChatRequest, Reply
+
+Exchange = Callable[[Mapping[int, list[ChatRequest]], Collection[int]], Awaitable[dict[int, list[Reply | None]]]]
+"""A host's `exchange`. It must let other tasks run."""
+
+
+class Pump:
+    """A `Chat`. An idle one waits `linger_s` for more calls to start with."""
+
+    def __init__(self, exchange: Exchange, linger_s: float) -> None:
+        self._exchange, self._linger_s = exchange, linger_s
+        self._numbers = count()
+        self._new: dict[int, list[ChatRequest]] = {}
+        self._waiting: dict[int, asyncio.Future[list[Reply | None]]] = {}
+        self._running: asyncio.Task[None] | None = None
+
+    async def __call__(self, requests: list[ChatRequest]) -> list[Reply | None]:
+        number = next(self._numbers)
+        self._new[number] = requests
+        future = self._waiting[number] = asyncio.get_running_loop().create_future()
+        if self._running is None or self._running.done():
+            self._running = asyncio.create_task(self._run())
+        return await future
+
+    async def _run(self) -> None:
+        while self._waiting:
+            if len(self._new) == len(self._waiting):
+                await asyncio.sleep(self._linger_s)
+            cancelled = [number for number, future in self._waiting.items() if future.cancelled()]
+            for number in cancelled:
+                del self._waiting[number]
+            new, self._new = {number: call for number, call in self._new.items() if number in self._waiting}, {}
+            try:
+                answered = await self._exchange(new, cancelled)
+            except Exception as error:
+                for number in [number for number in self._waiting if number not in self._new]:
+                    if not (future := self._waiting.pop(number)).cancelled():
+                        future.set_exception(error)
+            else:
+                for number, replies in answered.items():
+                    if not (future := self._waiting.pop(number)).cancelled():
+                        future.set_result(replies)

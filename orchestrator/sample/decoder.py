@@ -1,0 +1,66 @@
+"""What a sampler asks of the model: the hidden state at the end of each sequence that is growing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from orchestrator.core.errors import RunError
+from orchestrator.core.machine import free_memory
+from orchestrator.policy.model import PolicyModel
+
+FIXED_ROWS = 16
+"""In every product of a decoder that is `invariant`."""
+# On a CPU, the learner and the other actors live in the same memory.
+_SHARE_OF_FREE_MEMORY = {"cpu": 0.25, "cuda": 0.5}
+
+
+@dataclass(eq=False)
+class Growing:
+    tokens: list[int]
+    limit: int
+    """The most tokens that it will have computed."""
+    for_learner: bool = False
+
+
+@dataclass(frozen=True)
+class Ready:
+    """Sequences whose every token is computed. Equal ones share a row of `hidden`."""
+
+    rows: dict[Growing, int] = field(default_factory=dict)
+    hidden: Tensor = field(default_factory=lambda: torch.empty(0))
+
+
+class Decoder(Protocol):
+    invariant: bool
+    """A token's result is the same to the last bit, whatever else is in its pass or in the cache."""
+
+    def check_room(self, sequence: Growing) -> None:
+        """Refuse one that would not fit even alone."""
+
+    def advance(self, sequences: Sequence[Growing]) -> Ready:
+        """One pass. Where room is short the first go first, and the others wait for a later call."""
+
+    def release(self, sequence: Growing) -> None:
+        """It has ended. Its work stays for a next turn, while there is room."""
+
+    def forget(self) -> None:
+        """Drop all work, and free its memory. Sequences that go on are computed again."""
+
+
+def cache_budget(model: PolicyModel) -> int:
+    device = model.body.device
+    if model.config.cache_bytes:
+        return model.config.cache_bytes
+    if device.type == "cuda":
+        return int(torch.cuda.mem_get_info(device)[0] * _SHARE_OF_FREE_MEMORY["cuda"])
+    return int(free_memory() * _SHARE_OF_FREE_MEMORY["cpu"])
+
+
+def no_room(sequence: Growing, needed: int, budget: int) -> RunError:
+    return RunError(
+        f"policy.cache_bytes: a prompt and its reply, {sequence.limit + 1:,} tokens, need {needed:,} bytes of cache, "
+        f"and there are {budget:,}; raise it, or lower policy.max_new_tokens or policy.max_context"
+    )

@@ -1,0 +1,91 @@
+"""Draw a pass's tokens on the device, and bring them to the host in one copy."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from orchestrator.core.errors import RunError
+from orchestrator.core.sampling import Tokens
+from orchestrator.policy.devices import to_device
+from orchestrator.policy.model import PolicyModel
+from orchestrator.sample.decoder import FIXED_ROWS
+
+_ROWS_OF_LOGITS = 128
+
+
+@dataclass(frozen=True)
+class Draw:
+    row: int
+    """Of the hidden states."""
+    options: Tokens | None
+    temperature: float
+    uniform: float
+    """From the request's own generator, so that its draws depend on no other request and on no device."""
+
+
+@dataclass(frozen=True)
+class Drawn:
+    token: int
+    logprob: float
+    values: tuple[float, ...]
+    """The critic's, where there is one."""
+
+
+def draw(model: PolicyModel, hidden: Tensor, draws: Sequence[Draw], *, invariant: bool) -> list[Drawn]:
+    """With `invariant`, every product has a shape that no other request can change."""
+    alike: dict[Hashable, list[int]] = defaultdict(list)
+    for index, one in enumerate(draws):
+        alike[one.options if invariant else one.options is None].append(index)
+    size = FIXED_ROWS if invariant else _ROWS_OF_LOGITS
+    slices = [indices[start : start + size] for indices in alike.values() for start in range(0, len(indices), size)]
+    results = []
+    for indices in slices:
+        some = [draws[index] for index in indices]
+        if invariant:
+            some, rows = some + some[-1:] * (size - len(some)), None
+        else:
+            rows = list(dict.fromkeys(one.row for one in some))
+        results.append(_draw_slice(model, hidden, some, rows)[: len(indices)])
+    found = dict(zip((index for indices in slices for index in indices), torch.cat(results).tolist(), strict=True))
+    if not all(math.isfinite(result[1]) for result in found.values()):
+        raise RunError("the model's probabilities are not finite; if training diverged, lower algorithm.lr")
+    return [
+        Drawn(int(token), logprob, tuple(values))
+        for token, logprob, *values in map(found.__getitem__, range(len(draws)))
+    ]
+
+
+def _draw_slice(model: PolicyModel, hidden: Tensor, draws: list[Draw], distinct: list[int] | None) -> Tensor:
+    """A row for each draw: its token, the log-probability, and any values."""
+    device, rows = hidden.device, [one.row for one in draws]
+    allowed = draws[0].options and tuple(
+        sorted({token for options in {one.options for one in draws} for token in options or ()})
+    )
+    states = hidden.index_select(0, to_device(rows, device))
+    if distinct and len(distinct) < len(rows):
+        logits = model.head.logits(hidden.index_select(0, to_device(distinct, device)), allowed)
+        logits = logits.index_select(0, to_device([distinct.index(row) for row in rows], device))
+    else:
+        logits = model.head.logits(states, allowed)
+    if allowed:
+        barred = {options: ~np.isin(allowed, options or ()) for options in {one.options for one in draws}}
+        logits.masked_fill_(to_device([barred[one.options] for one in draws], device, np.bool_), -torch.inf)
+    temperatures, uniforms = to_device(
+        [[[one.temperature], [one.uniform]] for one in draws], device, np.float64
+    ).unbind(1)
+    if any(one.temperature not in (0, 1) for one in draws):
+        logits /= temperatures.where(temperatures > 0, 1).float()
+    logits -= logits.amax(dim=-1, keepdim=True)
+    cumulative = logits.exp().cumsum(dim=-1, dtype=torch.float64)
+    total = cumulative[:, -1:]
+    columns = torch.searchsorted(cumulative, uniforms * total, right=True).clamp_(max=logits.shape[1] - 1)
+    if not all(one.temperature for one in draws):
+        columns = columns.where(temperatures > 0, logits.argmax(dim=-1, keepdim=True))
+    logprobs = logits.gather(1, columns) - total.log().float()
+    parts = [to_device(allowed, device)[columns] if allowed else columns, logprobs]
+    return torch.cat([part.double() for part in ([*parts, model.critic(states)] if model.critic else parts)], dim=1)

@@ -1,0 +1,151 @@
+"""Decode under the model's own attention and cache, for models that cannot take the tree.
+
+A sequence keeps its state, recurrent layers included, from token to token and from turn to turn.
+"""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from orchestrator.core.sampling import Tokens
+from orchestrator.policy.devices import to_device
+from orchestrator.policy.model import PolicyModel
+from orchestrator.sample.decoder import Growing, Ready, cache_budget, no_room
+from orchestrator.sample.row_cache import bytes_of, joined
+
+
+@dataclass(frozen=True, eq=False)
+class _Row:
+    """A sequence's state: one of a cache's `size` rows."""
+
+    cache: Any = None
+    index: int = 0
+    size: int = 0
+    """0 for a cache that must stay as it is."""
+    length: int = 0
+    long: bool = False
+
+
+_EMPTY = {long: _Row(long=long) for long in (False, True)}
+
+
+class RowDecoder:
+    invariant = False
+
+    def __init__(self, model: PolicyModel, budget: int | None = None) -> None:
+        self._model, self._body, self._budget = model, model.body, budget or cache_budget(model)
+        with torch.no_grad():
+            self._fixed_bytes, self._token_bytes = bytes_of(self._body.continued([(0,)], [1], None, long=False)[1])
+        self.forget()
+
+    def forget(self) -> None:
+        self._running: dict[Growing, _Row] = {}
+        self._ended: OrderedDict[Tokens, _Row] = OrderedDict()
+
+    def check_room(self, sequence: Growing) -> None:
+        if (needed := self._bytes(sequence.limit)) > self._budget:
+            raise no_room(sequence, needed, self._budget)
+
+    def release(self, sequence: Growing) -> None:
+        if (row := self._running.pop(sequence, None)) and row.length:
+            kept = _Row(self._joined([row]), length=row.length, long=row.long)
+            self._ended[tuple(sequence.tokens[: row.length])] = kept
+
+    @torch.no_grad()
+    def advance(self, sequences: Sequence[Growing]) -> Ready:
+        self._admit(sequences)
+        cohort = self._cohort()
+        work = {sequence: (self._running[sequence], tokens) for sequence, tokens in cohort.items()}
+        distinct = sorted(dict.fromkeys(work.values()), key=lambda pair: (id(pair[0].cache), pair[0].index))
+        before, lengths = [row for row, _ in distinct], [row.length + len(tokens) for row, tokens in distinct]
+        long = before[0].long
+        hidden, cache = self._body.continued(
+            [tokens for _, tokens in distinct], lengths, self._cache_for(before, cohort), long=long
+        )
+        after = {pair: _Row(cache, index, len(distinct), lengths[index], long) for index, pair in enumerate(distinct)}
+        self._running |= {sequence: after[pair] for sequence, pair in work.items()}
+        rows = {sequence: self._running[sequence] for sequence in cohort}
+        return Ready({one: row.index for one, row in rows.items() if row.length == len(one.tokens)}, hidden)
+
+    def _bytes(self, length: int) -> int:
+        return self._fixed_bytes + length * self._token_bytes
+
+    def _admit(self, sequences: Sequence[Growing]) -> None:
+        """Rows are padded to the longest, and each has room for its whole reply."""
+        longest, resumed = max((sequence.limit for sequence in self._running), default=0), []
+        for sequence in sequences:
+            long = self._body.rotary.is_long(len(sequence.tokens))
+            if sequence in self._running:
+                if self._running[sequence].long != long:
+                    self._running[sequence] = _EMPTY[long]
+            elif (len(self._running) + 1) * self._bytes(max(longest, sequence.limit)) <= self._budget:
+                longest = max(longest, sequence.limit)
+                resumed.append(earlier := self._earlier_turn(tuple(sequence.tokens[:-1]), long))
+                self._running[sequence] = self._ended.get(earlier, _EMPTY[long])
+        for earlier in resumed:
+            self._ended.pop(earlier, None)
+        spare = self._budget - len(self._running) * self._bytes(longest)
+        spare -= sum(self._bytes(row.length) for row in self._ended.values())
+        while spare < 0 and self._ended:
+            spare += self._bytes(self._ended.popitem(last=False)[1].length)
+
+    def _earlier_turn(self, tokens: Tokens, long: bool) -> Tokens:
+        lengths = sorted({row.length for row in self._ended.values() if row.long == long}, reverse=True)
+        found = (tokens[:length] for length in lengths if length <= len(tokens))
+        return next((start for start in found if start in self._ended and self._ended[start].long == long), ())
+
+    def _cohort(self) -> dict[Growing, Tokens]:
+        """The next tokens of sequences that can share a pass: new ones, or ones that go on by as many tokens each."""
+
+        def kind(sequence: Growing) -> tuple[bool, bool, bool]:
+            row = self._running[sequence]
+            return row.length > 0, len(sequence.tokens) - row.length == 1, row.long
+
+        first, budget = min(map(kind, self._running)), self._model.pass_tokens
+        missing = {one: tuple(one.tokens[row.length :]) for one, row in self._running.items() if kind(one) == first}
+        if first[0]:
+            step = max(1, min(budget // len(missing), *map(len, missing.values())))
+            return {sequence: tokens[:step] for sequence, tokens in missing.items()}
+        prompts = sorted({tokens[:budget] for tokens in missing.values()}, key=lambda tokens: (-len(tokens), tokens))
+        chosen = set(prompts[: budget // len(prompts[0])])
+        return {sequence: tokens[:budget] for sequence, tokens in missing.items() if tokens[:budget] in chosen}
+
+    def _cache_for(self, rows: list[_Row], cohort: dict[Growing, Tokens]) -> Any:
+        """A pass changes its cache, so it gets a copy unless it takes all the rows and all their users."""
+        if (cache := rows[0].cache) is None:
+            return None
+        whole = all(
+            row.cache is cache and (row.index, row.size) == (index, len(rows)) for index, row in enumerate(rows)
+        )
+        if whole and all(one in cohort for one, row in self._running.items() if row.cache is cache):
+            return cache
+        return self._joined(rows)
+
+    def _joined(self, rows: list[_Row]) -> Any:
+        by_cache = [list(alike) for _, alike in groupby(rows, lambda row: id(row.cache))]
+        parts = [(alike[0].cache, to_device([row.index for row in alike], self._body.device)) for alike in by_cache]
+        return joined(parts, max(row.length for row in rows))
+
+
+class StatelessDecoder:
+    """Computes every sequence afresh for each token: for models whose cache cannot be taken apart exactly."""
+
+    invariant = False
+
+    def __init__(self, model: PolicyModel) -> None:
+        self._model = model
+
+    def check_room(self, sequence: Growing) -> None: ...
+
+    def release(self, sequence: Growing) -> None: ...
+
+    def forget(self) -> None: ...
+
+    def advance(self, sequences: Sequence[Growing]) -> Ready:
+        hidden: Tensor = self._model.padded.read([tuple(sequence.tokens) for sequence in sequences])
+        return Ready({sequence: row for row, sequence in enumerate(sequences)}, hidden)
