@@ -100,10 +100,10 @@ def load_model(folder, *, shake=True, values=0, placement=None, **settings):
 
 def chat_with(model, **settings):
     """A model under its renderer, for tests that ask in text."""
-    from orchestrator.policy.calls import Calls
+    from orchestrator.policy.chat_engine import ChatEngine
     from orchestrator.sample.sampler import NativeSampler
 
-    return Calls(model.renderer, NativeSampler(model, **settings))
+    return ChatEngine(model.renderer, NativeSampler(model, **settings))
 
 
 def plain_logprobs(network, sampled, temperature=1.0):

@@ -60,6 +60,15 @@ def test_links_lead_somewhere():
     assert broken == []
 
 
+def test_the_scripts_and_source_files_that_pages_name_exist():
+    text = "".join(page.read_text() for page in PAGES)
+    scripts = [module.replace(".", "/") + ".py" for module in re.findall(r"-m (experiments[\w.]+)", text)]
+    sources = re.findall(r"`(\w+/[\w/]+\.py)`", (REFERENCE / "architecture.md").read_text())
+    assert scripts
+    assert sources
+    assert [path for path in scripts + [f"orchestrator/{name}" for name in sources] if not (ROOT / path).exists()] == []
+
+
 def test_the_readmes_index_lists_every_page():
     _, index = README.read_text().split("\n## Manual\n")
     assert set(re.findall(r"\]\(([^)#]+\.md)\)", index)) == {page.relative_to(ROOT).as_posix() for page in MANUAL}

@@ -22,8 +22,8 @@ from orchestrator.core.errors import RunError, UsageError
 from orchestrator.core.files import NO_ROOM
 from orchestrator.core.machine import usable_cores
 from orchestrator.core.sampling import ChatRequest, Reply
+from orchestrator.rollout.batcher import ContinuousBatcher
 from orchestrator.rollout.jobs import Job
-from orchestrator.rollout.pump import Pump
 
 # Long enough for all workers to answer the last batch, and short beside a forward pass.
 _LINGER_S = 0.01
@@ -117,7 +117,8 @@ class ModelActor(_Actor):
         self._host = await self._compute(roles.host, recipe, max(1, cores // sharers), self._copies.here)
         self._version = 0
         self._folder_end = FolderEnd(self._scratch)
-        self._answer, self._histories = Pump(partial(self._compute, self._host.exchange), _LINGER_S), Histories()
+        self._answer = ContinuousBatcher(partial(self._compute, self._host.exchange), _LINGER_S)
+        self._histories = Histories()
         self._loading = asyncio.Lock()
 
     async def chat(self, call: list[Abridged], weights: Weights) -> list[Reply | None] | None:

@@ -11,8 +11,8 @@ from orchestrator.cluster.startup import connect_for
 from orchestrator.config.schema import Recipe
 from orchestrator.core.machine import usable_cores
 from orchestrator.core.sampling import ChatRequest, Reply
+from orchestrator.rollout.batcher import ContinuousBatcher
 from orchestrator.rollout.jobs import LocalWorkers
-from orchestrator.rollout.pump import Pump
 
 _MOMENT_S = 0.001
 _LONG_PASS_S = 0.02
@@ -28,7 +28,7 @@ def deploy(recipe: Recipe, roles: Roles) -> Iterator[Deployment]:
                 yield deployment
     elif roles.host:
         host = roles.host(recipe, usable_cores(), str)
-        chat = Pump(partial(_exchange, host), _MOMENT_S)
+        chat = ContinuousBatcher(partial(_exchange, host), _MOMENT_S)
         with closing(LocalWorkers(roles.env_worker(recipe, False), lambda: chat)) as workers:
             yield Deployment(workers, host)
     else:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AsyncExitStack
 from functools import partial
@@ -17,8 +17,8 @@ from orchestrator.cluster.supervisor import ActorLost, Supervisor, all_of, answe
 from orchestrator.cluster.transfer import Remote, read_by, written_by
 from orchestrator.config.schema import Recipe
 from orchestrator.core.errors import LearnerLost
+from orchestrator.core.sampling import ChatRequest
 
-_ON_EVERY_LEARNER = ("update", "imitate", "start_afresh")
 _RETRY_S = 0.1
 
 
@@ -35,8 +35,20 @@ class RemoteModel:
         cluster = recipe.cluster
         self._sharers = (sum if cluster.max_staleness else max)((cluster.learners, cluster.samplers))
 
-    def __getattr__(self, method: str) -> Callable[..., Any]:
-        return lambda *args: self._on_learners(method, partial(self._call, method, args))
+    def describe(self) -> Any:
+        return self._on_learners("describe", partial(self._ask, "describe", ()))
+
+    def write(self, requests: list[ChatRequest]) -> Any:
+        return self._on_learners("write", partial(self._ask, "write", (requests,)))
+
+    def update(self, examples: Sequence[Any], lr: float) -> Any:
+        return self._on_learners("update", partial(self._change, "update", (examples, lr)))
+
+    def imitate(self, examples: Sequence[Any], lr: float) -> Any:
+        return self._on_learners("imitate", partial(self._change, "imitate", (examples, lr)))
+
+    def start_afresh(self) -> None:
+        self._on_learners("start_afresh", partial(self._change, "start_afresh", ()))
 
     def save(self, folder: Path) -> None:
         self._on_learners("save", partial(self._write, "save", folder))
@@ -119,12 +131,13 @@ class RemoteModel:
 
         return self._supervisor.run(run(), f"the learner's {method}")
 
-    async def _call(self, method: str, args: tuple[Any, ...], learners: list[Any]) -> Any:
-        actors = learners if method in _ON_EVERY_LEARNER else learners[:1]
-        shared = [ray.put(arg) for arg in args] if len(actors) > 1 else args
-        results = await all_of([answer(actor.call.remote(method, *shared)) for actor in actors])
-        if method in _ON_EVERY_LEARNER:
-            await self._publish(learners[0])
+    async def _ask(self, method: str, args: tuple[Any, ...], learners: list[Any]) -> Any:
+        return await answer(learners[0].call.remote(method, *args))
+
+    async def _change(self, method: str, args: tuple[Any, ...], learners: list[Any]) -> Any:
+        shared = [ray.put(arg) for arg in args] if len(learners) > 1 else args
+        results = await all_of([answer(actor.call.remote(method, *shared)) for actor in learners])
+        await self._publish(learners[0])
         return results[0]
 
     async def _write(self, method: str, folder: Path, learners: list[Any]) -> None:

@@ -114,11 +114,17 @@ class Reply:
 class Sampler(Protocol):
     """Sees ids only."""
 
+    invariant: bool
+    """A reply is the same to the last bit, whatever else is being sampled or was before."""
+
     def step(self, new: Mapping[Hashable, SampleRequest], cancelled: Collection[Hashable]) -> dict[Hashable, Sampled]:
         """Take on requests, work for a moment, and return those that have ended, by their keys."""
 
     def load_weights(self, content: bytes) -> None:
         """Take a learner's `weights`."""
+
+    def forget(self) -> None:
+        """Free the cache. Requests that are under way go on."""
 
 
 Chat = Callable[[list[ChatRequest]], Awaitable[list[Reply | None]]]

@@ -39,7 +39,7 @@ class Slice:
 
 
 @dataclass(frozen=True)
-class Valued:
+class ValueTargets:
     """A row for each turn that the critic learns from."""
 
     spots: Tensor
@@ -54,7 +54,7 @@ class Chunk:
 
     work: Pass
     slices: list[Slice]
-    valued: Valued | None
+    valued: ValueTargets | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,12 +71,12 @@ def lay_out(
     average: Literal["token", "sequence"],
     *,
     linear: bool = False,
-    part: tuple[int, int] = (0, 1),
+    rank: tuple[int, int] = (0, 1),
 ) -> list[Chunk]:
     """Forced tokens count in no loss, and those after an episode's last decision are not even computed.
 
     `linear` says that the gradient is linear in the advantages. Branches on which they cancel then go in idle passes.
-    `part` is a learner's rank and the number of learners. Shares of the loss are those of the whole batch.
+    `rank` is a learner's rank and the number of learners. Shares of the loss are those of the whole batch.
     """
     episodes = [example.episode for example in examples for _ in example.sampled.decisions]
     share = dict(zip(episodes, token_shares(episodes, average), strict=True))
@@ -93,8 +93,8 @@ def lay_out(
             decided[before[index]].append(_Decision(allowed, column, sampled.logprobs[index], example))
     spots = {node: not (linear and _cancel(decisions, share)) for node, decisions in decided.items()}
     spots |= dict.fromkeys(valued, True)
-    if part[1] > 1:
-        ours = np.array_split(depth_first(tree, spots).nodes, part[1])[part[0]]
+    if rank[1] > 1:
+        ours = np.array_split(depth_first(tree, spots).nodes, rank[1])[rank[0]]
         spots = {node: spots[node] for node in ours.tolist() if node in spots}
     device = path.device
     return [
@@ -158,9 +158,10 @@ def _slices(by_spot: list[list[_Decision]], share: dict[int, float], device: tor
             )
 
 
-def _valued(by_spot: list[list[Example]], share: float, device: torch.device) -> Valued | None:
+def _valued(by_spot: list[list[Example]], share: float, device: torch.device) -> ValueTargets | None:
     turns = [(spot, example.sampled.values, example.targets) for spot, some in enumerate(by_spot) for example in some]
     if not turns:
         return None
     spots, values, targets = zip(*turns, strict=True)
-    return Valued(to_device(spots, device), *to_device([values, targets], device, np.float32), share)
+    sampled, wanted = to_device([values, targets], device, np.float32)
+    return ValueTargets(to_device(spots, device), sampled, wanted, share)

@@ -15,11 +15,12 @@ from orchestrator.core.errors import RunError
 from orchestrator.core.files import os_errors_of_libraries
 from orchestrator.credit.batch import Example
 from orchestrator.learn import losses
-from orchestrator.learn.chunks import Chunk, Slice, Valued, lay_out
+from orchestrator.learn.chunks import Chunk, Slice, ValueTargets, lay_out
 from orchestrator.learn.moments import moments_of, restore_moments
 from orchestrator.learn.muon import Muon
 from orchestrator.learn.peers import LearnerGroup
 from orchestrator.policy.model import PolicyModel
+from orchestrator.policy.paths import ComputePath
 
 # Replayed activations agree with the sampler by construction, so now and then one turn is computed from scratch.
 _RECOMPUTE_EVERY = 10
@@ -64,7 +65,7 @@ class NativeLearner:
         other_terms = config.entropy or config.explore or config.kl or self._model.critic
         on_policy = config.epochs == 1 and not self._stale
         linear = self._policy_loss.linear_in_advantages and on_policy and not other_terms
-        chunks = lay_out(examples, self._model.path, config.average, linear=linear, part=self._part)
+        chunks = lay_out(examples, self._model.path, config.average, linear=linear, rank=self._rank)
         self._batches += 1
         recomputed_gap = self._recomputed_gap(examples) if self._batches % _RECOMPUTE_EVERY == 2 else 0.0
         epochs = [self.accumulate_gradient(chunks) | self._descend(lr) for _ in range(self._config.epochs)]
@@ -75,7 +76,7 @@ class NativeLearner:
         """One optimizer step on the log-likelihood of the examples' actions."""
         if not _anything_to_learn(examples):
             return {}
-        chunks = lay_out(examples, self._model.path, self._config.average, part=self._part)
+        chunks = lay_out(examples, self._model.path, self._config.average, rank=self._rank)
         return self.accumulate_gradient(chunks, imitating=True) | self._descend(lr)
 
     @torch.no_grad()
@@ -125,7 +126,7 @@ class NativeLearner:
             self._scaler.load_state_dict(json.loads((folder / _SCALER).read_bytes()))
 
     @property
-    def _part(self) -> tuple[int, int]:
+    def _rank(self) -> tuple[int, int]:
         return self._peers.rank, self._peers.size
 
     def _optimizers(self) -> list[tuple[torch.optim.Optimizer, dict[str, nn.Parameter]]]:
@@ -150,7 +151,7 @@ class NativeLearner:
         figures = {"grad_norm": float(norms[0].nan_to_num(0, 0))}
         return figures | {"overflows": float(not norms[0].isfinite())} if self._scaler.is_enabled() else figures
 
-    def _value_loss(self, hidden: Tensor, valued: Valued, totals: _Totals) -> Tensor:
+    def _value_loss(self, hidden: Tensor, valued: ValueTargets, totals: _Totals) -> Tensor:
         """`value_weight` scales what reaches the shared weights; the head learns at its own rate regardless."""
         assert self._model.critic is not None
         states = hidden[valued.spots]
@@ -195,10 +196,9 @@ class NativeLearner:
         return self._model.head.logprobs(hidden[part.spots], part.allowed, self._model.config.temperature)
 
     def _hidden_states(self, chunks: Sequence[Chunk], *, reuse: bool = True) -> Iterator[tuple[Chunk, Tensor]]:
+        """Once exhausted, it has sent whatever gradient they were given back through the model."""
         states = self._model.path.run([chunk.work for chunk in chunks], reuse=reuse)
-        for pair in zip(
-            chunks, states, strict=True
-        ):  # strict also runs `states` to its end, and so its backward passes
+        for pair in zip(chunks, states, strict=True):  # strict runs `states` to its end
             yield pair
             self._chunks_done += 1
 
@@ -217,7 +217,7 @@ class NativeLearner:
         decided = [example for example in examples if example.sampled.decisions]
         if not decided:
             return 0.0
-        padded = self._model.padded
+        padded: ComputePath[Any] = self._model.padded
         chunks = lay_out([min(decided, key=lambda example: example.sampled.length)], padded, "token")
         return max(
             float((self._distributions(hidden, part)[part.rows, part.columns] - part.sampled_logprobs).abs().max())

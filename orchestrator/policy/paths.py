@@ -41,7 +41,9 @@ class ComputePath(ABC, Generic[P]):
         by_length: dict[bool, dict[int, bool]] = {}
         for node, active in spots.items():
             by_length.setdefault(self._body.rotary.is_long(tree.positions[node] + 1), {})[node] = active
-        return [one for long, part in by_length.items() for one in self._plan(tree, depth_first(tree, part), long)]
+        return [
+            one for long, subtree in by_length.items() for one in self._plan(tree, depth_first(tree, subtree), long)
+        ]
 
     @abstractmethod
     def run(self, passes: Sequence[P], *, reuse: bool = True) -> Iterator[Tensor]:
@@ -60,7 +62,7 @@ class ComputePath(ABC, Generic[P]):
         return torch.cat(list(self.run(passes, reuse=False)))[to_device([row_of[end] for end in ends], self.device)]
 
     @abstractmethod
-    def _plan(self, tree: PrefixTree, part: DepthFirst, long: bool) -> Iterator[P]: ...
+    def _plan(self, tree: PrefixTree, subtree: DepthFirst, long: bool) -> Iterator[P]: ...
 
 
 class Detached:
@@ -94,21 +96,23 @@ class PaddedPath(ComputePath[_Rows]):
             yield hidden.leaves
             hidden.backward()
 
-    def _plan(self, tree: PrefixTree, part: DepthFirst, long: bool) -> Iterator[_Rows]:
+    def _plan(self, tree: PrefixTree, subtree: DepthFirst, long: bool) -> Iterator[_Rows]:
         # In depth-first order, the nodes since the last leaf lie on the way to the next.
-        leaves = np.flatnonzero(part.ends == np.arange(len(part)))
+        leaves = np.flatnonzero(subtree.ends == np.arange(len(subtree)))
         branches = [range(start, leaf + 1) for start, leaf in zip([0, *leaves[:-1] + 1], leaves, strict=True)]
         for idle in (False, True):
-            alike = [branch for branch in branches if part.active[branch[0]] != idle]
-            alike.sort(key=lambda branch: -int(part.positions[branch[-1]]))
+            alike = [branch for branch in branches if subtree.active[branch[0]] != idle]
+            alike.sort(key=lambda branch: -int(subtree.positions[branch[-1]]))
             while alike:
-                fitting = max(1, self._budget // (int(part.positions[alike[0][-1]]) + 1))
+                fitting = max(1, self._budget // (int(subtree.positions[alike[0][-1]]) + 1))
                 chosen, alike = alike[:fitting], alike[fitting:]
-                spots = [(row, index) for row, branch in enumerate(chosen) for index in branch if part.is_spot[index]]
+                spots = [
+                    (row, index) for row, branch in enumerate(chosen) for index in branch if subtree.is_spot[index]
+                ]
                 yield _Rows(
-                    spots=[int(part.nodes[index]) for _, index in spots],
+                    spots=[int(subtree.nodes[index]) for _, index in spots],
                     idle=idle,
                     long=long,
-                    rows=[tree.sequence(int(part.nodes[branch[-1]])) for branch in chosen],
-                    places=[(row, int(part.positions[index])) for row, index in spots],
+                    rows=[tree.sequence(int(subtree.nodes[branch[-1]])) for branch in chosen],
+                    places=[(row, int(subtree.positions[index])) for row, index in spots],
                 )

@@ -70,14 +70,14 @@ class Tape:
                 self._used += 1
         return Recording(self._outputs, slice(first, self._used), self._capacity) if self._used > first else None
 
-    def locate(self, part: DepthFirst) -> Indices:
+    def locate(self, subtree: DepthFirst) -> Indices:
         """Each node's row, or -1."""
-        rows, path = np.full(len(part), -1), [ROOT]
-        index = 0 if self._used else len(part)
-        while index < len(part):
-            del path[part.positions[index] + 1 :]
-            if (node := self._tree.children.get((path[-1], int(part.tokens[index])))) is None:
-                index = int(part.ends[index]) + 1
+        rows, path = np.full(len(subtree), -1), [ROOT]
+        index = 0 if self._used else len(subtree)
+        while index < len(subtree):
+            del path[subtree.positions[index] + 1 :]
+            if (node := self._tree.children.get((path[-1], int(subtree.tokens[index])))) is None:
+                index = int(subtree.ends[index]) + 1
             else:
                 path.append(node)
                 rows[index] = self._row_of.get(node, -1)

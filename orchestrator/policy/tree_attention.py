@@ -59,9 +59,11 @@ class _Tile:
 class TreeAttention:
     """An `Attend` for one pass over `nodes`. The stack holds the nodes `held`, and gains these after them."""
 
-    def __init__(self, stack: KeyStack, part: DepthFirst, held: Indices, nodes: Indices, device: torch.device) -> None:
+    def __init__(
+        self, stack: KeyStack, subtree: DepthFirst, held: Indices, nodes: Indices, device: torch.device
+    ) -> None:
         self.stack, self.place = stack, slice(len(held), len(held) + len(nodes))
-        self._part, self._nodes, self._stacked, self._device = part, nodes, np.concatenate([held, nodes]), device
+        self._subtree, self._nodes, self._stacked, self._device = subtree, nodes, np.concatenate([held, nodes]), device
         self._tiles: dict[tuple[int | None, bool], list[_Tile]] = {}
 
     def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
@@ -77,7 +79,7 @@ class TreeAttention:
     def _masked_tiles(self, window: int | None, query: Tensor) -> list[_Tile]:
         tiles, size = [], _CPU_TILE if query.is_cpu else _TILE
         for start in range(0, len(self._nodes), size):
-            mask = TreeMask(self._part, self._nodes[start : start + size], self._stacked, window)
+            mask = TreeMask(self._subtree, self._nodes[start : start + size], self._stacked, window)
             columns = np.flatnonzero(mask.seen_by_any())
             visible = replace(mask, keys=self._stacked[columns]).dense(self._device)
             unbroken = columns[-1] - columns[0] + 1 == len(columns)
@@ -86,7 +88,7 @@ class TreeAttention:
         return tiles
 
     def _flex_tile(self, window: int | None) -> list[_Tile]:
-        mask = TreeMask(self._part, self._nodes, self._stacked, window).blocks(self._device)
+        mask = TreeMask(self._subtree, self._nodes, self._stacked, window).blocks(self._device)
         return [_Tile(slice(None), slice(self.place.stop), mask, flex_attention_under)]
 
 
@@ -118,7 +120,7 @@ class _OnTheStack(torch.autograd.Function):
         query, output, *logsumexps = ctx.saved_tensors
         stacked = {"key gradient": ctx.keys, "value gradient": ctx.values}
         left = [attention.stack.get(layer, name, like, torch.float32) for name, like in stacked.items()]
-        of_queries, of_sinks = [], []
+        of_queries, of_sinks = list[Tensor](), list[Tensor]()
         for number, tile in enumerate(tiles):
             inputs = query[tile.rows], tile.seen(ctx.keys), tile.seen(ctx.values)
             if ctx.fused:

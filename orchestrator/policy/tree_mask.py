@@ -23,18 +23,18 @@ _FLEX_WIDTHS = (16, 32, 64, 128, 256)
 
 @dataclass(frozen=True)
 class TreeMask:
-    part: DepthFirst
+    subtree: DepthFirst
     queries: Indices
     keys: Indices
     window: int | None
 
     def seen_by_any(self) -> NDArray[np.bool_]:
         """For each key. It may say so of a few that no query sees."""
-        part, keys, queries = self.part, self.keys, self.queries
-        first_below = np.append(queries, len(part))[np.searchsorted(queries, keys)]
-        seen: NDArray[np.bool_] = first_below <= part.ends[keys]
+        subtree, keys, queries = self.subtree, self.keys, self.queries
+        first_below = np.append(queries, len(subtree))[np.searchsorted(queries, keys)]
+        seen: NDArray[np.bool_] = first_below <= subtree.ends[keys]
         if self.window:
-            seen &= part.positions[queries].min() - part.positions[keys] < self.window
+            seen &= subtree.positions[queries].min() - subtree.positions[keys] < self.window
         return seen
 
     def dense(self, device: torch.device) -> Tensor:
@@ -59,10 +59,10 @@ class TreeMask:
         def whole_blocks(values: Indices) -> Tensor:
             return to_device(np.pad(values, (0, -len(values) % _BLOCK), mode="edge"), device, np.int32)
 
-        part = self.part
-        queries, keys, ends = map(whole_blocks, (self.queries, self.keys, part.ends[self.keys]))
-        oldest = whole_blocks(part.positions[self.queries] - min(self.window or len(part), len(part)))
-        positions = whole_blocks(part.positions[self.keys])
+        subtree = self.subtree
+        queries, keys, ends = map(whole_blocks, (self.queries, self.keys, subtree.ends[self.keys]))
+        oldest = whole_blocks(subtree.positions[self.queries] - min(self.window or len(subtree), len(subtree)))
+        positions = whole_blocks(subtree.positions[self.keys])
 
         def visible(_batch: Any, _head: Any, row: Tensor, column: Tensor) -> Tensor:
             return (keys[column] <= queries[row]) & (queries[row] <= ends[column]) & (positions[column] > oldest[row])

@@ -22,9 +22,9 @@ from orchestrator.policy.tree_attention import KeyStack, TreeAttention
 
 @dataclass(frozen=True)
 class _Nodes(Pass):
-    part: DepthFirst
+    subtree: DepthFirst
     nodes: Indices
-    """In `part`."""
+    """In `subtree`."""
     held: Indices
     """The nodes of the passes that are still open, which include all their ancestors."""
     closes: int
@@ -45,30 +45,32 @@ class TreePath(ComputePath[_Nodes]):
         for long, alike in groupby(passes, lambda one: one.long):
             recorded = None
             for one in alike:
-                part, nodes = one.part, one.nodes
-                recorded = self._tape.locate(part) if recorded is None else recorded
+                subtree, nodes = one.subtree, one.nodes
+                recorded = self._tape.locate(subtree) if recorded is None else recorded
                 replay = self._tape.replay(recorded[nodes], device) if reuse and not long else None
-                attend = TreeAttention(stack, part, one.held, nodes, device)
+                attend = TreeAttention(stack, subtree, one.held, nodes, device)
                 with torch.set_grad_enabled(torch.is_grad_enabled() and not one.idle):
-                    hidden = self._body.flat(part.tokens[nodes], part.positions[nodes], attend, long=long, tape=replay)
-                    hidden = hidden.index_select(0, to_device(np.flatnonzero(part.is_spot[nodes]), device))
+                    hidden = self._body.flat(
+                        subtree.tokens[nodes], subtree.positions[nodes], attend, long=long, tape=replay
+                    )
+                    hidden = hidden.index_select(0, to_device(np.flatnonzero(subtree.is_spot[nodes]), device))
                 open_passes.append(Detached(hidden))
                 yield open_passes[-1].leaves
                 for _ in range(one.closes):
                     open_passes.pop().backward()
 
-    def _plan(self, tree: PrefixTree, part: DepthFirst, long: bool) -> Iterator[_Nodes]:
+    def _plan(self, tree: PrefixTree, subtree: DepthFirst, long: bool) -> Iterator[_Nodes]:
         open_passes: list[Indices] = []
-        for run in cut(part.ends, self._budget):
+        for run in cut(subtree.ends, self._budget):
             everything = np.arange(run.start, run.stop)
-            active, idle = everything[part.active[everything]], everything[~part.active[everything]]
+            active, idle = everything[subtree.active[everything]], everything[~subtree.active[everything]]
             for nodes, following in ((active, idle[0] if len(idle) else run.stop), (idle, run.stop)):
                 if not len(nodes):
                     continue
                 held, closes = np.concatenate([nodes[:0], *open_passes]), 0
                 open_passes.append(nodes)
-                while open_passes and part.ends[open_passes[-1]].max() < following:
+                while open_passes and subtree.ends[open_passes[-1]].max() < following:
                     open_passes.pop()
                     closes += 1
-                spots = part.nodes[nodes[part.is_spot[nodes]]].tolist()
-                yield _Nodes(spots, nodes is idle, long, part, nodes, held, closes)
+                spots = subtree.nodes[nodes[subtree.is_spot[nodes]]].tolist()
+                yield _Nodes(spots, nodes is idle, long, subtree, nodes, held, closes)

@@ -18,7 +18,7 @@ _SHARE_OF_FREE_MEMORY = {"cpu": 0.25, "cuda": 0.5}
 
 
 @dataclass(eq=False)
-class Growing:
+class LiveSequence:
     tokens: list[int]
     limit: int
     """The most tokens that it will have computed."""
@@ -29,7 +29,7 @@ class Growing:
 class Ready:
     """Sequences whose every token is computed. Equal ones share a row of `hidden`."""
 
-    rows: dict[Growing, int] = field(default_factory=dict)
+    rows: dict[LiveSequence, int] = field(default_factory=dict)
     hidden: Tensor = field(default_factory=lambda: torch.empty(0))
 
 
@@ -37,13 +37,13 @@ class Decoder(Protocol):
     invariant: bool
     """A token's result is the same to the last bit, whatever else is in its pass or in the cache."""
 
-    def check_room(self, sequence: Growing) -> None:
+    def check_room(self, sequence: LiveSequence) -> None:
         """Refuse one that would not fit even alone."""
 
-    def advance(self, sequences: Sequence[Growing]) -> Ready:
+    def advance(self, sequences: Sequence[LiveSequence]) -> Ready:
         """One pass. Where room is short the first go first, and the others wait for a later call."""
 
-    def release(self, sequence: Growing) -> None:
+    def release(self, sequence: LiveSequence) -> None:
         """It has ended. Its work stays for a next turn, while there is room."""
 
     def forget(self) -> None:
@@ -59,7 +59,7 @@ def cache_budget(model: PolicyModel) -> int:
     return int(free_memory() * _SHARE_OF_FREE_MEMORY["cpu"])
 
 
-def no_room(sequence: Growing, needed: int, budget: int) -> RunError:
+def no_room(sequence: LiveSequence, needed: int, budget: int) -> RunError:
     return RunError(
         f"policy.cache_bytes: a prompt and its reply, {sequence.limit + 1:,} tokens, need {needed:,} bytes of cache, "
         f"and there are {budget:,}; raise it, or lower policy.max_new_tokens or policy.max_context"

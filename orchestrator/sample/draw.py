@@ -42,50 +42,47 @@ def draw(model: PolicyModel, hidden: Tensor, draws: Sequence[Draw], *, invariant
     for index, one in enumerate(draws):
         alike[one.options if invariant else one.options is None].append(index)
     size = FIXED_ROWS if invariant else _ROWS_OF_LOGITS
-    slices = [indices[start : start + size] for indices in alike.values() for start in range(0, len(indices), size)]
-    results = []
-    for indices in slices:
+    order, results = [], []
+    for indices in (same[start : start + size] for same in alike.values() for start in range(0, len(same), size)):
         some = [draws[index] for index in indices]
-        if invariant:
-            some, rows = some + some[-1:] * (size - len(some)), None
-        else:
-            rows = list(dict.fromkeys(one.row for one in some))
-        results.append(_draw_slice(model, hidden, some, rows)[: len(indices)])
-    found = dict(zip((index for indices in slices for index in indices), torch.cat(results).tolist(), strict=True))
-    if not all(math.isfinite(result[1]) for result in found.values()):
+        filled = some + some[-1:] * (size - len(some)) if invariant else some
+        results.append(_results(model, hidden, filled, merge=not invariant)[: len(some)])
+        order += indices
+    found = [result for _, result in sorted(zip(order, torch.cat(results).tolist(), strict=True))]
+    if not all(math.isfinite(logprob) for _, logprob, *_ in found):
         raise RunError("the model's probabilities are not finite; if training diverged, lower algorithm.lr")
-    return [
-        Drawn(int(token), logprob, tuple(values))
-        for token, logprob, *values in map(found.__getitem__, range(len(draws)))
-    ]
+    return [Drawn(int(token), logprob, tuple(values)) for token, logprob, *values in found]
 
 
-def _draw_slice(model: PolicyModel, hidden: Tensor, draws: list[Draw], distinct: list[int] | None) -> Tensor:
-    """A row for each draw: its token, the log-probability, and any values."""
-    device, rows = hidden.device, [one.row for one in draws]
-    allowed = draws[0].options and tuple(
-        sorted({token for options in {one.options for one in draws} for token in options or ()})
-    )
+def _results(model: PolicyModel, hidden: Tensor, draws: list[Draw], *, merge: bool) -> Tensor:
+    """A row for each draw: its token, the log-probability, and any values. Either all have options, or none."""
+    device, rows, kinds = hidden.device, [one.row for one in draws], {one.options or () for one in draws}
+    allowed = tuple(sorted(set[int]().union(*kinds))) or None
     states = hidden.index_select(0, to_device(rows, device))
-    if distinct and len(distinct) < len(rows):
+    distinct, places = np.unique(rows, return_inverse=True)
+    if merge and len(distinct) < len(rows):
         logits = model.head.logits(hidden.index_select(0, to_device(distinct, device)), allowed)
-        logits = logits.index_select(0, to_device([distinct.index(row) for row in rows], device))
+        logits = logits.index_select(0, to_device(places, device))
     else:
         logits = model.head.logits(states, allowed)
     if allowed:
-        barred = {options: ~np.isin(allowed, options or ()) for options in {one.options for one in draws}}
-        logits.masked_fill_(to_device([barred[one.options] for one in draws], device, np.bool_), -torch.inf)
-    temperatures, uniforms = to_device(
-        [[[one.temperature], [one.uniform]] for one in draws], device, np.float64
-    ).unbind(1)
+        barred = {options: ~np.isin(allowed, options) for options in kinds}
+        logits.masked_fill_(to_device([barred[one.options or ()] for one in draws], device, np.bool_), -torch.inf)
+    columns, logprobs = _choose(logits, draws)
+    parts = [to_device(allowed, device)[columns] if allowed else columns, logprobs]
+    return torch.cat([part.double() for part in ([*parts, model.critic(states)] if model.critic else parts)], dim=1)
+
+
+def _choose(logits: Tensor, draws: list[Draw]) -> tuple[Tensor, Tensor]:
+    """By the inverse of the cumulative distribution. It overwrites `logits`."""
+    temperatures = to_device([[one.temperature] for one in draws], logits.device, np.float32)
+    uniforms = to_device([[one.uniform] for one in draws], logits.device, np.float64)
     if any(one.temperature not in (0, 1) for one in draws):
-        logits /= temperatures.where(temperatures > 0, 1).float()
+        logits /= temperatures.where(temperatures > 0, 1)
     logits -= logits.amax(dim=-1, keepdim=True)
     cumulative = logits.exp().cumsum(dim=-1, dtype=torch.float64)
     total = cumulative[:, -1:]
     columns = torch.searchsorted(cumulative, uniforms * total, right=True).clamp_(max=logits.shape[1] - 1)
     if not all(one.temperature for one in draws):
         columns = columns.where(temperatures > 0, logits.argmax(dim=-1, keepdim=True))
-    logprobs = logits.gather(1, columns) - total.log().float()
-    parts = [to_device(allowed, device)[columns] if allowed else columns, logprobs]
-    return torch.cat([part.double() for part in ([*parts, model.critic(states)] if model.critic else parts)], dim=1)
+    return columns, logits.gather(1, columns) - total.log().float()

@@ -22,7 +22,7 @@ class Span:
     sequence: Sequence[int]
     start: int
     slots: Sequence[int]
-    pages: Sequence[int]
+    pages: list[int]
     counts: Sequence[int]
     """Of the sequence's tokens in each page, these at least included."""
 
@@ -36,7 +36,7 @@ class Span:
     @cached_property
     def starts(self) -> Indices:
         """The position of each page's first token."""
-        return np.cumsum(self.counts) - np.array(self.counts)
+        return np.cumsum([0, *self.counts[:-1]], dtype=np.int64)
 
 
 class Gathered:
@@ -82,7 +82,8 @@ class InPlace:
         # An entry is a query's head with one of its pages. The bags of all other pairs are empty.
         used = np.broadcast_to((stop > first)[:, None], (len(pages), heads, pages.shape[1]))
         blocks = (pages[:, None] * key_heads + np.arange(heads)[:, None] // (heads // key_heads))[used]
-        entries, before = np.flatnonzero(used), np.cumsum(used) - used.ravel()
+        entries = np.flatnonzero(used)
+        before: Indices = np.cumsum(used) - used.ravel()
         self._entries, self._owners, block = to_device([entries, entries // pages.shape[1], blocks], device, np.int32)
         width = query.shape[2]
         self._key_rows = (block[:, None] * width + torch.arange(width, dtype=torch.int32, device=device)).flatten()

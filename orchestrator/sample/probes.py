@@ -7,7 +7,7 @@ from torch import Tensor
 
 from orchestrator.core.sampling import Tokens
 from orchestrator.policy.model import PolicyModel
-from orchestrator.sample.decoder import Decoder, Growing
+from orchestrator.sample.decoder import Decoder, LiveSequence
 from orchestrator.sample.row_decoder import RowDecoder, StatelessDecoder
 from orchestrator.sample.tree_decoder import TreeDecoder
 
@@ -25,7 +25,8 @@ def decoder_for(model: PolicyModel, *, invariant: bool) -> Decoder:
 def _rows_are_exact(model: PolicyModel) -> bool:
     """Uneven prompts, a token, and a second turn."""
     try:
-        decoder, sequences, found = RowDecoder(model, _AMPLE), [Growing(list(prompt), 16) for prompt in _PROMPTS], []
+        decoder, found = RowDecoder(model, _AMPLE), []
+        sequences = [LiveSequence(list(prompt), 16) for prompt in _PROMPTS]
         for more in ((), (12,), (13, 14, 15), (16,)):
             for sequence in sequences:
                 sequence.tokens += more
@@ -43,13 +44,13 @@ def _is_invariant(model: PolicyModel) -> bool:
     prompts: list[Tokens] = [(5, 6, 7, *range(start, 2 * start)) for start in (8, 9, 13)]
 
     def decode(some: Sequence[Tokens]) -> Tensor:
-        return _finish(TreeDecoder(model, _AMPLE, invariant=True), [Growing(list(prompt), 32) for prompt in some])
+        return _finish(TreeDecoder(model, _AMPLE, invariant=True), [LiveSequence(list(prompt), 32) for prompt in some])
 
     return torch.equal(decode(prompts), torch.cat([decode([prompt]) for prompt in prompts]))
 
 
-def _finish(decoder: Decoder, sequences: list[Growing]) -> Tensor:
-    found: dict[Growing, Tensor] = {}
+def _finish(decoder: Decoder, sequences: list[LiveSequence]) -> Tensor:
+    found: dict[LiveSequence, Tensor] = {}
     while waiting := [sequence for sequence in sequences if sequence not in found]:
         ready = decoder.advance(waiting)
         found |= {sequence: ready.hidden[row] for sequence, row in ready.rows.items()}

@@ -15,7 +15,7 @@ from torch import Tensor
 from orchestrator.core.sampling import Tokens
 from orchestrator.policy.devices import to_device
 from orchestrator.policy.model import PolicyModel
-from orchestrator.sample.decoder import Growing, Ready, cache_budget, no_room
+from orchestrator.sample.decoder import LiveSequence, Ready, cache_budget, no_room
 from orchestrator.sample.row_cache import bytes_of, joined
 
 
@@ -44,20 +44,20 @@ class RowDecoder:
         self.forget()
 
     def forget(self) -> None:
-        self._running: dict[Growing, _Row] = {}
+        self._running: dict[LiveSequence, _Row] = {}
         self._ended: OrderedDict[Tokens, _Row] = OrderedDict()
 
-    def check_room(self, sequence: Growing) -> None:
+    def check_room(self, sequence: LiveSequence) -> None:
         if (needed := self._bytes(sequence.limit)) > self._budget:
             raise no_room(sequence, needed, self._budget)
 
-    def release(self, sequence: Growing) -> None:
+    def release(self, sequence: LiveSequence) -> None:
         if (row := self._running.pop(sequence, None)) and row.length:
             kept = _Row(self._joined([row]), length=row.length, long=row.long)
             self._ended[tuple(sequence.tokens[: row.length])] = kept
 
     @torch.no_grad()
-    def advance(self, sequences: Sequence[Growing]) -> Ready:
+    def advance(self, sequences: Sequence[LiveSequence]) -> Ready:
         self._admit(sequences)
         cohort = self._cohort()
         work = {sequence: (self._running[sequence], tokens) for sequence, tokens in cohort.items()}
@@ -75,7 +75,7 @@ class RowDecoder:
     def _bytes(self, length: int) -> int:
         return self._fixed_bytes + length * self._token_bytes
 
-    def _admit(self, sequences: Sequence[Growing]) -> None:
+    def _admit(self, sequences: Sequence[LiveSequence]) -> None:
         """Rows are padded to the longest, and each has room for its whole reply."""
         longest, resumed = max((sequence.limit for sequence in self._running), default=0), []
         for sequence in sequences:
@@ -99,10 +99,10 @@ class RowDecoder:
         found = (tokens[:length] for length in lengths if length <= len(tokens))
         return next((start for start in found if start in self._ended and self._ended[start].long == long), ())
 
-    def _cohort(self) -> dict[Growing, Tokens]:
+    def _cohort(self) -> dict[LiveSequence, Tokens]:
         """The next tokens of sequences that can share a pass: new ones, or ones that go on by as many tokens each."""
 
-        def kind(sequence: Growing) -> tuple[bool, bool, bool]:
+        def kind(sequence: LiveSequence) -> tuple[bool, bool, bool]:
             row = self._running[sequence]
             return row.length > 0, len(sequence.tokens) - row.length == 1, row.long
 
@@ -115,7 +115,7 @@ class RowDecoder:
         chosen = set(prompts[: budget // len(prompts[0])])
         return {sequence: tokens[:budget] for sequence, tokens in missing.items() if tokens[:budget] in chosen}
 
-    def _cache_for(self, rows: list[_Row], cohort: dict[Growing, Tokens]) -> Any:
+    def _cache_for(self, rows: list[_Row], cohort: dict[LiveSequence, Tokens]) -> Any:
         """A pass changes its cache, so it gets a copy unless it takes all the rows and all their users."""
         if (cache := rows[0].cache) is None:
             return None
@@ -140,12 +140,12 @@ class StatelessDecoder:
     def __init__(self, model: PolicyModel) -> None:
         self._model = model
 
-    def check_room(self, sequence: Growing) -> None: ...
+    def check_room(self, sequence: LiveSequence) -> None: ...
 
-    def release(self, sequence: Growing) -> None: ...
+    def release(self, sequence: LiveSequence) -> None: ...
 
     def forget(self) -> None: ...
 
-    def advance(self, sequences: Sequence[Growing]) -> Ready:
+    def advance(self, sequences: Sequence[LiveSequence]) -> Ready:
         hidden: Tensor = self._model.padded.read([tuple(sequence.tokens) for sequence in sequences])
         return Ready({sequence: row for row, sequence in enumerate(sequences)}, hidden)

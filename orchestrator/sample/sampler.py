@@ -8,7 +8,7 @@ from safetensors.torch import load
 
 from orchestrator.core.sampling import Sampled, SampleRequest, Tokens
 from orchestrator.policy.model import PolicyModel
-from orchestrator.sample.decoder import Growing
+from orchestrator.sample.decoder import LiveSequence
 from orchestrator.sample.draw import Draw, Drawn, draw
 from orchestrator.sample.probes import decoder_for
 
@@ -17,7 +17,7 @@ class _Reply:
     def __init__(self, request: SampleRequest, *, valued: bool) -> None:
         self._request, self._rng = request, random.Random(request.seed)
         limit = len(request.prompt) + max(request.max_tokens - 1, 0)
-        self.sequence = Growing(list(request.prompt), limit, request.for_learner)
+        self.sequence = LiveSequence(list(request.prompt), limit, request.for_learner)
         self._action: list[int] = []
         self._logprobs: list[float] = []
         self._allowed: list[Tokens] = []
@@ -102,12 +102,11 @@ class NativeSampler:
         self._model.set_weights(load(content))
 
     def forget(self) -> None:
-        """Free the cache."""
         self._decoder.forget()
         self._version = self._model.version
 
     @torch.no_grad()
-    def _advance(self, live: dict[Growing, _Reply]) -> None:
+    def _advance(self, live: dict[LiveSequence, _Reply]) -> None:
         if live and (ready := self._decoder.advance(list(live))).rows:
             draws = [live[sequence].next_draw(row) for sequence, row in ready.rows.items()]
             drawn = draw(self._model, ready.hidden, draws, invariant=self.invariant)

@@ -6,7 +6,7 @@ import torch
 
 from orchestrator.policy.devices import to_device
 from orchestrator.policy.model import PolicyModel
-from orchestrator.sample.decoder import FIXED_ROWS, Growing, Ready, cache_budget, no_room
+from orchestrator.sample.decoder import FIXED_ROWS, LiveSequence, Ready, cache_budget, no_room
 from orchestrator.sample.page_attention import PageAttention
 from orchestrator.sample.page_kernels import Span
 from orchestrator.sample.page_pool import PagePool
@@ -18,25 +18,25 @@ class TreeDecoder:
         self._model, self._body, self.invariant = model, model.body, invariant
         self._budget, self._capacity = budget or cache_budget(model), 1
         self.forget()
-        self.advance([Growing([0], 1)])  # only a pass tells what a page weighs
+        self.advance([LiveSequence([0], 1)])  # only a pass tells what a page weighs
         self._page_bytes = self._pool.bytes_per_page
         self._capacity = self._budget // self._page_bytes
         self.forget()
 
     def forget(self) -> None:
         self._trie, self._pool = PageTrie(self._capacity), PagePool(self._capacity)
-        self._running: dict[Growing, Cursor] = {}
+        self._running: dict[LiveSequence, Cursor] = {}
 
-    def check_room(self, sequence: Growing) -> None:
+    def check_room(self, sequence: LiveSequence) -> None:
         if (pages := -(-sequence.limit // PAGE)) > self._capacity:
             raise no_room(sequence, pages * self._page_bytes, self._budget)
 
-    def release(self, sequence: Growing) -> None:
+    def release(self, sequence: LiveSequence) -> None:
         if cursor := self._running.pop(sequence, None):
             self._trie.release(cursor)
 
     @torch.no_grad()
-    def advance(self, sequences: Sequence[Growing]) -> Ready:
+    def advance(self, sequences: Sequence[LiveSequence]) -> Ready:
         for sequence, cursor in list(self._running.items()):
             if cursor.root != self._is_long(sequence):
                 self.release(sequence)
@@ -59,14 +59,14 @@ class TreeDecoder:
             self._make_room(sequences)
         return Ready()
 
-    def _is_long(self, sequence: Growing) -> bool:
+    def _is_long(self, sequence: LiveSequence) -> bool:
         return self._body.rotary.is_long(len(sequence.tokens))
 
-    def _admit(self, sequences: Sequence[Growing]) -> None:
+    def _admit(self, sequences: Sequence[LiveSequence]) -> None:
         """Replies may stop early, so room is not held for their whole length. A spare page each keeps pauses rare."""
         trie = self._trie
 
-        def wanted(sequence: Growing, cursor: Cursor) -> int:
+        def wanted(sequence: LiveSequence, cursor: Cursor) -> int:
             return trie.pages_wanted(cursor, len(sequence.tokens) - cursor.length) + 1
 
         promised = sum(wanted(*pair) for pair in self._running.items())
@@ -79,7 +79,7 @@ class TreeDecoder:
                     return
                 self._running[sequence] = cursor
 
-    def _schedule(self, running: list[Growing]) -> dict[Growing, Span]:
+    def _schedule(self, running: list[LiveSequence]) -> dict[LiveSequence, Span]:
         """Give the pass's tokens their slots. A reply that finds none pauses the newest sequences."""
         trie, room, spans = self._trie, self._model.pass_tokens, {}
         queue = sorted(running, key=lambda sequence: len(sequence.tokens) - self._running[sequence].length > 1)[::-1]
@@ -97,7 +97,7 @@ class TreeDecoder:
                 room -= len(slots)
         return spans
 
-    def _make_room(self, sequences: Sequence[Growing]) -> None:
+    def _make_room(self, sequences: Sequence[LiveSequence]) -> None:
         """Nothing could move. One that is alone lies on half-used pages, and fits if it starts again."""
         if len(self._running) > 1:
             self.release(next(sequence for sequence in reversed(sequences) if sequence in self._running))

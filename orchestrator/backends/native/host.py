@@ -1,6 +1,7 @@
 """One copy of the model, which both samples and learns. It is a `Host` and a `TextLearner`."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -8,11 +9,11 @@ from safetensors.torch import save
 
 from orchestrator.config.schema import ClusterConfig, Recipe
 from orchestrator.core.errors import RunError
-from orchestrator.core.sampling import ChatRequest, Reply
+from orchestrator.core.sampling import ChatRequest, Reply, Sampler
 from orchestrator.credit.batch import Example
 from orchestrator.learn.learner import NativeLearner
 from orchestrator.learn.peers import LearnerGroup
-from orchestrator.policy.calls import Calls
+from orchestrator.policy.chat_engine import ChatEngine
 from orchestrator.policy.loading import Placement
 from orchestrator.policy.model import PolicyModel
 from orchestrator.sample.sampler import NativeSampler
@@ -37,8 +38,9 @@ class ModelHost:
             policy = policy.model_copy(update={"reuse_activations": False})
         values = 1 + len(recipe.reward.constraints) if recipe.algorithm.name == "ppo" else 0
         self._model = PolicyModel(policy, recipe.seed, Placement(device, _DTYPES[self._precision], locate), values)
-        self._sampler, self._peers = NativeSampler(self._model, invariant=cluster.deterministic), LearnerGroup()
-        self._calls = Calls(self._model.renderer, self._sampler)
+        self._new_sampler: Callable[[], Sampler] = partial(NativeSampler, self._model, invariant=cluster.deterministic)
+        self._sampler, self._peers = self._new_sampler(), LearnerGroup()
+        self._engine = ChatEngine(self._model.renderer, self._sampler)
         self._one_by_one = cluster.deterministic and not self._sampler.invariant
         self._for_learner = False
         if other_learner:
@@ -86,7 +88,7 @@ class ModelHost:
         if self._one_by_one:
             answered = {number: self._alone(requests) for number, requests in new.items()}
         else:
-            answered = self._calls.exchange(new, cancelled)
+            answered = self._engine.exchange(new, cancelled)
         if not self._for_learner:  # an evaluation is no part of a step's figure
             self._tokens_before = self.tokens_computed
         return answered
@@ -95,8 +97,7 @@ class ModelHost:
         """Free text, without the adapter: what it learned is to answer the environment, not to write."""
         with self._model.without_adapter():
             # With overlap, the usual sampler may be in the middle of other replies.
-            sampler = NativeSampler(self._model, invariant=self._sampler.invariant)
-            replies = Calls(self._model.renderer, sampler).chat(requests)
+            replies = ChatEngine(self._model.renderer, self._new_sampler()).chat(requests)
         self._tokens_before = self.tokens_computed
         return replies
 
@@ -125,7 +126,7 @@ class ModelHost:
     def _alone(self, requests: list[ChatRequest]) -> list[Reply | None]:
         """On an empty cache, so that the result depends on no other group."""
         self._sampler.forget()
-        return self._calls.chat(requests)
+        return self._engine.chat(requests)
 
 
 def _arithmetic(cluster: ClusterConfig) -> tuple[str, str]:

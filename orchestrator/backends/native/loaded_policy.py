@@ -7,7 +7,7 @@ from orchestrator.config.schema import PolicyConfig
 from orchestrator.core.errors import RunError, UsageError
 from orchestrator.core.loaded_policy import Policy
 from orchestrator.core.sampling import ChatRequest
-from orchestrator.policy.calls import Calls
+from orchestrator.policy.chat_engine import ChatEngine
 from orchestrator.policy.loading import Placement
 from orchestrator.policy.model import PolicyModel
 from orchestrator.sample.sampler import NativeSampler
@@ -20,7 +20,7 @@ class LanguageModelPolicy(Policy):
             raise UsageError(f"device: should be cpu or, where torch finds a GPU, cuda; not {device!r}")
         with torch.random.fork_rng():  # loading seeds it
             model = PolicyModel(config, 0, Placement(device))
-        self._calls = Calls(model.renderer, NativeSampler(model))
+        self._engine = ChatEngine(model.renderer, NativeSampler(model))
         self._remembers = config.history == "full"
 
     def _reply(self, observation: Observation, temperature: float) -> str:
@@ -32,7 +32,7 @@ class LanguageModelPolicy(Policy):
             seed=self._rng.getrandbits(64),
             temperature=temperature,
         )
-        (reply,) = self._calls.chat([request])
+        (reply,) = self._engine.chat([request])
         if reply is None or reply.sampled is None:
             raise RunError("the prompt leaves no room for a reply (policy.max_context); `reset` starts a new episode")
         self._history = reply.sampled.prompt + reply.sampled.action if self._remembers else ()

@@ -44,7 +44,7 @@ def nodes():
 def probe(actor):
     """A reply's log-probabilities under the weights that the actor holds."""
     request = ChatRequest(text="colour red", choices=("red", "blue"))
-    return inside(actor, lambda self: self._host._calls.chat([request]))[0]
+    return inside(actor, lambda self: self._host._engine.chat([request]))[0]
 
 
 def test_samplers_and_learners_on_gpus_of_their_own_equal_one_process(tmp_path, tiny):
@@ -59,7 +59,8 @@ def test_samplers_and_learners_on_gpus_of_their_own_equal_one_process(tmp_path, 
             assert all(inside(one, lambda _: len(ray.get_gpu_ids())) == 1 for one in actors)
             assert len({inside(one, lambda _: ray.util.get_current_placement_group().id) for one in actors[:2]}) == 1
             assert addresses_beyond_loopback([psutil.Process(pid_of(one)) for one in actors]) == set()
-            assert len(runtime.learner.weights()) < (tiny() / "model.safetensors").stat().st_size / 4
+            sent = inside(actors[0], lambda self: len(self._host.weights()))
+            assert sent < (tiny() / "model.safetensors").stat().st_size / 4
         first, second = (probe(one) for one in runtime.learner.learners)
         assert first == second
         seen.append(first.sampled.logprobs)

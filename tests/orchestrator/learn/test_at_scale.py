@@ -26,7 +26,7 @@ def test_the_parts_of_a_batch_sum_to_its_gradient(tiny, learners, average):
     examples, parts = play(model), []
     for rank in range(learners):
         NativeLearner(model, AlgorithmConfig()).accumulate_gradient(
-            lay_out(examples, model.path, average, part=(rank, learners))
+            lay_out(examples, model.path, average, rank=(rank, learners))
         )
         parts.append(flat_gradient(model))
     assert sum(bool(part.any()) for part in parts) >= min(learners, 3)

@@ -13,7 +13,7 @@ class _Call:
     replies: dict[int, Reply | None] = field(default_factory=dict)
 
 
-class Calls:
+class ChatEngine:
     def __init__(self, renderer: Renderer, sampler: Sampler) -> None:
         self._renderer, self._sampler = renderer, sampler
         self._open: dict[int, _Call] = {}

@@ -10,7 +10,7 @@ Exchange = Callable[[Mapping[int, list[ChatRequest]], Collection[int]], Awaitabl
 """A host's `exchange`. It must let other tasks run."""
 
 
-class Pump:
+class ContinuousBatcher:
     """A `Chat`. An idle one waits `linger_s` for more calls to start with."""
 
     def __init__(self, exchange: Exchange, linger_s: float) -> None:
@@ -23,7 +23,8 @@ class Pump:
     async def __call__(self, requests: list[ChatRequest]) -> list[Reply | None]:
         number = next(self._numbers)
         self._new[number] = requests
-        future = self._waiting[number] = asyncio.get_running_loop().create_future()
+        future: asyncio.Future[list[Reply | None]] = asyncio.get_running_loop().create_future()
+        self._waiting[number] = future
         if self._running is None or self._running.done():
             self._running = asyncio.create_task(self._run())
         return await future

@@ -4,7 +4,7 @@ import pytest
 
 from orchestrator.core.errors import RunError
 from orchestrator.core.sampling import ChatRequest
-from orchestrator.rollout.pump import Pump
+from orchestrator.rollout.batcher import ContinuousBatcher
 from tests.support import chat_with, load_model
 
 LONG = [ChatRequest(text="x", temperature=0)]
@@ -12,7 +12,7 @@ SHORT = [ChatRequest(text="x", choices=("red", "blue"))]
 
 
 @pytest.fixture
-def pumped(tiny):
+def batched(tiny):
     calls, passes = chat_with(load_model(tiny(), max_new_tokens=30, cache_bytes="50KB")), []
 
     async def exchange(new, cancelled):
@@ -24,11 +24,11 @@ def pumped(tiny):
         while len(passes) < count:
             await asyncio.sleep(0)
 
-    return Pump(exchange, 0.001), passes, until
+    return ContinuousBatcher(exchange, 0.001), passes, until
 
 
-def test_calls_start_together_and_a_short_one_overtakes_a_long_one(pumped):
-    chat, passes, until = pumped
+def test_calls_start_together_and_a_short_one_overtakes_a_long_one(batched):
+    chat, passes, until = batched
 
     async def main():
         long = asyncio.gather(chat(LONG), chat(LONG))
@@ -42,8 +42,8 @@ def test_calls_start_together_and_a_short_one_overtakes_a_long_one(pumped):
     assert (passes[0], len(passes)) == ((2, 0), 30)
 
 
-def test_a_cancelled_call_stops_the_passes(pumped):
-    chat, passes, until = pumped
+def test_a_cancelled_call_stops_the_passes(batched):
+    chat, passes, until = batched
 
     async def main():
         long = asyncio.create_task(chat(LONG))
@@ -55,8 +55,8 @@ def test_a_cancelled_call_stops_the_passes(pumped):
     assert passes[3:] == [(0, 1)]
 
 
-def test_an_error_reaches_every_open_call_and_no_later_one(pumped):
-    chat, _, until = pumped
+def test_an_error_reaches_every_open_call_and_no_later_one(batched):
+    chat, _, until = batched
 
     async def main():
         long = asyncio.create_task(chat(LONG))
