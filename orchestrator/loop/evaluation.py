@@ -16,6 +16,7 @@ from orchestrator.rollout.player import Agent
 from orchestrator.tasks.source import make_task
 
 _RESAMPLES = 2000
+_RESAMPLES_AT_ONCE = 100  # all at once could take gigabytes
 
 
 def evaluation_agent(recipe: Recipe) -> ModelAgent:
@@ -46,7 +47,8 @@ def score_interval(strata: Sequence[Sequence[float]]) -> list[float]:
     totals = np.zeros(_RESAMPLES)
     for scores in strata:
         values = np.array(scores)
-        totals += [values[rng.integers(len(values), size=len(values))].sum() for _ in range(_RESAMPLES)]
+        for part in np.split(totals, _RESAMPLES // _RESAMPLES_AT_ONCE):
+            part += values[rng.integers(len(values), size=(len(part), len(values)))].sum(axis=1)
     return [float(bound) for bound in np.quantile(totals / sum(map(len, strata)), [0.025, 0.975])]
 
 
