@@ -1,8 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DEMO_OUT ?= runs/demo-$(shell date +%Y%m%d-%H%M%S)
+# Bytecode is kept whatever the shell says, since many tests start Python anew.
+PYTEST := HF_HUB_OFFLINE=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest
+# Each worker loads torch, which takes 1 GB, and gets one thread.
+WORKERS ?= 2
+PYTEST_IN_PARALLEL := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(PYTEST) --numprocesses $(WORKERS) --dist worksteal
 
-.PHONY: install models demo test lint verify
+.PHONY: install models demo check quick-tests test lint verify
 
 install: .venv/installed
 
@@ -21,11 +26,19 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+check: install
+	$(MAKE) --no-print-directory --jobs 2 --old-file .venv/installed lint quick-tests
+
+quick-tests: install
+	$(PYTEST_IN_PARALLEL) --no-charts -m 'not (ray or download or slow or verify)'
+
+# A cluster needs every core, so its tests take turns.
 test: lint models
-	HF_HUB_OFFLINE=1 $(BIN)/pytest
+	$(PYTEST_IN_PARALLEL) -m 'not (ray or verify)'
+	$(PYTEST) -m 'ray and not verify'
 
 verify: install models
-	HF_HUB_OFFLINE=1 $(BIN)/pytest -m verify -s
+	$(PYTEST) -m verify -s
 
 # Fetched once, so that the tests need no network.
 models: .venv/models

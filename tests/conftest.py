@@ -13,6 +13,8 @@ settings.load_profile("seeded")
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HF_HUB_DISABLE_TELEMETRY": "1"}
 os.environ.pop("RAY_ADDRESS", None)
 
+pytest_plugins = ["tests.ray_guard", "tests.speed"]
+
 _COMMON = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range": 0.2}
 _LLAMA_LIKE = _COMMON | {"intermediate_size": 48, "num_key_value_heads": 2, "max_position_embeddings": 512}
 _ALTERNATING = {"head_dim": 8, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}

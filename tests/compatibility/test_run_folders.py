@@ -44,6 +44,7 @@ def test_a_policy_of_free_text_says_over_several_turns_what_it_said(stored):
     assert replies == ["ser\ufffd|", "\ufffd\ufffdL", "\u0411\ufffd"]
 
 
+@pytest.mark.charts
 def test_it_is_reported(run, cli):
     assert cli("report", run)[0] == 0
     assert "<img" in (run / "report.html").read_text()

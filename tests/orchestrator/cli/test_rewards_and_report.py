@@ -10,6 +10,8 @@ import pytest
 from orchestrator.commands.train import train
 from tests.support import ROOT, rows, snapshot, toy_recipe
 
+pytestmark = pytest.mark.charts
+
 MARKUP = "<script>alert(1)</script> $x^$ &"
 
 
