@@ -32,6 +32,8 @@ def pytest_runtest_protocol(item):
     # What outlives a test is mostly imported code. Once frozen, it is not searched at each gc.collect() of a library's.
     gc.collect()
     gc.freeze()
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # an earlier run may have taken every core, which the other worker needs
     with pytest.MonkeyPatch.context() as patch:
         if item.config.getoption("--no-charts") and not item.get_closest_marker("charts"):
             patch.setattr("orchestrator.report.charts.overview", lambda _: [])

@@ -151,7 +151,8 @@ def test_the_reference_lists_every_key():
 def test_the_prompts_recipe_s_model_can_start_umbra(tmp_path, tiny):
     from orchestrator.commands.train import train
 
-    quick = "steps=1", "eval.episodes=0", "algorithm.group_size=2", "cluster.env_workers=0", "wandb.mode=disabled"
+    quick = "steps=1", "eval.episodes=0", "algorithm.group_size=2", "wandb.mode=disabled"
+    quick += "cluster.env_workers=0", "cluster.threads=1"
     shape = "policy.lora.top_layers=2"  # all that the tiny model has
     train(load_recipe("umbra-prompts", [*quick, shape, f"policy.model={tiny()}"]), tmp_path / "a")
     summary = train(load_recipe("umbra", [*quick, shape, f"policy.model={tmp_path / 'a' / 'model'}"]), tmp_path / "b")
