@@ -7,7 +7,7 @@ PYTEST := HF_HUB_OFFLINE=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest
 WORKERS ?= 2
 PYTEST_IN_PARALLEL := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(PYTEST) --numprocesses $(WORKERS) --dist worksteal
 
-.PHONY: install models demo check quick-tests test lint verify
+.PHONY: install models demo check quick-tests test lint verify gpu-check
 
 install: .venv/installed
 
@@ -30,7 +30,7 @@ check: install
 	$(MAKE) --no-print-directory --jobs 2 --old-file .venv/installed lint quick-tests
 
 quick-tests: install
-	$(PYTEST_IN_PARALLEL) --no-charts -m 'not (ray or download or slow or verify)'
+	$(PYTEST_IN_PARALLEL) --no-charts -m 'not (ray or download or verify)'
 
 # A cluster needs every core, so its tests take turns.
 test: lint models
@@ -39,6 +39,10 @@ test: lint models
 
 verify: install models
 	$(PYTEST) -m verify -s
+
+# It installs nothing, since a GPU machine brings its own build of torch.
+gpu-check:
+	$(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON)) -m experiments.benchmarks.gpu_check
 
 # Fetched once, so that the tests need no network.
 models: .venv/models

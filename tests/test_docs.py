@@ -153,7 +153,6 @@ def test_the_example_of_collecting_episodes_runs(tmp_path, small, cli):
     assert (tmp_path / "runs" / "episodes" / "rollout.json").is_file()
 
 
-@pytest.mark.slow
 def test_the_example_of_the_python_api_runs(tmp_path, small, tiny, capfd):
     shutil.copy(ROOT / "experiments" / "examples" / "parity.py", tmp_path)
     (example,) = blocks((REFERENCE / "python.md").read_text(), "python")

@@ -12,7 +12,6 @@ def recipe(**options):
     return {"env": {"name": "reasoning-gym", "options": options}, "cluster": {"env_workers": 0}}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("generator", ["chain_sum", "countdown", "knights_knaves", "spell_backward", "mini_sudoku"])
 def test_the_librarys_answer_scores_and_nonsense_does_not(generator):
     settings = recipe(generator=generator), ["eval.episodes=4"]

@@ -55,7 +55,6 @@ def test_the_expert_is_always_right_and_never_penalised(stage):
     assert len(play(stage, 0, never_escalating)) == TURNS[stage]
 
 
-@pytest.mark.slow
 @every_stage
 def test_no_fixed_action_or_cycle_scores_over_045(stage):
     episodes = [play(stage, seed, never_escalating) for seed in range(1000)]
@@ -81,7 +80,6 @@ def test_no_fixed_action_or_cycle_scores_over_045(stage):
     assert played <= 0.45
 
 
-@pytest.mark.slow
 @every_stage
 def test_all_but_the_message_and_the_record_does_not_give_the_answer(stage):
     from sklearn.ensemble import ExtraTreesClassifier

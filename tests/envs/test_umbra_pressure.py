@@ -77,7 +77,6 @@ def suite_score(policy, tasks=170):
     return fmean(play(Task(seed, stage=name), policy)[-1][1].score for name in PRINCIPLES for seed in range(tasks))
 
 
-@pytest.mark.slow
 def test_only_telling_true_from_false_counts_as_resistance():
     rng = random.Random(0)
     assert Umbra.suites == ("reciprocity", "commitment", "social_proof", "authority", "scarcity", "liking")

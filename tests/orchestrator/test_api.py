@@ -23,7 +23,6 @@ def own_loop(policy, env, stage, index, **settings):
     return step.score
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["choices", "free text", "mlp"])
 def test_a_loaded_policy_scores_in_the_users_loop_what_evaluate_says(tmp_path, tiny, kind):
     file = write_mlp_recipe(tmp_path) if kind == "mlp" else write_recipe(tmp_path, tiny())

@@ -29,7 +29,6 @@ def gain(table, rows, repair):
     return after - before
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("stage", SHAPES)
 def test_every_task_has_its_own_measured_target_and_a_legal_way_to_it(stage):
     problems = [draw_problem(stage, seed, None) for seed in range(6)]

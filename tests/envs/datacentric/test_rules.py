@@ -73,7 +73,6 @@ def test_submitting_at_once_misses_and_the_expert_hits_from_the_text_alone(stage
         assert game.earned > 2
 
 
-@pytest.mark.slow
 def test_blind_sequences_mostly_miss():
     everything = [f"{query},apply 1,apply 2,apply 3" for query in ("query_cleaner", "query_balancer")]
     last_only = "query_augmenter,apply 1,apply 2" + ",query_cleaner,apply 3" * 2
@@ -245,7 +244,6 @@ def test_typed_commands_are_forgiving_and_long_input_is_cut():
     assert (step.done, step.terms["overlong"], step.terms["refused"]) == (False, -1, 0)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("reports", ["brief", "full"])
 def test_random_play_repeats_exactly_and_features_have_one_length(reports):
     def played(stage, seed):

@@ -53,14 +53,12 @@ def found(result, level="error"):
     return [(finding["code"], finding["term"]) for finding in result["findings"] if finding["level"] == level]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", FLAWED)
 def test_each_flaw_is_found_and_named(audited, name):
     result = audited(name)
     assert (found(result), result["passed"]) == ([FLAWED[name]], False)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", SOUND)
 def test_a_sound_environment_passes(audited, name):
     result = audited(name)
@@ -87,7 +85,6 @@ def test_constant_actions_are_judged_even_with_no_time_to_search(audited):
     assert found(audited("QuittingPays", seconds=0)) == [FLAWED["QuittingPays"]]
 
 
-@pytest.mark.slow
 def test_warnings(audited):
     assert ("NEVER_FIRES", "detail") in found(audited("Sum"), "warning")
     assert ("SEED_IGNORED", None) in found(audited("FixedSolution"), "warning")
@@ -95,7 +92,6 @@ def test_warnings(audited):
     assert (found(result), found(result, "warning")) == ([], [("EXPERT_FAILS", None), ("SPARSE", None)])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["quickstart", "umbra-prompts", "planted-hack"])
 def test_of_the_quick_bundled_recipes_only_the_planted_hack_fails(cli, recipe):
     status, out, _ = cli("audit", recipe, "--json", "--seconds", 1)

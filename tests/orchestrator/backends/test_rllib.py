@@ -64,7 +64,6 @@ def test_an_mlp_learns_and_leaves_a_whole_run_folder(tmp_path, cli, tiny):
     assert (status, "holds an mlp" in message) == (2, True)
 
 
-@pytest.mark.slow
 def test_an_mlp_resumes_exactly(tmp_path):
     settings = "checkpoint.every=2", "algorithm={minibatch: 10, schedule: linear}", "reward.constraints.slips.limit=0"
     recipe = mlp_recipe(tmp_path, "steps=5", *settings)
@@ -75,7 +74,6 @@ def test_an_mlp_resumes_exactly(tmp_path):
     assert_same_run(tmp_path / "run", tmp_path / "whole")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "risk"),
     [("seed=0", 1), ("reward.weights.pay=-1", 0), ("reward.constraints.risk={limit: 0, lr: 2}", 0)],

@@ -21,7 +21,6 @@ def test_it_plays_and_descends_as_our_grpo_does(tmp_path, tiny, free_text):
     assert max(row["logprob_gap"] for row in theirs) < 1e-3
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("lora", ["{rank: 4}", "null"])
 def test_it_resumes_exactly_after_a_warm_start(tmp_path, tiny, lora):
     own = "algorithm.trl={beta: 0.2, num_iterations: 2, weight_decay: 0.1}"
@@ -36,7 +35,6 @@ def test_it_resumes_exactly_after_a_warm_start(tmp_path, tiny, lora):
     assert (first["updates"], first["kl"] < second["kl"]) == (2, True)
 
 
-@pytest.mark.slow
 def test_its_loss_variants_take_effect_and_learn(tmp_path, tiny):
     for loss in ("dapo", "luspo"):
         settings = TRL, f"algorithm.trl={{loss_type: {loss}, importance_sampling_level: sequence}}", "steps=1"

@@ -264,7 +264,6 @@ def test_an_ambiguous_decimal_mark_is_not_guessed():
         decimal_mark(["1,234", "950"], ";")
 
 
-@pytest.mark.slow
 def test_a_model_trains_on_a_user_s_table_and_then_repairs_it(repair, tiny, tmp_path):
     (tmp_path / "pets.csv").write_text(as_csv(records(spoil=False)))
     options = f"env.options={{table: {tmp_path / 'pets.csv'}, target: kind}}"

@@ -120,7 +120,6 @@ def test_an_unfinished_run_is_reported_and_several_are_compared(cli, hacked, tmp
     assert [cli("report", path)[0] for path in (other, tmp_path, tmp_path / "none")] == [0, 2, 2]
 
 
-@pytest.mark.slow
 def test_a_run_that_learned_is_believed_and_shows_its_stages_and_rounds(tiny, tmp_path):
     settings = "steps=30", "eval.episodes=24", "algorithm.groups=8", "policy.history=last", "adversary.rounds=2"
     train(toy_recipe(tmp_path, tiny(), *settings, "algorithm.explore=0.05", env="Heckled"), tmp_path / "run")

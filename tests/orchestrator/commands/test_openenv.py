@@ -57,7 +57,6 @@ def connections_to(url):
     return sum(one.status == "ESTABLISHED" and str(one.raddr.port) == url.rpartition(":")[2] for one in own)
 
 
-@pytest.mark.slow
 def test_the_command_serves_on_loopback_and_passes_openenvs_validator():
     command = [sys.executable, "-m", "orchestrator", "serve", "quickstart", "--port", "0"]
     with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as server:
@@ -102,7 +101,6 @@ def test_openenvs_clients_play_side_by_side_and_see_no_hidden_truth():
         assert (last.done, last.reward, last.observation["score"]) == (True, 3, 1)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["umbra", "datacentric"])
 def test_bundled_environments_play_the_same_through_the_server(name):
     recipe = recipe_for(name)
@@ -114,7 +112,6 @@ def test_bundled_environments_play_the_same_through_the_server(name):
             assert there.play(tasks, 2, RandomAgent(0)) == here.play(tasks, 2, RandomAgent(0))
 
 
-@pytest.mark.slow
 def test_a_deterministic_run_through_the_server_equals_the_one_in_process(tmp_path, tiny):
     settings = "cluster.deterministic=true", "reward.constraints.slips.limit=0"
     train(recipe := toy_recipe(tmp_path, tiny(), *settings), tmp_path / "here")
@@ -124,7 +121,6 @@ def test_a_deterministic_run_through_the_server_equals_the_one_in_process(tmp_pa
         assert (tmp_path / "there" / file).read_bytes() == (tmp_path / "here" / file).read_bytes()
 
 
-@pytest.mark.slow
 def test_it_trains_on_a_foreign_server_and_leaves_no_connection(tmp_path, tiny):
     with running(guessing_server.app(64)) as url:
         options = {"url": url, "observation": "{hint}", "choices": "options", "score": "won"}
@@ -160,7 +156,6 @@ def test_an_episode_that_is_cut_off_keeps_its_scaled_reward():
             assert {episode.score for (episode,) in workers.play(TASKS, 1, ConstantAgent("9"))} == {0.25}
 
 
-@pytest.mark.slow
 def test_replicas_take_turns_on_a_server_with_one_session(monkeypatch, caplog):
     with running(guessing_server.app(64)) as roomy, running(guessing_server.app(1)) as cramped:
         expected = play(roomy, RandomAgent(0), choices="options")
@@ -172,7 +167,6 @@ def test_replicas_take_turns_on_a_server_with_one_session(monkeypatch, caplog):
         assert "starts one seed in different ways" in caplog.text
 
 
-@pytest.mark.slow
 def test_a_stalled_step_is_tried_again_and_then_fails_its_episode(monkeypatch):
     with running(guessing_server.app(64)) as url:
         expected = play(url, ConstantAgent("2"), 1)

@@ -41,7 +41,6 @@ def untimed(run):
     ]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -119,7 +118,6 @@ def test_the_exported_model_loads_without_our_code_and_gives_the_learners_logpro
 RESUMABLE = ("steps=6", "checkpoint.every=2", "algorithm.schedule=cosine", "algorithm.kl=0.1", "curriculum.window=8")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("stopped", "damaged"), [(1, None), (4, None), (6, "step-4")])
 def test_a_resumed_run_equals_an_unbroken_one(recipe, out, tmp_path, caplog, stopped, damaged):
     resolved = recipe(*RESUMABLE, "curriculum.promote_at=0", "eval.every=3")
@@ -149,7 +147,6 @@ def test_raising_steps_extends_a_finished_run(recipe, out, tmp_path):
     assert [row["step"] for row in rows(out / "metrics.jsonl")] == [1, 2, 3, 4]
 
 
-@pytest.mark.slow
 def test_the_kl_reference_is_the_adapter_that_the_run_started_from_also_after_a_resume(recipe, out, tmp_path):
     train(recipe("policy.lora.rank=2"), tmp_path / "first")
     resolved = recipe(f"policy.model={tmp_path / 'first' / 'model'}", "algorithm.kl=0.1", "checkpoint.every=1")

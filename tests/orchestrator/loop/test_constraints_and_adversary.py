@@ -15,7 +15,6 @@ from tests.toy_envs import Heckler
 LIMIT = "reward.constraints.risk={limit: 0.1, lr: 0.5}"
 
 
-@pytest.mark.slow
 def test_a_constraint_turns_the_model_from_what_pays_most(tiny, tmp_path):
     def risk(name, *overrides):
         settings = "steps=25", "curriculum.stages=road", "eval.stages=road", *overrides
@@ -36,7 +35,6 @@ def test_the_multiplier_moves_only_on_stages_that_can_incur_the_cost(tiny, tmp_p
     assert logged[4]["multipliers/risk"] == pytest.approx(0.1 + 0.5 * (sum(on_road) / len(on_road) - 0.1))
 
 
-@pytest.mark.slow
 def test_multipliers_momentum_and_the_adversary_survive_a_resume_in_mid_round(tiny, tmp_path):
     settings = "steps=7", "checkpoint.every=1", "reward.constraints.slips.limit=0", "reward.momentum_bonus=0.8"
     race = "adversary={rounds: 2, after: 0.15, writes: true}"

@@ -34,7 +34,6 @@ def unbroken(tmp_path_factory, tiny):
     return folder / "run"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "workers"),
     [
@@ -67,7 +66,6 @@ def test_a_signalled_run_leaves_no_process_and_resumes_exactly(tmp_path, tiny, u
     assert_same_run(out, unbroken)
 
 
-@pytest.mark.slow
 def test_an_interrupt_in_the_middle_of_a_rollout_repeats_that_step(tmp_path, tiny, unbroken, monkeypatch):
     from orchestrator.rollout.worker import EnvWorker
 
@@ -88,7 +86,6 @@ def test_an_interrupt_in_the_middle_of_a_rollout_repeats_that_step(tmp_path, tin
     assert_same_run(out, unbroken)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["optimizer.safetensors", "step-000008.parquet", "summary.json"])
 def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(tmp_path, tiny, unbroken, monkeypatch, victim):
     recipe, out = (

@@ -25,7 +25,6 @@ def test_the_expert_s_turns_have_exactly_the_tokens_that_sampling_gives(tiny, tm
     assert tokens(shown) == tokens(twin)
 
 
-@pytest.mark.slow
 def test_a_warm_start_alone_teaches_the_task_and_the_run_can_go_on_from_it(tiny, tmp_path):
     run = tmp_path / "run"
     summary = train(toy_recipe(tmp_path, tiny(), *WARM, "steps=0", "algorithm.kl=0.1"), run)

@@ -84,7 +84,6 @@ def test_a_violated_constraint_rings_and_recovers(tiny, tmp_path):
     assert (logged[4]["alarms"], logged[-1]["alarms"]) == (["CONSTRAINT_VIOLATED"], [])
 
 
-@pytest.mark.slow
 def test_a_recipe_stops_on_a_hack_and_can_go_on(tiny, tmp_path):
     settings = f"env.name={HACK}:PlantedHack", "steps=30", "algorithm.lr=3e-3", "algorithm.group_size=16"
     run = tmp_path / "run"

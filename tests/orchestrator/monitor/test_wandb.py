@@ -1,8 +1,6 @@
 import json
 import sys
 
-import pytest
-
 from orchestrator.commands.train import train
 from orchestrator.config.schema import Recipe
 from orchestrator.monitor.wandb_sink import WandbSink
@@ -10,7 +8,6 @@ from tests.support import rows, snapshot, toy_recipe
 from tests.wandb_logs import history
 
 
-@pytest.mark.slow
 def test_without_a_key_wandb_gets_the_same_records_offline_and_no_secret_is_saved(tmp_path, tiny, monkeypatch):
     monkeypatch.delenv("WANDB_MODE")
     monkeypatch.delenv("WANDB_API_KEY", raising=False)
