@@ -31,12 +31,18 @@ ARCHITECTURES = {
     "gpt2": _COMMON,
     "granite": _LLAMA_LIKE | {"logits_scaling": 3.0},
     "mistral": _LLAMA_LIKE | {"sliding_window": 8},
+    "qwen2": _LLAMA_LIKE | {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
+    "qwen3": _LLAMA_LIKE | {"head_dim": 16},
     "gemma2": _LLAMA_LIKE | {"head_dim": 8, "sliding_window": 8, "final_logit_softcapping": 2.0},
     "gemma3_text": _LLAMA_LIKE | _ALTERNATING,
     "gpt_oss": _LLAMA_LIKE | _ALTERNATING | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "phi3": _LLAMA_LIKE | {"original_max_position_embeddings": 36, "rope_parameters": _LONG_ROPE, "sliding_window": 20},
     "lfm2": _LLAMA_LIKE | {"layer_types": ["conv", "full_attention"]},
     "qwen3_5_text": _LLAMA_LIKE | _LINEAR_ATTENTION | {"layer_types": ["linear_attention", "full_attention"]},
+    "jamba": _LLAMA_LIKE
+    | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "use_mamba_kernels": False},
+    "diffllama": _LLAMA_LIKE,
+    "doge": _LLAMA_LIKE | {"keep_window_size": 16},
     "bloom": _COMMON,
     "rwkv": {"hidden_size": 32, "num_hidden_layers": 2, "rescale_every": 0},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
@@ -83,6 +89,9 @@ def tiny(tmp_path_factory):
         model = AutoModelForCausalLM.from_config(
             AutoConfig.for_model(architecture, **ARCHITECTURES[architecture], **ids)
         )
+        for name, weight in model.named_parameters() if architecture in ("qwen2", "qwen3") else ():
+            if weight.dim() == 1:  # biases start at 0 and norms at 1, which would hide one that is left out
+                weight.data += 0.2 * torch.randn_like(weight)
         model.generation_config.update(do_sample=True, top_k=3, temperature=0.3, repetition_penalty=1.5)
         folder = tmp_path_factory.mktemp(architecture)
         model.save_pretrained(folder)

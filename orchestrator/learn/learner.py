@@ -213,17 +213,20 @@ class NativeLearner:
 
     @torch.no_grad()
     def _recomputed_gap(self, examples: Sequence[Example]) -> float:
-        """On the shortest turn, under the model's own attention."""
+        """On the shortest turn, under the model's own attention. It is no part of the step's count of tokens."""
         decided = [example for example in examples if example.sampled.decisions]
         if not decided:
             return 0.0
         padded: ComputePath[Any] = self._model.padded
         chunks = lay_out([min(decided, key=lambda example: example.sampled.length)], padded, "token")
-        return max(
+        counted = self._model.body.tokens_computed
+        gap = max(
             float((self._distributions(hidden, part)[part.rows, part.columns] - part.sampled_logprobs).abs().max())
             for chunk, hidden in zip(chunks, padded.run([chunk.work for chunk in chunks]), strict=True)
             for part in chunk.slices
         )
+        self._model.body.tokens_computed = counted
+        return gap
 
 
 def _anything_to_learn(examples: Sequence[Example]) -> bool:

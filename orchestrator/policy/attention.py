@@ -20,6 +20,10 @@ IMPLEMENTATIONS = {"sdpa": "prefix_tree", "eager": "prefix_tree_or_eager"}
 """By the model's own, which goes on serving ordinary calls."""
 
 
+class OwnMask(Exception):
+    """The model hands its attention a mask of its own making, which a flat row cannot follow."""
+
+
 @dataclass(frozen=True)
 class Scoring:
     """How a layer weighs its keys."""
@@ -69,7 +73,7 @@ def by_token(by_head: Tensor) -> Tensor:
     return by_head.permute(2, 0, 1, 3).flatten(1, 2)
 
 
-def _window_of(layer: Any) -> int | None:
+def window_of(layer: Any) -> int | None:
     """Not every model passes its window on. The probe at load time checks this reading."""
     kinds = getattr(layer.config, "layer_types", None)
     if kinds and kinds[layer.layer_idx] != "sliding_attention":
@@ -82,9 +86,12 @@ def _attention(
 ) -> Any:
     if attend is None:
         return ordinary(layer, *tensors, **kwargs)
+    mask = tensors[3] if len(tensors) > 3 else kwargs.get("attention_mask")
+    if mask is not None and mask.numel() > 1:
+        raise OwnMask
     query, key, value = (part[0].transpose(0, 1).to(tensors[2].dtype) for part in tensors[:3])
     scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
-    scoring = Scoring(scale, _window_of(layer), kwargs.get("softcap"), kwargs.get("s_aux"))
+    scoring = Scoring(scale, window_of(layer), kwargs.get("softcap"), kwargs.get("s_aux"))
     return attend(layer, query, key, value, scoring)[None], None
 
 

@@ -48,16 +48,16 @@ class Body:
         return hidden
 
     def continued(
-        self, rows: Sequence[Tokens], lengths: Sequence[int], cache: Any, *, long: bool
+        self, rows: Sequence[Tokens], lengths: Sequence[int], cache: Any, *, long: bool, width: int = 0
     ) -> tuple[Tensor, Any]:
         """The hidden state after each row's new tokens, and the model's own cache. Padding is on the left.
 
-        `lengths` count the new tokens too.
+        `lengths` count the new tokens too. So does `width`, the cache's, where it is wider than its longest row.
         """
-        width = max(map(len, rows))
-        ids = [(0,) * (width - len(row)) + row for row in rows]
-        positions = np.arange(-max(lengths), 0) + np.array(lengths)[:, None]
-        extra = {"position_ids": to_device(positions[:, -width:].clip(0), self.device)} if self._takes_positions else {}
+        new = max(map(len, rows))
+        ids = [(0,) * (new - len(row)) + row for row in rows]
+        positions = np.arange(-max(width, *lengths), 0) + np.array(lengths)[:, None]
+        extra = {"position_ids": to_device(positions[:, -new:].clip(0), self.device)} if self._takes_positions else {}
         output = self._rows(ids, positions >= 0, long, cache=cache, use_cache=True, **extra)
         return output[0][:, -1], output.get("cache")
 

@@ -5,7 +5,7 @@ update the learner's forward pass would repeat the sampler's, so it can read the
 """
 
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -38,7 +38,20 @@ class FrozenLayers:
         )
         self.count = len(frozen)
         for module in frozen:
-            module.forward = _Layer(module, self, pack)  # type: ignore[assignment]
+            module.forward = _Layer([module], self, pack)  # type: ignore[assignment]
+
+    def joined(self, modules: Sequence[Any]) -> Callable[[Tensor], Sequence[Tensor]] | None:
+        """One product for several with the same inputs. Only packed weights, which are copies anyway, are joined."""
+        layers = [module.forward for module in modules]
+        packed = all(isinstance(layer, _Layer) and layer.pack for layer in layers)
+        if not packed or len({module.bias is None for module in modules}) > 1:
+            return None
+        for layer in layers:
+            layer.pack = False  # alone they serve only probes now
+        whole, widths = _Layer(modules, self, pack=True), [module.out_features for module in modules]
+        if len(modules) == 1:
+            return lambda inputs: (whole(inputs),)
+        return lambda inputs: whole(inputs).split_with_sizes(widths, -1)
 
     @contextmanager
     def using(self, tape: Recording | Replay | None) -> Iterator[None]:
@@ -50,8 +63,11 @@ class FrozenLayers:
 
 
 class _Layer:
-    def __init__(self, module: nn.Linear, owner: FrozenLayers, pack: bool) -> None:
-        self._weight, self._bias, self._owner, self._pack = module.weight, module.bias, owner, pack
+    """Several modules only if it is packed."""
+
+    def __init__(self, modules: Sequence[nn.Linear], owner: FrozenLayers, pack: bool) -> None:
+        self._weights, self._owner, self.pack = [module.weight for module in modules], owner, pack
+        self._bias = None if modules[0].bias is None else torch.cat([module.bias for module in modules])
 
     def __call__(self, inputs: Tensor) -> Tensor:
         if not (torch.is_grad_enabled() and inputs.requires_grad):
@@ -65,24 +81,22 @@ class _Layer:
         return tape.through(self, self._product, inputs) if tape else self._product(inputs)
 
     def _product(self, inputs: Tensor) -> Tensor:
-        if self._pack:
+        if self.pack:
             return _packed_product(inputs, self._forward_weight, self._bias)
-        return nn.functional.linear(inputs, self._weight, self._bias)
+        return nn.functional.linear(inputs, self._weights[0], self._bias)
 
     def input_gradient(self, gradient: Tensor) -> Tensor:
-        return (
-            _packed_product(gradient, self._backward_weight, None)
-            if self._pack
-            else gradient.to(self._weight.dtype) @ self._weight
-        )
+        if self.pack:
+            return _packed_product(gradient, self._backward_weight, None)
+        return gradient.to(self._weights[0].dtype) @ self._weights[0]
 
     @cached_property
     def _forward_weight(self) -> Tensor:
-        return _packed(self._weight)
+        return _packed(torch.cat(self._weights))
 
     @cached_property
     def _backward_weight(self) -> Tensor:
-        return _packed(self._weight.T)
+        return _packed(torch.cat(self._weights).T)
 
 
 class _WithInputGradient(torch.autograd.Function):
@@ -102,5 +116,5 @@ def _packed(weight: Tensor) -> Tensor:
 
 
 def _packed_product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), weight, bias, "none", [], "")
+    product: Tensor = torch.ops.mkldnn._linear_pointwise.default(inputs.contiguous(), weight, bias, "none", [], "")
     return product

@@ -77,7 +77,8 @@ def _keep_differentiable(network: Any) -> None:
 
 
 def _add_lora(network: Any, lora: Lora) -> Any:
-    names = [name for name, module in network.named_modules() if getattr(module, "weight", torch.empty(0)).dim() == 2]
+    weights = {name: getattr(module, "weight", None) for name, module in network.named_modules()}
+    names = [name for name, weight in weights.items() if weight is not None and weight.dim() == 2]
     for target in lora.targets or ():
         if not any(f".{name}".endswith(f".{target}") for name in names):
             known = sorted({name.rpartition(".")[2] for name in names})

@@ -6,7 +6,7 @@ forward pass.
 
 import json
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -21,11 +21,12 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from orchestrator.config.schema import PolicyConfig
 from orchestrator.core.errors import RunError
 from orchestrator.core.files import os_errors_of_libraries
-from orchestrator.policy.attention import IMPLEMENTATIONS
+from orchestrator.policy.attention import IMPLEMENTATIONS, OwnMask
 from orchestrator.policy.body import Body
 from orchestrator.policy.chat_template import ChatTemplate
 from orchestrator.policy.critic import Critic
 from orchestrator.policy.frozen import FrozenLayers
+from orchestrator.policy.fused import fuse_layers
 from orchestrator.policy.head import Head
 from orchestrator.policy.loading import Placement, load_network
 from orchestrator.policy.lora import streamline_lora
@@ -54,6 +55,8 @@ class PolicyModel:
         self._architecture = self._model.config.get_text_config()
         self._frozen = FrozenLayers(self._model.base_model)
         streamline_lora(self._model.base_model)
+        if config.prefix_tree:
+            fuse_layers(self._model.base_model, self._frozen)
         if self.placement.dtype != torch.float32:
             for module in (self._model, self._model.base_model):
                 module.forward = _in_mixed_precision(module.forward, self.placement)
@@ -160,15 +163,15 @@ class PolicyModel:
     def _tree_if_exact(self) -> TreePath | None:
         architecture, original = self._architecture, self._architecture._attn_implementation
         other_layers = set(getattr(architecture, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-        chunked = getattr(architecture, "attention_chunk_size", None)
+        chunked = any(getattr(architecture, key, None) for key in ("attention_chunk_size", "attn_temperature_tuning"))
         if other_layers or chunked or not self._model._supports_attention_backend or original not in IMPLEMENTATIONS:
             return None
-        tree = TreePath(self.body, self.pass_tokens, self.tape)
-        with self._narrow_window():
+        with self._narrow_window(), suppress(OwnMask):
             expected = self.padded.read(_PROBE)
             self._model.set_attn_implementation(IMPLEMENTATIONS[original])
-            if self.close(tree.read(_PROBE), expected):
-                return tree
+            # In several passes, so that later ones must read the keys that earlier ones left.
+            if self.close(TreePath(self.body, _PROBE_WINDOW + 1, self.tape).read(_PROBE), expected):
+                return TreePath(self.body, self.pass_tokens, self.tape)
         self._model.set_attn_implementation(original)
         return None
 

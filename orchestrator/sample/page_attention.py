@@ -56,26 +56,26 @@ class _Tile:
 class PageAttention:
     """An `Attend`. The pass takes its tokens in the order of `spans`."""
 
-    def __init__(self, pool: PagePool, spans: Sequence[Span], device: torch.device, *, in_place: bool = False) -> None:
+    def __init__(self, pool: PagePool, spans: Sequence[Span], device: torch.device, *, invariant: bool = False) -> None:
         costs = _ON_A_CPU if device.type == "cpu" else _ELSEWHERE
-        self._gathered, self._in_place = ([], list(spans)) if in_place else _sort_out(spans, costs)
+        self._gathered, self._in_place = ([], list(spans)) if invariant else _sort_out(spans, costs)
         tiles = [*self._gathered, self._in_place] if self._in_place else self._gathered
         self.spans = [span for tile in tiles for span in tile]
         self._sizes = [sum(len(span.slots) for span in tile) for tile in tiles]
         slots = np.array([slot for span in self.spans for slot in span.slots])
         self.slots, self._pages, self._offsets = to_device([slots, *np.divmod(slots, PAGE)], device)
-        self._pool = pool
+        self._pool, self._invariant = pool, invariant
         self._kernels: dict[Hashable, list[Gathered | InPlace]] = {}
 
     def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         keys, values = self._pool.keys(layer, key), self._pool.values(layer, value)
-        keys[self._pages, :, :, self._offsets] = key
+        keys[self._pages, :, :, self._offsets] = key.float()
         values[self._pages, :, self._offsets] = value
         window = scoring.window
         if (kind := (window, query.shape, key.shape, query.dtype)) not in self._kernels:
             self._kernels[kind] = [Gathered(tile, window, query) for tile in self._gathered]
             if self._in_place:
-                self._kernels[kind].append(InPlace(self._in_place, window, query, values))
+                self._kernels[kind].append(InPlace(self._in_place, window, query, values, self._invariant))
         pairs = zip(self._kernels[kind], query.split(self._sizes), strict=True)
         outputs = [kernel(rows, keys, values, scoring) for kernel, rows in pairs]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)

@@ -63,17 +63,20 @@ class Gathered:
 
     def __call__(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         key, value = keys[self._pages, :, :, self._offsets], values[self._pages, :, self._offsets]
-        return masked_attention(query, key.contiguous(), value, self._mask, scoring)
+        return masked_attention(query, key.to(value.dtype).contiguous(), value, self._mask, scoring)
 
 
 class InPlace:
     """For tokens on branches of their own: a kernel of variable length, which copies no key and pads none.
 
-    Both products of attention are weighted sums of the cache's rows, which is what `embedding_bag` computes. It adds in
-    a fixed order, so a token's result depends neither on its neighbours nor on where its pages lie.
+    Both products of attention are weighted sums of the cache's rows, which is what `embedding_bag` computes. With
+    `fixed_order`, a token's result depends neither on its neighbours nor on where its pages lie.
     """
 
-    def __init__(self, spans: Sequence[Span], window: int | None, query: Tensor, values: Tensor) -> None:
+    def __init__(
+        self, spans: Sequence[Span], window: int | None, query: Tensor, values: Tensor, fixed_order: bool
+    ) -> None:
+        self._fixed_order = fixed_order
         heads, key_heads, device = query.shape[1], values.shape[1], query.device
         pages, first, stop = _visible_pages(spans, window)
         offsets = torch.arange(PAGE, dtype=torch.int32, device=device)
@@ -92,17 +95,22 @@ class InPlace:
         self._value_bags = to_device(before[:: pages.shape[1]] * PAGE, device, np.int32)
 
     def __call__(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        factors = (query * scoring.scale).flatten(0, 1).index_select(0, self._owners)
+        factors = (query.float() * scoring.scale).flatten(0, 1).index_select(0, self._owners)
         scores = _weighted_sums(keys, self._key_rows, self._key_bags, factors).view(*query.shape[:2], -1)
-        scores = scoring.capped(scores.float()).add_(self._mask)
-        peak = scores.amax(dim=-1, keepdim=True)
-        weights = scores.sub_(peak).exp_()
+        scores = scoring.capped(scores).add_(self._mask)
+        if self._fixed_order or scoring.sinks is not None:
+            weights = _softmax_in_order(scores, scoring.sinks)
+        else:
+            weights = scores.softmax(dim=-1)
         factors = weights.view(-1, PAGE).index_select(0, self._entries).to(values.dtype)
-        total = weights.cumsum(dim=-1)[..., -1:]  # `sum` would group its terms by the padded length
-        if scoring.sinks is not None:
-            total = total + (scoring.sinks[:, None] - peak).exp()
-        output = _weighted_sums(values, self._value_rows, self._value_bags, factors).view(*query.shape[:2], -1)
-        return (output / total).to(values.dtype)
+        return _weighted_sums(values, self._value_rows, self._value_bags, factors).view(*query.shape[:2], -1)
+
+
+def _softmax_in_order(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    peak = scores.amax(dim=-1, keepdim=True)
+    weights = scores.sub_(peak).exp_()
+    total = weights.cumsum(dim=-1)[..., -1:]  # `sum` would group its terms by the padded length
+    return weights.div_(total if sinks is None else total + (sinks[:, None] - peak).exp())
 
 
 def _visible_pages(spans: Sequence[Span], window: int | None) -> tuple[Indices, Indices, Indices]:

@@ -24,8 +24,11 @@ class PagePool:
             self._size = min(self._capacity, math.ceil(pages * _GROWTH))
 
     def keys(self, layer: nn.Module, like: Tensor) -> Tensor:
-        """As (pages, heads, width, slots), so that a page's scores are a weighted sum of rows."""
-        return self._held((layer, "keys"), like, *like.shape[1:], PAGE)
+        """As (pages, heads, width, slots), so that a page's scores are a weighted sum of rows.
+
+        In fp32, because that sum is rounded to its rows' type, and scores in bf16 would be too coarse.
+        """
+        return self._held((layer, "keys"), like.float(), *like.shape[1:], PAGE)
 
     def values(self, layer: nn.Module, like: Tensor) -> Tensor:
         """As (pages, heads, slots, width)."""

@@ -1,14 +1,16 @@
 """Choose the fastest decoder that gives this model's own results."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from orchestrator.core.sampling import Tokens
 from orchestrator.policy.model import PolicyModel
+from orchestrator.sample.batch_decoder import BatchDecoder, StatelessDecoder
 from orchestrator.sample.decoder import Decoder, LiveSequence
-from orchestrator.sample.row_decoder import RowDecoder, StatelessDecoder
+from orchestrator.sample.row_decoder import RowDecoder
 from orchestrator.sample.tree_decoder import TreeDecoder
 
 _PROMPTS = [(5, 6, 7, 8, 9, 10), (5, 6, 11)]
@@ -17,26 +19,29 @@ _AMPLE = 2**50
 
 def decoder_for(model: PolicyModel, *, invariant: bool) -> Decoder:
     """`invariant` is a wish, which some models and devices cannot meet."""
-    if model.path.shares_prefixes:
+    if model.path.shares_prefixes and _is_exact(model, partial(TreeDecoder, model, _AMPLE)):
         return TreeDecoder(model, invariant=invariant and _is_invariant(model))
-    return RowDecoder(model) if _rows_are_exact(model) else StatelessDecoder(model)
+    if _is_exact(model, partial(RowDecoder, model, _AMPLE)):
+        return RowDecoder(model)
+    return BatchDecoder(model) if _is_exact(model, partial(BatchDecoder, model)) else StatelessDecoder(model)
 
 
-def _rows_are_exact(model: PolicyModel) -> bool:
-    """Uneven prompts, a token, and a second turn."""
+def _is_exact(model: PolicyModel, make: Callable[[], Decoder]) -> bool:
+    """Over uneven prompts, a token, and a second turn."""
+    sequences = [LiveSequence(list(prompt), 16) for prompt in _PROMPTS]
+    states, contexts = [], []
     try:
-        decoder, found = RowDecoder(model, _AMPLE), []
-        sequences = [LiveSequence(list(prompt), 16) for prompt in _PROMPTS]
-        for more in ((), (12,), (13, 14, 15), (16,)):
+        decoder = make()
+        for more, ends_turn in (((), False), ((12,), True), ((13, 14, 15), False)):
             for sequence in sequences:
                 sequence.tokens += more
-            found.append((_finish(decoder, sequences), [tuple(sequence.tokens) for sequence in sequences]))
-            if more == (12,):
-                for sequence in sequences:
-                    decoder.release(sequence)
+                contexts.append(tuple(sequence.tokens))
+            states.append(_finish(decoder, sequences))
+            for sequence in sequences if ends_turn else ():
+                decoder.release(sequence)
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):  # a cache of another make
         return False
-    return all(model.close(hidden, model.padded.read(tokens)) for hidden, tokens in found)
+    return model.close(torch.cat(states), model.padded.read(contexts))
 
 
 def _is_invariant(model: PolicyModel) -> bool:

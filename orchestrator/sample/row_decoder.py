@@ -3,7 +3,7 @@
 A sequence keeps its state, recurrent layers included, from token to token and from turn to turn.
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -58,19 +58,30 @@ class RowDecoder:
 
     @torch.no_grad()
     def advance(self, sequences: Sequence[LiveSequence]) -> Ready:
+        """Replies and prompts cannot share a pass here, so each kind gets one."""
         self._admit(sequences)
-        cohort = self._cohort()
+        kinds: dict[tuple[bool, bool, bool], list[LiveSequence]] = defaultdict(list)
+        for sequence, row in self._running.items():
+            kinds[row.length > 0, len(sequence.tokens) - row.length == 1, row.long].append(sequence)
+        ready: dict[LiveSequence, int] = {}
+        states: list[Tensor] = []
+        for alike in kinds.values():
+            hidden = self._compute(cohort := self._cohort(alike))
+            rows, first = {one: self._running[one] for one in cohort}, sum(map(len, states))
+            ready |= {one: first + row.index for one, row in rows.items() if row.length == len(one.tokens)}
+            states.append(hidden)
+        return Ready(ready, torch.cat(states))
+
+    def _compute(self, cohort: dict[LiveSequence, Tokens]) -> Tensor:
         work = {sequence: (self._running[sequence], tokens) for sequence, tokens in cohort.items()}
-        distinct = sorted(dict.fromkeys(work.values()), key=lambda pair: (id(pair[0].cache), pair[0].index))
+        caches = {id(row.cache): place for place, (row, _) in enumerate(work.values())}
+        distinct = sorted(dict.fromkeys(work.values()), key=lambda pair: (caches[id(pair[0].cache)], pair[0].index))
         before, lengths = [row for row, _ in distinct], [row.length + len(tokens) for row, tokens in distinct]
-        long = before[0].long
-        hidden, cache = self._body.continued(
-            [tokens for _, tokens in distinct], lengths, self._cache_for(before, cohort), long=long
-        )
+        long, cache = before[0].long, self._cache_for(before, cohort)
+        hidden, cache = self._body.continued([tokens for _, tokens in distinct], lengths, cache, long=long)
         after = {pair: _Row(cache, index, len(distinct), lengths[index], long) for index, pair in enumerate(distinct)}
         self._running |= {sequence: after[pair] for sequence, pair in work.items()}
-        rows = {sequence: self._running[sequence] for sequence in cohort}
-        return Ready({one: row.index for one, row in rows.items() if row.length == len(one.tokens)}, hidden)
+        return hidden
 
     def _bytes(self, length: int) -> int:
         return self._fixed_bytes + length * self._token_bytes
@@ -87,6 +98,8 @@ class RowDecoder:
                 longest = max(longest, sequence.limit)
                 resumed.append(earlier := self._earlier_turn(tuple(sequence.tokens[:-1]), long))
                 self._running[sequence] = self._ended.get(earlier, _EMPTY[long])
+            else:
+                break
         for earlier in resumed:
             self._ended.pop(earlier, None)
         spare = self._budget - len(self._running) * self._bytes(longest)
@@ -99,16 +112,11 @@ class RowDecoder:
         found = (tokens[:length] for length in lengths if length <= len(tokens))
         return next((start for start in found if start in self._ended and self._ended[start].long == long), ())
 
-    def _cohort(self) -> dict[LiveSequence, Tokens]:
+    def _cohort(self, alike: list[LiveSequence]) -> dict[LiveSequence, Tokens]:
         """The next tokens of sequences that can share a pass: new ones, or ones that go on by as many tokens each."""
-
-        def kind(sequence: LiveSequence) -> tuple[bool, bool, bool]:
-            row = self._running[sequence]
-            return row.length > 0, len(sequence.tokens) - row.length == 1, row.long
-
-        first, budget = min(map(kind, self._running)), self._model.pass_tokens
-        missing = {one: tuple(one.tokens[row.length :]) for one, row in self._running.items() if kind(one) == first}
-        if first[0]:
+        missing = {one: tuple(one.tokens[self._running[one].length :]) for one in alike}
+        budget = self._model.pass_tokens
+        if self._running[alike[0]].length:
             step = max(1, min(budget // len(missing), *map(len, missing.values())))
             return {sequence: tokens[:step] for sequence, tokens in missing.items()}
         prompts = sorted({tokens[:budget] for tokens in missing.values()}, key=lambda tokens: (-len(tokens), tokens))
@@ -130,22 +138,3 @@ class RowDecoder:
         by_cache = [list(alike) for _, alike in groupby(rows, lambda row: id(row.cache))]
         parts = [(alike[0].cache, to_device([row.index for row in alike], self._body.device)) for alike in by_cache]
         return joined(parts, max(row.length for row in rows))
-
-
-class StatelessDecoder:
-    """Computes every sequence afresh for each token: for models whose cache cannot be taken apart exactly."""
-
-    invariant = False
-
-    def __init__(self, model: PolicyModel) -> None:
-        self._model = model
-
-    def check_room(self, sequence: LiveSequence) -> None: ...
-
-    def release(self, sequence: LiveSequence) -> None: ...
-
-    def forget(self) -> None: ...
-
-    def advance(self, sequences: Sequence[LiveSequence]) -> Ready:
-        hidden: Tensor = self._model.padded.read([tuple(sequence.tokens) for sequence in sequences])
-        return Ready({sequence: row for row, sequence in enumerate(sequences)}, hidden)

@@ -113,7 +113,7 @@ class TreeDecoder:
         for start in range(0, len(tokens), FIXED_ROWS):
             some = tokens[start : start + FIXED_ROWS]
             filled = some + some[-1:] * (FIXED_ROWS - len(some))
-            self._run(PageAttention(self._pool, filled, self._body.device, in_place=True), long=long, recorded=False)
+            self._run(PageAttention(self._pool, filled, self._body.device, invariant=True), long=long, recorded=False)
             self._body.tokens_computed -= len(filled) - len(some)
 
     def _run(self, attention: PageAttention, *, long: bool, recorded: bool) -> None:

@@ -62,7 +62,9 @@ def gradient_with_every_term(folder, average="token", **policy):
 
 
 @pytest.mark.parametrize("lora", [{}, None])
-@pytest.mark.parametrize("architecture", ["llama", "gpt_neox", "gpt2", "gemma2", "gemma3_text", "gpt_oss", "phi3"])
+@pytest.mark.parametrize(
+    "architecture", ["llama", "qwen2", "qwen3", "gpt_neox", "gpt2", "gemma2", "gemma3_text", "gpt_oss", "phi3"]
+)
 def test_the_tree_gives_the_padded_gradient_though_it_takes_many_passes(tiny, architecture, lora):
     padded = gradient_with_every_term(tiny(architecture), lora=lora, prefix_tree=False)
     assert_same(gradient_with_every_term(tiny(architecture), lora=lora, token_budget=24), padded)

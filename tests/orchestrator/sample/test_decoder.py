@@ -3,12 +3,17 @@
 import random
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.commands.train import train
 from orchestrator.core.errors import RunError, UsageError
 from orchestrator.core.sampling import Choices, SampleRequest
+from orchestrator.policy.attention import Scoring, masked_attention
+from orchestrator.sample.page_attention import PageAttention
+from orchestrator.sample.page_kernels import Span
+from orchestrator.sample.page_pool import PagePool
 from orchestrator.sample.pages import PAGE, Cursor, PageTrie
 from orchestrator.sample.sampler import NativeSampler
 from tests.support import load_model, plain_logprobs, played, rows, toy_recipe, weights_of
@@ -71,6 +76,36 @@ def test_replies_are_right_under_pressure(tiny, architecture, size):
     model = load_model(tiny(architecture), cache_bytes=size, token_budget=16)
     for turn in finish(NativeSampler(model), [request(n, reply=20) for n in range(6)], arrivals=1)[::2]:
         assert turn.logprobs == pytest.approx(plain_logprobs(model.network, turn), abs=1e-4)
+
+
+@pytest.mark.parametrize(("architecture", "size"), [("llama", 4 * PAGE_BYTES), ("lfm2", 20_000)])
+def test_a_large_request_is_not_overtaken_for_ever_by_small_ones(tiny, architecture, size):
+    sampler = NativeSampler(load_model(tiny(architecture), cache_bytes=size))
+    ended = sampler.step({"first": request(0, prompt=3), "large": request(1, prompt=100, reply=2)})
+    for number in range(20):
+        ended |= sampler.step({number: request(4 * number, prompt=3)})
+    assert "large" in ended
+
+
+def test_a_hybrids_replies_go_on_while_a_prompt_joins(tiny):
+    sampler = NativeSampler(load_model(tiny("lfm2"), token_budget=16))
+    sampler.step({"reply": request(0, prompt=3, reply=3)})
+    assert list(sampler.step({"prompt": request(1, prompt=300)}) | sampler.step({})) == ["reply"]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_reading_pages_in_place_is_precise_with_large_keys_and_many_values(dtype):
+    generator, length, layer = torch.Generator().manual_seed(0), 200 * PAGE, torch.nn.Identity()
+    query, key, value = torch.randn(3, length, 2, 16, generator=generator)
+    query, key, value = (part.to(dtype) for part in (query, key + 30 * key[0], value + 15 * value[0].sign()))
+    pool, pages = PagePool(200), list(range(200))
+    pool.reserve(200)
+    pool.keys(layer, key).copy_(key.view(200, PAGE, 2, 16).permute(0, 2, 3, 1))
+    pool.values(layer, value).copy_(value.view(200, PAGE, 2, 16).transpose(1, 2))
+    last = Span((), length - 1, [length - 1], pages, [PAGE] * 200)
+    found = PageAttention(pool, [last], query.device)(layer, query[-1:], key[-1:], value[-1:], Scoring(0.25))
+    expected = masked_attention(query[-1:].float(), key.float(), value.float(), torch.zeros(1, length), Scoring(0.25))
+    torch.testing.assert_close(found.float(), expected, atol=0.07, rtol=0)
 
 
 def test_a_request_that_just_fits_is_served_though_its_prefix_lies_on_half_used_pages(tiny):

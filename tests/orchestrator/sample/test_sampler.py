@@ -11,7 +11,8 @@ from tests.support import chat_with, load_model, plain_logprobs
 TEXTS = ["colour red", "colour blue and a much longer tail of words", "colour red", "x"]
 CHOICES = ("apply 1", "apply 10", "apply 2", "red")
 ON_THE_TREE = ("llama", "gpt_neox", "gpt2", "granite", "mistral", "gemma2", "gemma3_text", "gpt_oss", "phi3")
-IN_ROWS = ("bloom", "mamba", "lfm2", "qwen3_5_text")
+ON_THE_TREE += ("qwen2", "qwen3")
+IN_ROWS = ("bloom", "mamba", "lfm2", "qwen3_5_text", "jamba", "diffllama", "doge")
 
 
 def requests(**settings):
@@ -69,6 +70,13 @@ def test_a_model_off_the_tree_keeps_its_state_between_tokens_and_turns(tiny, arc
         turns = [reply.sampled for reply in sampler.chat(asked)]
         asked = [ChatRequest(text=text * n, history=turn.prompt + turn.action) for n, turn in enumerate(turns, 1)]
     assert model.body.tokens_computed - before == sum(turn.length - 1 for turn in turns)
+
+
+def test_a_model_whose_cache_cannot_take_a_new_turn_still_keeps_its_state_between_tokens(tiny):
+    model = load_model(tiny("jamba"), max_new_tokens=12)
+    sampler, before = chat_with(model), model.body.tokens_computed
+    (reply,) = sampler.chat([ChatRequest(text="x")])
+    assert model.body.tokens_computed - before == reply.sampled.length - 1
 
 
 def test_draws_do_not_depend_on_the_batch(tiny):
