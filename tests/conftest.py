@@ -89,7 +89,7 @@ def tiny(tmp_path_factory):
         model = AutoModelForCausalLM.from_config(
             AutoConfig.for_model(architecture, **ARCHITECTURES[architecture], **ids)
         )
-        for name, weight in model.named_parameters() if architecture in ("qwen2", "qwen3") else ():
+        for weight in model.parameters() if architecture in ("qwen2", "qwen3") else ():
             if weight.dim() == 1:  # biases start at 0 and norms at 1, which would hide one that is left out
                 weight.data += 0.2 * torch.randn_like(weight)
         model.generation_config.update(do_sample=True, top_k=3, temperature=0.3, repetition_penalty=1.5)
