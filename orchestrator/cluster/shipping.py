@@ -13,7 +13,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config.model_source import adapter_settings
+from orchestrator.config.model_source import ModelSource
 from orchestrator.config.schema import Recipe
 from orchestrator.core.errors import RunError
 
@@ -55,8 +55,8 @@ class InputFiles:
 def inputs_of(recipe: Recipe, *, model: bool) -> list[InputFiles]:
     """What a model's actor needs, or else an env worker."""
     if model:
-        base = (adapter_settings(recipe.policy.model) or {}).get("base_model_name_or_path", "")
-        return [stamped(Path(path)) for path in (recipe.policy.model, base) if _is_path(path)]
+        source = ModelSource(recipe.policy.model, recipe.policy.revision)
+        return [stamped(Path(one.name)) for one in (source, source.adapter_base()) if one and _is_path(one.name)]
     texts = [recipe.env.name, *_texts(recipe.env.options)]
     code = {Path(text.partition(".py:")[0]).parent for text in texts if ".py:" in text and os.path.isabs(text)}
     code.update(_uninstalled(recipe.env.name))

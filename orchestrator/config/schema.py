@@ -53,6 +53,10 @@ class Lora(Section):
 class PolicyConfig(Section):
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A hub id, a model folder, a trained adapter, or `mlp`."""
+    revision: str | None = None
+    """A branch, tag or commit of a model on the hub."""
+    trust_remote_code: bool = False
+    """Run the code that a model brings along."""
     hidden: tuple[Annotated[Positive, Field(le=8192)], ...] = Field(default=(64, 64), max_length=16)
     """`mlp`: the widths of its layers."""
     history: Literal["full", "last"] = "full"

@@ -10,7 +10,7 @@ from orchestrator.credit.batch import Example
 
 class Learner(Protocol):
     def describe(self) -> dict[str, str | int]:
-        """`device`, `precision`, `threads`, `path` and `trainable_weights`."""
+        """`device`, `precision`, `threads`, `path`, `trainable_weights` and, for a hub model, `revision`."""
 
     def update(self, examples: Sequence[Any], lr: float) -> dict[str, float]:
         """Learn from a batch of the backend's credit, and return figures for the step's record."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from orchestrator.config.schema import AlgorithmConfig
@@ -15,6 +15,7 @@ from orchestrator.core.errors import RunError
 from orchestrator.core.files import os_errors_of_libraries
 from orchestrator.credit.batch import Example
 from orchestrator.learn import losses
+from orchestrator.learn.checkpoint_files import check_revision, note_revision, read_tensors, read_weights
 from orchestrator.learn.chunks import Chunk, Slice, ValueTargets, lay_out
 from orchestrator.learn.moments import moments_of, restore_moments
 from orchestrator.learn.muon import Muon
@@ -112,16 +113,18 @@ class NativeLearner:
         with os_errors_of_libraries():
             for name, tensors in files.items():
                 save_file(dict(tensors), folder / f"{name}.safetensors")
+        note_revision(folder, self._model.revision)
         if self._scaler.is_enabled():
             (folder / _SCALER).write_text(json.dumps(self._scaler.state_dict()))
 
     @torch.no_grad()
     def load(self, folder: Path) -> None:
-        self._model.set_weights(load_file(folder / "weights.safetensors"))
-        for name, value in load_file(folder / "reference.safetensors").items():
+        check_revision(folder, self._model.revision)
+        self._model.set_weights(read_weights(folder / "weights.safetensors", self._model.weights))
+        for name, value in read_tensors(folder / "reference.safetensors", self._reference).items():
             self._reference[name].copy_(value)
         for optimizer, weights in self._optimizers():
-            restore_moments(optimizer, weights, load_file(folder / "optimizer.safetensors"))
+            restore_moments(optimizer, weights, read_tensors(folder / "optimizer.safetensors", weights))
         if (folder / _SCALER).exists():
             self._scaler.load_state_dict(json.loads((folder / _SCALER).read_bytes()))
 

@@ -1,20 +1,20 @@
-"""Load a causal language model, with or without LoRA, ready to train."""
+"""Load a checkpoint as a language model, with or without LoRA, ready to train."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
-from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, Conv1D
+import transformers
+from peft import PeftModel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from transformers.utils import logging
 
-from orchestrator.config.model_source import adapter_settings
-from orchestrator.config.schema import Lora, PolicyConfig
-from orchestrator.core.errors import RunError, suggest
+from orchestrator.config.model_source import ModelSource
+from orchestrator.config.schema import PolicyConfig
+from orchestrator.core.errors import RunError
+from orchestrator.policy.adapters import SavedAdapter, add_lora
+from orchestrator.policy.text_model import freeze_other_senses, is_multimodal
 
 
 @dataclass(frozen=True)
@@ -28,80 +28,94 @@ class Placement:
     """From a model's name or folder on the driver to the same on this node."""
 
 
-def load_network(config: PolicyConfig, seed: int, placement: Placement) -> tuple[Any, Any]:
-    """The network, with only its trainable weights requiring gradients, and its tokenizer."""
+@dataclass(frozen=True)
+class Loaded:
+    network: Any
+    """Only its trainable weights require gradients."""
+    tokenizer: Any
+    base: ModelSource
+    """Of the weights under any adapter."""
+    own_embeddings: bool
+    """An adapter brought them, so an export must carry them on."""
+
+
+def load_network(config: PolicyConfig, seed: int, placement: Placement) -> Loaded:
     logging.disable_progress_bar()
-    source = placement.locate(config.model)
-    adapter = adapter_settings(source)
-    base_name = adapter["base_model_name_or_path"] if adapter else config.model
-    base = placement.locate(base_name)
-    has_own_tokenizer = (Path(source) / "tokenizer_config.json").is_file()
-    dtype = placement.dtype if config.lora else torch.float32
     torch.manual_seed(seed)
     try:
-        tokenizer = AutoTokenizer.from_pretrained(source if has_own_tokenizer else base)
-        network = AutoModelForCausalLM.from_pretrained(base, dtype=dtype, **_quantization(config, placement))
-        network.name_or_path = base_name  # an exported adapter names it
-        if adapter:
-            network = PeftModel.from_pretrained(network, source, is_trainable=True)
-            if config.lora is None:
-                network = network.merge_and_unload().requires_grad_(True)
-        elif config.lora is not None:
-            network = _add_lora(network, config.lora)
+        loaded = _load(config, placement)
     except (ImportError, OSError, ValueError) as error:
+        if "trust_remote_code" in str(error):
+            raise RunError(
+                f"policy.model: {config.model} brings code of its own; read it, and set policy.trust_remote_code=true"
+            ) from error
         cause = str(error).splitlines()[0]
         raise RunError(f"policy.model: cannot load {config.model} as a causal language model: {cause}") from error
     # It plans anew for every shape, and a step has hundreds.
     torch.backends.cuda.enable_cudnn_sdp(False)
     # Dropout stays off for good: with it, sampler and learner would disagree.
-    network = network.to(placement.device).eval()
-    if config.quantize:
-        _keep_differentiable(network)
-    return network, tokenizer
+    network = loaded.network.to(placement.device).eval()
+    for weight in network.parameters():
+        if weight.requires_grad:
+            weight.data = weight.data.float()
+    if is_in_4_bits(network):
+        _prepare_4_bit_layers(network, placement.dtype)
+    return loaded
 
 
-def _quantization(config: PolicyConfig, placement: Placement) -> dict[str, Any]:
-    if config.quantize is None:
-        return {}
-    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=placement.dtype)
-    return {"quantization_config": nf4, "device_map": placement.device}
+def is_in_4_bits(network: Any) -> bool:
+    return bool(getattr(network, "is_loaded_in_4bit", False))
 
 
-def _keep_differentiable(network: Any) -> None:
-    """In evaluation mode, on CPUs with bf16 instructions, these layers repack themselves for inference alone."""
+def _load(config: PolicyConfig, placement: Placement) -> Loaded:
+    source = ModelSource(placement.locate(config.model), config.revision)
+    named = source.adapter_base()
+    base = ModelSource(placement.locate(named.name), named.revision) if named else source
+    adapter = SavedAdapter(source) if named else None
+    with_tokenizer = source if source.find("tokenizer_config.json") else base
+    tokenizer = AutoTokenizer.from_pretrained(with_tokenizer.name, **_hub_arguments(with_tokenizer, config))
+    network = _load_base(base, config, placement, text_only=bool(adapter and not adapter.names_a_language_model))
+    network.name_or_path = named.name if named else config.model  # an exported adapter names it
+    if adapter:
+        network = adapter.put_on(network, len(tokenizer))
+        if config.lora is None:
+            network = network.merge_and_unload().requires_grad_(True)
+    elif config.lora:
+        network = add_lora(network, config.lora)
+    if isinstance(network, PeftModel):
+        network.active_peft_config.revision = base.commit()
+    freeze_other_senses(network.get_base_model() if isinstance(network, PeftModel) else network)
+    return Loaded(network, tokenizer, base, own_embeddings=bool(adapter and adapter.embeddings))
+
+
+def _hub_arguments(source: ModelSource, config: PolicyConfig) -> dict[str, Any]:
+    """Unless it is told either way about remote code, transformers asks on the terminal."""
+    return {"revision": source.revision or "main", "trust_remote_code": config.trust_remote_code}
+
+
+def _load_base(base: ModelSource, config: PolicyConfig, placement: Placement, *, text_only: bool) -> Any:
+    """A multimodal checkpoint keeps the class that it names, so that what is exported acts on that class."""
+    settings = _hub_arguments(base, config)
+    architecture, kind = AutoConfig.from_pretrained(base.name, **settings), AutoModelForCausalLM
+    only_as_named = type(architecture) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if is_multimodal(architecture) and architecture.architectures and (only_as_named or not text_only):
+        kind = getattr(transformers, architecture.architectures[0], kind)
+    if stored := getattr(architecture, "quantization_config", None):
+        if config.lora is None:
+            raise RunError(f"policy.lora: {config.model} is saved quantized, so its weights cannot be trained; set it")
+        if config.quantize and not stored.get("load_in_4bit"):
+            raise RunError(f"policy.quantize: {config.model} is saved quantized in another way; leave it out")
+        settings["device_map"] = placement.device
+    elif config.quantize:
+        nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=placement.dtype)
+        settings |= {"quantization_config": nf4, "device_map": placement.device}
+    return kind.from_pretrained(base.name, dtype=placement.dtype if config.lora else torch.float32, **settings)
+
+
+def _prepare_4_bit_layers(network: Any, dtype: torch.dtype) -> None:
     from bitsandbytes.nn import Linear4bit
 
     for module in network.modules():
         if isinstance(module, Linear4bit):
-            module.train()
-
-
-def _add_lora(network: Any, lora: Lora) -> Any:
-    weights = {name: getattr(module, "weight", None) for name, module in network.named_modules()}
-    names = [name for name, weight in weights.items() if weight is not None and weight.dim() == 2]
-    for target in lora.targets or ():
-        if not any(f".{name}".endswith(f".{target}") for name in names):
-            known = sorted({name.rpartition(".")[2] for name in names})
-            raise RunError(f"policy.lora.targets: the model has no layer {target!r}; {suggest(target, known)}")
-    depth = network.config.get_text_config().num_hidden_layers
-    settings = LoraConfig(
-        r=lora.rank,
-        lora_alpha=lora.alpha,
-        target_modules=list(lora.targets or _default_targets(network)),
-        layers_to_transform=list(range(depth))[-lora.top_layers :] if lora.top_layers else None,
-        task_type="CAUSAL_LM",
-    )
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects this by itself for GPT-2
-        return get_peft_model(network, settings)
-
-
-def _default_targets(network: Any) -> list[str]:
-    """peft's choice for the architecture, or else every linear layer."""
-    kind = network.config.model_type
-    if kind in TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING:
-        return list(TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING[kind])
-    if "mamba" in kind:
-        return ["in_proj"]  # peft refuses to adapt some of its other linear layers
-    layers = network.base_model.named_modules()
-    return sorted({name.rpartition(".")[2] for name, layer in layers if isinstance(layer, torch.nn.Linear | Conv1D)})
+            module.compute_dtype = dtype  # a checkpoint names its own
+            module.train()  # else, on CPUs with bf16 instructions, it repacks itself for inference alone

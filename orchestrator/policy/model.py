@@ -4,23 +4,19 @@ The prefix tree and the separate output layer are used only where a probe shows 
 forward pass.
 """
 
-import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import wraps
-from pathlib import Path
 from typing import Any
 
 import torch
 from peft import PeftModel
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import GenerationConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from orchestrator.config.schema import PolicyConfig
 from orchestrator.core.errors import RunError
-from orchestrator.core.files import os_errors_of_libraries
 from orchestrator.policy.attention import IMPLEMENTATIONS, OwnMask
 from orchestrator.policy.body import Body
 from orchestrator.policy.chat_template import ChatTemplate
@@ -33,6 +29,7 @@ from orchestrator.policy.lora import streamline_lora
 from orchestrator.policy.paths import ComputePath, PaddedPath
 from orchestrator.policy.renderer import Renderer
 from orchestrator.policy.tape import Tape
+from orchestrator.policy.text_model import text_body
 from orchestrator.policy.tree_path import TreePath
 
 _PROBE = [(5, 6, 7, 8, 9), (5, 6, 10, 11, 12)]
@@ -47,18 +44,22 @@ class PolicyModel:
     ) -> None:
         """`values` is the number of signals for a critic to estimate; 0 for no critic."""
         self.config, self.placement = config, placement or Placement()
-        self.network, self.tokenizer = load_network(config, seed, self.placement)
+        self.loaded = load_network(config, seed, self.placement)
+        self.network, self.tokenizer = self.loaded.network, self.loaded.tokenizer
+        self.revision = self.loaded.base.commit()
+        """Of the weights that it started from, where they come from the hub."""
         self.trainable: dict[str, nn.Parameter] = {
             name: weight for name, weight in self.network.named_parameters() if weight.requires_grad
         }
         self._model = self.network.get_base_model() if isinstance(self.network, PeftModel) else self.network
         self._architecture = self._model.config.get_text_config()
-        self._frozen = FrozenLayers(self._model.base_model)
-        streamline_lora(self._model.base_model)
+        self._text = text_body(self._model)
+        self._frozen = FrozenLayers(self._text)
+        streamline_lora(self._text)
         if config.prefix_tree:
-            fuse_layers(self._model.base_model, self._frozen)
+            fuse_layers(self._text, self._frozen)
         if self.placement.dtype != torch.float32:
-            for module in (self._model, self._model.base_model):
+            for module in (self._model, self._text):
                 module.forward = _in_mixed_precision(module.forward, self.placement)
         positions = getattr(self._architecture, "max_position_embeddings", None) or config.max_context
         self.max_context = min(config.max_context, positions)
@@ -122,27 +123,6 @@ class PolicyModel:
         finally:
             self.weights_changed()
 
-    def export(self, folder: Path) -> None:
-        """For plain peft or transformers to load."""
-        config, template = self.config, self.renderer.template
-        # The model's bundled defaults (top-k, repetition penalty) took no part in training.
-        self._model.generation_config = GenerationConfig(
-            do_sample=True,
-            temperature=config.temperature,
-            top_k=0,
-            max_new_tokens=config.max_new_tokens,
-            eos_token_id=list(template.stop_ids),
-            pad_token_id=template.stop_ids[0],
-        )
-        with os_errors_of_libraries():
-            # Left to decide, peft asks the hub whether the vocabulary changed. We never change it.
-            self.network.save_pretrained(folder, **({"save_embedding_layers": False} if config.lora else {}))
-            for part in (self.tokenizer, self._model.generation_config):
-                part.save_pretrained(folder)
-        (folder / "README.md").unlink(missing_ok=True)  # peft's empty model card
-        prompting = {"history": config.history, "quantize": config.quantize, **template.describe()}
-        (folder / "prompt_format.json").write_text(json.dumps(prompting, indent=2))
-
     def _point_at(self, weights: Mapping[str, Tensor]) -> None:
         for name, value in weights.items():
             self.trainable[name].data = value
@@ -152,7 +132,7 @@ class PolicyModel:
         """Prefer to run the output layer apart, on few rows. Failing that, the whole model's logits stand in."""
         ids = torch.tensor(_PROBE[:1], device=self._model.device)
         expected = self._model(input_ids=ids, use_cache=False).logits[0]
-        layer, body = self._model.get_output_embeddings(), self._model.base_model
+        layer, body = self._model.get_output_embeddings(), self._text
         hidden = body(input_ids=ids, use_cache=False)[0][0]
         head = Head(layer, self._architecture)
         if hidden.shape[-1] == layer.weight.shape[-1] and self.close(head.logits(hidden), expected):
@@ -164,15 +144,15 @@ class PolicyModel:
         architecture, original = self._architecture, self._architecture._attn_implementation
         other_layers = set(getattr(architecture, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
         chunked = any(getattr(architecture, key, None) for key in ("attention_chunk_size", "attn_temperature_tuning"))
-        if other_layers or chunked or not self._model._supports_attention_backend or original not in IMPLEMENTATIONS:
+        if other_layers or chunked or not self._text._supports_attention_backend or original not in IMPLEMENTATIONS:
             return None
         with self._narrow_window(), suppress(OwnMask):
             expected = self.padded.read(_PROBE)
-            self._model.set_attn_implementation(IMPLEMENTATIONS[original])
+            self._text.set_attn_implementation(IMPLEMENTATIONS[original])
             # In several passes, so that later ones must read the keys that earlier ones left.
             if self.close(TreePath(self.body, _PROBE_WINDOW + 1, self.tape).read(_PROBE), expected):
                 return TreePath(self.body, self.pass_tokens, self.tape)
-        self._model.set_attn_implementation(original)
+        self._text.set_attn_implementation(original)
         return None
 
     @contextmanager
@@ -190,7 +170,7 @@ class PolicyModel:
 
     def _checkpoint_layers(self) -> None:
         """transformers checkpoints only in training mode, which would also switch dropout on; so do it here."""
-        layers = [module for module in self._model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        layers = [module for module in self._text.modules() if isinstance(module, GradientCheckpointingLayer)]
         if not layers:
             raise RunError(f"policy.gradient_checkpointing: {self.config.model} has no layers that support it")
         for layer in layers:

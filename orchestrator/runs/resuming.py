@@ -17,6 +17,8 @@ _MAY_CHANGE = (
     "wandb.",
     "eval.every",
     "env.max_failure_share",
+    "policy.revision",  # the checkpoint holds the commit, and refuses another
+    "policy.trust_remote_code",
     "policy.token_budget",
     "policy.cache_bytes",
     "policy.prefix_tree",

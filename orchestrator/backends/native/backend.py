@@ -6,7 +6,7 @@ from pathlib import Path
 from orchestrator.backends.base import Backend
 from orchestrator.backends.refusals import check_shared_settings, refuse_mlp_settings, refuse_trl_settings
 from orchestrator.cluster.roles import Host, Roles
-from orchestrator.config.model_source import adapter_settings, check_model_exists
+from orchestrator.config.model_source import ModelSource
 from orchestrator.config.schema import Lora, PolicyConfig, Recipe
 from orchestrator.core.errors import UsageError, require_extra
 from orchestrator.core.loaded_policy import Policy
@@ -37,17 +37,17 @@ class NativeBackend(Backend):
     def with_trained(
         self, recipe: Recipe, trained: PolicyConfig, model: Path, overrides: Sequence[str]
     ) -> tuple[Recipe, Roles]:
-        check_model_exists(str(model))
+        ModelSource(str(model)).check()
         overridden = {override.partition("=")[0] for override in overrides}
         kept = {key: getattr(trained, key) for key in _FROM_THE_RUN if f"policy.{key}" not in overridden}
-        policy = recipe.policy.model_copy(update={"model": str(model), "lora": trained.lora, **kept})
+        policy = recipe.policy.model_copy(update={"model": str(model), "revision": None, "lora": trained.lora, **kept})
         return recipe.model_copy(update={"policy": policy}), self.playing_roles(recipe)
 
     def load_policy(self, trained: PolicyConfig, model: Path, device: str) -> Policy:
-        check_model_exists(str(model))
+        ModelSource(str(model)).check()
         from orchestrator.backends.native.loaded_policy import LanguageModelPolicy
 
-        return LanguageModelPolicy(trained.model_copy(update={"model": str(model)}), device)
+        return LanguageModelPolicy(trained.model_copy(update={"model": str(model), "revision": None}), device)
 
 
 def _load_host(recipe: Recipe, cores: int, locate: Callable[[str], str]) -> Host:
@@ -62,15 +62,16 @@ def _resolve_policy(policy: PolicyConfig) -> PolicyConfig:
         raise UsageError("policy.quantize: 4-bit weights cannot be trained; keep policy.lora, or set this to null")
     if policy.quantize:
         require_extra("policy.quantize", "bitsandbytes", "quantize")
-    check_model_exists(policy.model)
-    adapter = adapter_settings(policy.model)
+    source = ModelSource(policy.model, policy.revision)
+    source.check()
+    adapter = source.adapter_settings()
     if adapter is None or policy.lora is None:
         return policy
     targets, layers = adapter["target_modules"], adapter.get("layers_to_transform")
     stored = Lora(
         rank=adapter["r"],
         alpha=adapter["lora_alpha"],
-        targets=tuple(sorted(targets)) if isinstance(targets, list) else None,
+        targets=tuple(sorted(targets)) if targets and isinstance(targets, list) else None,
         top_layers=len(layers) if isinstance(layers, list) else None,
     )
     for key in policy.lora.model_fields_set:

@@ -14,6 +14,7 @@ from orchestrator.credit.batch import Example
 from orchestrator.learn.learner import NativeLearner
 from orchestrator.learn.peers import LearnerGroup
 from orchestrator.policy.chat_engine import ChatEngine
+from orchestrator.policy.export import export
 from orchestrator.policy.loading import Placement
 from orchestrator.policy.model import PolicyModel
 from orchestrator.sample.sampler import NativeSampler
@@ -65,6 +66,7 @@ class ModelHost:
             "threads": torch.get_num_threads(),
             "path": "prefix tree" if self._model.path.shares_prefixes else "padded",
             "trainable_weights": sum(weight.numel() for weight in self._model.trainable.values()),
+            **({"revision": self._model.revision} if self._model.revision else {}),
         }
 
     def listen(self, address: str, size: int) -> int:
@@ -121,7 +123,7 @@ class ModelHost:
         self._learner.load(folder)
 
     def export(self, folder: Path) -> None:
-        self._model.export(folder)
+        export(self._model, folder)
 
     def _alone(self, requests: list[ChatRequest]) -> list[Reply | None]:
         """On an empty cache, so that the result depends on no other group."""

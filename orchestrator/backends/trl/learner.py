@@ -70,7 +70,8 @@ class TrlLearner(NativeLearner):
         settings, placement = trl_settings(recipe), model.placement
         super().__init__(model, recipe.algorithm.model_copy(update={"kl": settings["beta"]}))
         os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")  # about `rollout_func`
-        network, tokenizer = load_network(recipe.policy, recipe.seed, placement)
+        loaded = load_network(recipe.policy, recipe.seed, placement)
+        network = loaded.network
         _point_at(network, dict(model.network.named_parameters()))
         _without_dropout(network)
         self._scratch = tempfile.TemporaryDirectory()
@@ -96,7 +97,7 @@ class TrlLearner(NativeLearner):
             reward_funcs=lambda earned, **_: earned,
             args=config,
             train_dataset=Dataset.from_dict({"prompt": [""] * recipe.algorithm.groups}),
-            processing_class=tokenizer,
+            processing_class=loaded.tokenizer,
             rollout_func=_rollouts,
         )
         trainer.remove_callback(PrinterCallback)

@@ -1,0 +1,61 @@
+"""Write a trained policy for plain peft or transformers to load."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from torch import nn
+from transformers import GenerationConfig
+
+from orchestrator.core.files import os_errors_of_libraries
+from orchestrator.policy.loading import is_in_4_bits
+from orchestrator.policy.model import PolicyModel
+from orchestrator.policy.text_model import is_multimodal
+
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+
+
+def export(model: PolicyModel, folder: Path) -> None:
+    config, template, loaded = model.config, model.renderer.template, model.loaded
+    # The model's bundled defaults (top-k, repetition penalty) took no part in training.
+    decoding = GenerationConfig(
+        do_sample=True,
+        temperature=config.temperature,
+        top_k=0,
+        max_new_tokens=config.max_new_tokens,
+        eos_token_id=list(template.stop_ids),
+        pad_token_id=template.stop_ids[0],
+    )
+    with os_errors_of_libraries():
+        if config.lora:
+            # Left to decide, peft asks the hub whether the vocabulary changed.
+            model.network.save_pretrained(folder, save_embedding_layers=loaded.own_embeddings)
+        else:
+            model.network.generation_config = decoding
+            with _rounded(model.network, model.placement.dtype):
+                model.network.save_pretrained(folder)
+            for name in _PROCESSOR_FILES if is_multimodal(model.network.config) else ():
+                if path := loaded.base.find(name):
+                    shutil.copyfile(path, folder / name)
+        for part in (model.tokenizer, decoding):
+            part.save_pretrained(folder)
+    (folder / "README.md").unlink(missing_ok=True)  # peft's empty model card
+    quantize = "4bit" if is_in_4_bits(model.network) else None
+    prompting = {"history": config.history, "quantize": quantize, **template.describe()}
+    (folder / "prompt_format.json").write_text(json.dumps(prompting, indent=2))
+
+
+@contextmanager
+def _rounded(network: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+    """Trainable weights are kept in fp32 only so that small updates add up."""
+    exact = [(weight, weight.data) for weight in network.parameters()]
+    try:
+        for weight, values in exact:
+            weight.data = values.to("cpu", dtype)
+        yield
+    finally:
+        for weight, values in exact:
+            weight.data = values
