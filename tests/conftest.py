@@ -42,7 +42,7 @@ ARCHITECTURES = {
     "jamba": _LLAMA_LIKE
     | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "use_mamba_kernels": False},
     "diffllama": _LLAMA_LIKE,
-    "doge": _LLAMA_LIKE | {"keep_window_size": 16},
+    "doge": _LLAMA_LIKE,
     "bloom": _COMMON,
     "rwkv": {"hidden_size": 32, "num_hidden_layers": 2, "rescale_every": 0},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},

@@ -1,6 +1,6 @@
 """Train a tiny model on a device that is not the CPU, and print how often the host had to wait for it.
 
-    python -m tests.second_device MODEL
+    python -m tests.second_device MODEL...
 
 The device borrows the CPU's memory and kernels under another label, and refuses an operation that mixes the two.
 Registering it changes torch for good, so it needs a process of its own.
@@ -102,4 +102,4 @@ def train_on(device, folder):
 
 
 if __name__ == "__main__":
-    print(json.dumps({device: train_on(device, sys.argv[1]) for device in ("second", "cpu")}))
+    print(json.dumps([[train_on(device, folder) for device in ("second", "cpu")] for folder in sys.argv[1:]]))

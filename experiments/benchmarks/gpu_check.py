@@ -46,6 +46,9 @@ def check(folder: Path, placement: Placement, length: int) -> tuple[str, bool]:
     """Against padded rows in fp32 on the CPU, under the model's own attention."""
     model = PolicyModel(PolicyConfig(model=str(folder)), 0, placement)
     plain = PolicyModel(PolicyConfig(model=str(folder), prefix_tree=False))
+    shaken = {name: 0.02 * torch.randn(weight.shape) for name, weight in plain.weights.items()}  # a new adapter adds 0
+    for one in (model, plain):
+        one.set_weights(shaken)
     sampler, prompts = NativeSampler(model), random_prompts(2, 8, 64, seed=0)
     first = sample(sampler, prompts, length)
     second = sample(sampler, [turn.prompt + turn.action + prompts[0] for turn in first], length // 4)

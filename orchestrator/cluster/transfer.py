@@ -1,13 +1,15 @@
 """Let an actor write or read a folder of the driver's: in place where they share a disk, else through a copy."""
 
+import os
 import shutil
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from orchestrator.cluster.shipping import InputFiles, stamped
+from orchestrator.core.files import files_in
 
 _PIECE_BYTES = 32 * 2**20
 
@@ -22,14 +24,14 @@ class FolderEnd:
         self._scratch = scratch
 
     def copy_for(self, folder: InputFiles) -> Path | None:
-        """A new, empty folder, unless this node has the driver's very own."""
-        if folder.is_here():
+        """A new, empty folder, unless this node has the driver's very own, under the same user."""
+        if folder.is_here() and os.stat(folder.root).st_uid == os.geteuid() and os.access(folder.root, os.W_OK):
             return None
         self._scratch.mkdir(parents=True, exist_ok=True)
         return Path(tempfile.mkdtemp(dir=self._scratch))
 
     def sizes(self, folder: Path) -> dict[str, int]:
-        return {file.name: file.stat().st_size for file in folder.iterdir()}
+        return {str(file.relative_to(folder)): file.stat().st_size for file in files_in(folder)}
 
     def read(self, file: Path, start: int) -> bytes:
         with file.open("rb") as source:
@@ -37,6 +39,7 @@ class FolderEnd:
             return source.read(_PIECE_BYTES)
 
     def append(self, file: Path, piece: bytes) -> None:
+        file.parent.mkdir(parents=True, exist_ok=True)
         with file.open("ab") as target:
             target.write(piece)
 
@@ -47,24 +50,37 @@ class FolderEnd:
 @asynccontextmanager
 async def written_by(remote: Remote, folder: Path) -> AsyncIterator[Path]:
     """Where the actor is to write what belongs in the empty `folder`."""
-    copy = await remote("copy_for", stamped(folder))
-    yield copy or folder
-    if copy:
-        for name, size in (await remote("sizes", copy)).items():
-            with (folder / name).open("wb") as target:
-                for start in range(0, size, _PIECE_BYTES):
-                    target.write(await remote("read", copy / name, start))
-        await remote("remove", copy)
+    async with _copy_for(remote, folder) as copy:
+        yield copy or folder
+        if copy:
+            for name, size in (await remote("sizes", copy)).items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                with (folder / name).open("wb") as target:
+                    for start in range(0, size, _PIECE_BYTES):
+                        target.write(await remote("read", copy / name, start))
 
 
 @asynccontextmanager
 async def read_by(remote: Remote, folder: Path) -> AsyncIterator[Path]:
     """Where the actor finds what `folder` holds."""
+    async with _copy_for(remote, folder) as copy:
+        if copy:
+            for file in files_in(folder):
+                with file.open("rb") as source:
+                    for _ in range(0, file.stat().st_size or 1, _PIECE_BYTES):
+                        await remote("append", copy / file.relative_to(folder), source.read(_PIECE_BYTES))
+        yield copy or folder
+
+
+@asynccontextmanager
+async def _copy_for(remote: Remote, folder: Path) -> AsyncIterator[Path | None]:
     copy = await remote("copy_for", stamped(folder))
-    for file in folder.iterdir() if copy else ():
-        with file.open("rb") as source:
-            for _ in range(0, file.stat().st_size or 1, _PIECE_BYTES):
-                await remote("append", copy / file.name, source.read(_PIECE_BYTES))
-    yield copy or folder
+    try:
+        yield copy
+    except Exception:
+        if copy:
+            with suppress(Exception):  # the actor may be gone, and the first error is the one to tell
+                await remote("remove", copy)
+        raise
     if copy:
         await remote("remove", copy)

@@ -31,7 +31,7 @@ def new_folder(path: Path) -> Iterator[Path]:
     partial.mkdir(parents=True)
     try:
         yield partial
-        for file in partial.iterdir():
+        for file in files_in(partial):
             file.chmod(partial.stat().st_mode & 0o666)  # safetensors makes its files private
             with file.open("r+b") as written:
                 os.fsync(written.fileno())
@@ -42,6 +42,10 @@ def new_folder(path: Path) -> Iterator[Path]:
         path.rename(replaced)
     partial.rename(path)
     shutil.rmtree(replaced, ignore_errors=True)
+
+
+def files_in(folder: Path) -> list[Path]:
+    return [path for path in folder.rglob("*") if path.is_file()]
 
 
 @contextmanager

@@ -17,9 +17,13 @@ from orchestrator.policy.text_model import is_multimodal, text_body
 
 # People name an expert's layers as they were before transformers fused them.
 _FUSED_AS = dict.fromkeys(("gate_proj", "up_proj", "w1", "w3"), "gate_up_proj") | {"w2": "down_proj"}
-# Their models call them in ways that a LoRA layer cannot stand in for.
-_NOT_BY_DEFAULT = re.compile(r"\b(router|altup)\b|\b(mamba|mixer)\.out_proj$")
-_EMBEDDINGS = re.compile(r"\b(embed_tokens|embed_in|wte|word_embeddings|embeddings)(\.base_layer)?\.weight$")
+# Their models use them in ways that a LoRA layer cannot stand in for, or their name is a block's too.
+_NOT_BY_DEFAULT = re.compile(r"\b(router|altup|\d+$)\b|\b(mamba|mixer)\.out_proj$")
+_EMBEDDINGS = re.compile(
+    r"\b(embed_tokens|embed_in|wte|word_embeddings|embeddings)(\.token_adapter)?(\.base_layer)?\.weight$"
+)
+# peft only warns of these. It also writes stray copies of other weights, which do no harm.
+_MISFIT = r"(?s).*(missing adapter keys|unexpected adapter keys.*\.lora_)"
 
 
 class SavedAdapter:
@@ -39,10 +43,10 @@ class SavedAdapter:
             network.resize_token_embeddings(wanted, mean_resizing=False)
         name, revision = self._source.name, self._source.revision
         try:
-            return PeftModel.from_pretrained(
-                network, name, revision=revision, is_trainable=True, strict_adapter_check="error"
-            )
-        except RuntimeError as error:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", _MISFIT)
+                return PeftModel.from_pretrained(network, name, revision=revision, is_trainable=True)
+        except (RuntimeError, UserWarning) as error:
             cause = " ".join(str(error).split())[:300]
             raise RunError(f"policy.model: the adapter in {name} does not fit its base model: {cause}") from error
 
@@ -71,8 +75,11 @@ def add_lora(network: Any, lora: Lora) -> Any:
 
 def _matching(network: Any, targets: Sequence[str], others: str | None, *, strict: bool) -> tuple[list[str], list[str]]:
     """The targets that name layers, and the full names of the fused experts' weights that any of them names."""
-    weights = {name: weight for name, weight in network.named_parameters(remove_duplicate=False)}
-    weights = {name: weight for name, weight in weights.items() if not (others and re.fullmatch(others, name.removesuffix(".weight")))}
+    weights = {
+        name: weight
+        for name, weight in network.named_parameters(remove_duplicate=False)
+        if not (others and re.fullmatch(others, name.removesuffix(".weight")))
+    }
     layers = [name.removesuffix(".weight") for name, weight in weights.items() if weight.dim() == 2]
     fused = [name for name, weight in weights.items() if weight.dim() == 3 and ".experts." in name] if strict else []
     named, experts = [], []
@@ -100,7 +107,9 @@ def _default_targets(network: Any) -> list[str]:
     """peft's choice for the architecture, or else the text model's linear layers."""
     kind = network.config.model_type
     if usual := TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(kind):
-        return ["q_proj", "v_proj"] if isinstance(usual, str) else list(usual)  # a pattern, which picks the text model's
+        return (
+            ["q_proj", "v_proj"] if isinstance(usual, str) else list(usual)
+        )  # a pattern, which picks the text model's
     if "mamba" in kind:
         return ["in_proj"]  # peft refuses to adapt some of its other linear layers
     linear = [name for name, layer in text_body(network).named_modules() if isinstance(layer, nn.Linear | Conv1D)]

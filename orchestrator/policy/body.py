@@ -20,6 +20,7 @@ class Body:
     def __init__(self, network: nn.Module, frozen: FrozenLayers) -> None:
         self._network, self._frozen = network, frozen
         self._takes_positions = "position_ids" in inspect.signature(network.forward).parameters
+        self._attends = hasattr(network.config.get_text_config(), "num_attention_heads")  # type: ignore[operator, union-attr]
         self.rotary = Rotary(network)
         self.device = next(network.parameters()).device
         self._no_mask = torch.zeros(1, 1, 1, 1, device=self.device)  # any 4D mask stops the model building its own
@@ -58,7 +59,8 @@ class Body:
         ids = [(0,) * (new - len(row)) + row for row in rows]
         positions = np.arange(-max(width, *lengths), 0) + np.array(lengths)[:, None]
         extra = {"position_ids": to_device(positions[:, -new:].clip(0), self.device)} if self._takes_positions else {}
-        output = self._rows(ids, positions >= 0, long, cache=cache, use_cache=True, **extra)
+        mask = (positions if self._attends else positions[:, -new:]) >= 0  # Mamba's covers the new tokens alone
+        output = self._rows(ids, mask, long, cache=cache, use_cache=True, **extra)
         return output[0][:, -1], output.get("cache")
 
     def _rows(self, ids: list[Tokens], mask: Any, long: bool, **more: Any) -> Any:

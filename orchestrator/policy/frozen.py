@@ -37,6 +37,7 @@ class FrozenLayers:
             and torch.backends.mkldnn.is_available()
         )
         self.count = len(frozen)
+        self._joined: list[_Layer] = []
         for module in frozen:
             module.forward = _Layer([module], self, pack)  # type: ignore[assignment]
 
@@ -48,10 +49,16 @@ class FrozenLayers:
             return None
         for layer in layers:
             layer.pack = False  # alone they serve only probes now
+        self._joined += layers
         whole, widths = _Layer(modules, self, pack=True), [module.out_features for module in modules]
         if len(modules) == 1:
             return lambda inputs: (whole(inputs),)
         return lambda inputs: whole(inputs).split_with_sizes(widths, -1)
+
+    def pack_each(self) -> None:
+        """The joined products will not be used after all."""
+        for layer in self._joined:
+            layer.pack = True
 
     @contextmanager
     def using(self, tape: Recording | Replay | None) -> Iterator[None]:

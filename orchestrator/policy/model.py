@@ -75,6 +75,8 @@ class PolicyModel:
         """Rises whenever the weights change."""
         self.critic = Critic(self.padded.read(_PROBE).shape[-1], values).to(self.placement.device) if values else None
         self.path: ComputePath[Any] = (config.prefix_tree and self._tree_if_exact()) or self.padded
+        if self.path is self.padded:
+            self._frozen.pack_each()
         if config.gradient_checkpointing:
             self._checkpoint_layers()
 
@@ -114,8 +116,9 @@ class PolicyModel:
 
     @contextmanager
     def without_adapter(self) -> Iterator[None]:
-        """For sampling. Where all weights are trained, nothing changes."""
-        zeros = {name: torch.zeros_like(weight) for name, weight in self.trainable.items() if self.config.lora}
+        """For sampling. Only LoRA's products are left out; any other trained weight stays as it is."""
+        ups = [name for name in self.trainable if ".lora_B." in name or ".lora_embedding_B." in name]
+        zeros = {name: torch.zeros_like(self.trainable[name]) for name in ups}
         self.weights_changed()
         try:
             with self.swapped(zeros):

@@ -50,13 +50,14 @@ class Decoder(Protocol):
         """Drop all work, and free its memory. Sequences that go on are computed again."""
 
 
-def cache_budget(model: PolicyModel) -> int:
+def cache_budget(model: PolicyModel, sharers: int = 1) -> int:
+    """`sharers` is how many samplers may live on one node. Each GPU holds one."""
     device = model.body.device
     if model.config.cache_bytes:
         return model.config.cache_bytes
     if device.type == "cuda":
         return int(torch.cuda.mem_get_info(device)[0] * _SHARE_OF_FREE_MEMORY["cuda"])
-    return int(free_memory() * _SHARE_OF_FREE_MEMORY["cpu"])
+    return int(free_memory() * _SHARE_OF_FREE_MEMORY["cpu"] / sharers)
 
 
 def no_room(sequence: LiveSequence, needed: int, budget: int) -> RunError:

@@ -9,7 +9,8 @@ from torch import Tensor
 from orchestrator.core.sampling import Tokens
 from orchestrator.policy.model import PolicyModel
 from orchestrator.sample.batch_decoder import BatchDecoder, StatelessDecoder
-from orchestrator.sample.decoder import Decoder, LiveSequence
+from orchestrator.sample.decoder import Decoder, LiveSequence, cache_budget
+from orchestrator.sample.row_cache import recurrent_states
 from orchestrator.sample.row_decoder import RowDecoder
 from orchestrator.sample.tree_decoder import TreeDecoder
 
@@ -17,12 +18,13 @@ _PROMPTS = [(5, 6, 7, 8, 9, 10), (5, 6, 11)]
 _AMPLE = 2**50
 
 
-def decoder_for(model: PolicyModel, *, invariant: bool) -> Decoder:
+def decoder_for(model: PolicyModel, *, invariant: bool, sharers: int = 1) -> Decoder:
     """`invariant` is a wish, which some models and devices cannot meet."""
+    budget = cache_budget(model, sharers)
     if model.path.shares_prefixes and _is_exact(model, partial(TreeDecoder, model, _AMPLE)):
-        return TreeDecoder(model, invariant=invariant and _is_invariant(model))
-    if _is_exact(model, partial(RowDecoder, model, _AMPLE)):
-        return RowDecoder(model)
+        return TreeDecoder(model, budget, invariant=invariant and _is_invariant(model))
+    if _is_exact(model, partial(RowDecoder, model, _AMPLE)) and _new_turns_read_the_state(model):
+        return RowDecoder(model, budget)
     return BatchDecoder(model) if _is_exact(model, partial(BatchDecoder, model)) else StatelessDecoder(model)
 
 
@@ -42,6 +44,18 @@ def _is_exact(model: PolicyModel, make: Callable[[], Decoder]) -> bool:
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):  # a cache of another make
         return False
     return model.close(torch.cat(states), model.padded.read(contexts))
+
+
+@torch.no_grad()
+def _new_turns_read_the_state(model: PolicyModel) -> bool:
+    """Some recurrent layers start afresh when given several tokens. In bf16, rounding could hide that on a probe."""
+    prompt, turn, results = _PROMPTS[0], _PROMPTS[1], []
+    for shift in (0, 1000):
+        cache = model.body.continued([prompt], [len(prompt)], None, long=False)[1]
+        for state in (states := recurrent_states(cache)):
+            state += shift
+        results.append(model.body.continued([turn], [len(prompt + turn)], cache, long=False)[0])
+    return not states or not torch.equal(*results)
 
 
 def _is_invariant(model: PolicyModel) -> bool:

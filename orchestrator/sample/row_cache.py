@@ -44,3 +44,8 @@ def bytes_of(cache: Any) -> tuple[int, int]:
 
     states = [state for states in held(_STATES) for state in states.values() if state is not None]
     return sum(state[0].nbytes for state in states), sum(keys[0, ..., 0, :].nbytes for keys in held(_KEYS))
+
+
+def recurrent_states(cache: Any) -> list[Tensor]:
+    states = (state for layer in cache.layers for state in getattr(layer, "recurrent_states", {}).values())
+    return [state for state in states if state is not None]

@@ -15,7 +15,7 @@ from torch import Tensor
 from orchestrator.core.sampling import Tokens
 from orchestrator.policy.devices import to_device
 from orchestrator.policy.model import PolicyModel
-from orchestrator.sample.decoder import LiveSequence, Ready, cache_budget, no_room
+from orchestrator.sample.decoder import LiveSequence, Ready, no_room
 from orchestrator.sample.row_cache import bytes_of, joined
 
 
@@ -37,8 +37,8 @@ _EMPTY = {long: _Row(long=long) for long in (False, True)}
 class RowDecoder:
     invariant = False
 
-    def __init__(self, model: PolicyModel, budget: int | None = None) -> None:
-        self._model, self._body, self._budget = model, model.body, budget or cache_budget(model)
+    def __init__(self, model: PolicyModel, budget: int) -> None:
+        self._model, self._body, self._budget = model, model.body, budget
         with torch.no_grad():
             self._fixed_bytes, self._token_bytes = bytes_of(self._body.continued([(0,)], [1], None, long=False)[1])
         self.forget()
@@ -62,7 +62,8 @@ class RowDecoder:
         self._admit(sequences)
         kinds: dict[tuple[bool, bool, bool], list[LiveSequence]] = defaultdict(list)
         for sequence, row in self._running.items():
-            kinds[row.length > 0, len(sequence.tokens) - row.length == 1, row.long].append(sequence)
+            if missing := len(sequence.tokens) - row.length:
+                kinds[row.length > 0, missing == 1, row.long].append(sequence)
         ready: dict[LiveSequence, int] = {}
         states: list[Tensor] = []
         for alike in kinds.values():
@@ -86,6 +87,10 @@ class RowDecoder:
     def _bytes(self, length: int) -> int:
         return self._fixed_bytes + length * self._token_bytes
 
+    def _peak(self, rows: int, length: int) -> int:
+        """When one row joins or leaves, the others are copied."""
+        return max(2 * rows - 1, 0) * self._bytes(length)
+
     def _admit(self, sequences: Sequence[LiveSequence]) -> None:
         """Rows are padded to the longest, and each has room for its whole reply."""
         longest, resumed = max((sequence.limit for sequence in self._running), default=0), []
@@ -94,7 +99,7 @@ class RowDecoder:
             if sequence in self._running:
                 if self._running[sequence].long != long:
                     self._running[sequence] = _EMPTY[long]
-            elif (len(self._running) + 1) * self._bytes(max(longest, sequence.limit)) <= self._budget:
+            elif not self._running or self._peak(len(self._running) + 1, max(longest, sequence.limit)) <= self._budget:
                 longest = max(longest, sequence.limit)
                 resumed.append(earlier := self._earlier_turn(tuple(sequence.tokens[:-1]), long))
                 self._running[sequence] = self._ended.get(earlier, _EMPTY[long])
@@ -102,7 +107,7 @@ class RowDecoder:
                 break
         for earlier in resumed:
             self._ended.pop(earlier, None)
-        spare = self._budget - len(self._running) * self._bytes(longest)
+        spare = self._budget - self._peak(len(self._running), longest)
         spare -= sum(self._bytes(row.length) for row in self._ended.values())
         while spare < 0 and self._ended:
             spare += self._bytes(self._ended.popitem(last=False)[1].length)

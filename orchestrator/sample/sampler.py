@@ -70,9 +70,9 @@ class _Reply:
 class NativeSampler:
     """A `Sampler` that computes with the policy itself."""
 
-    def __init__(self, model: PolicyModel, *, invariant: bool = False) -> None:
+    def __init__(self, model: PolicyModel, *, invariant: bool = False, sharers: int = 1) -> None:
         self._model, self._version = model, model.version
-        self._decoder = decoder_for(model, invariant=invariant)
+        self._decoder = decoder_for(model, invariant=invariant, sharers=sharers)
         self._replies: dict[Hashable, _Reply] = {}
         self.invariant = self._decoder.invariant
 

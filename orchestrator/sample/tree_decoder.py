@@ -6,7 +6,7 @@ import torch
 
 from orchestrator.policy.devices import to_device
 from orchestrator.policy.model import PolicyModel
-from orchestrator.sample.decoder import FIXED_ROWS, LiveSequence, Ready, cache_budget, no_room
+from orchestrator.sample.decoder import FIXED_ROWS, LiveSequence, Ready, no_room
 from orchestrator.sample.page_attention import PageAttention
 from orchestrator.sample.page_kernels import Span
 from orchestrator.sample.page_pool import PagePool
@@ -14,9 +14,9 @@ from orchestrator.sample.pages import PAGE, Cursor, PageTrie
 
 
 class TreeDecoder:
-    def __init__(self, model: PolicyModel, budget: int | None = None, *, invariant: bool = False) -> None:
+    def __init__(self, model: PolicyModel, budget: int, *, invariant: bool = False) -> None:
         self._model, self._body, self.invariant = model, model.body, invariant
-        self._budget, self._capacity = budget or cache_budget(model), 1
+        self._budget, self._capacity = budget, 1
         self.forget()
         self.advance([LiveSequence([0], 1)])  # only a pass tells what a page weighs
         self._page_bytes = self._pool.bytes_per_page

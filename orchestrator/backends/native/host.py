@@ -39,7 +39,12 @@ class ModelHost:
             policy = policy.model_copy(update={"reuse_activations": False})
         values = 1 + len(recipe.reward.constraints) if recipe.algorithm.name == "ppo" else 0
         self._model = PolicyModel(policy, recipe.seed, Placement(device, _DTYPES[self._precision], locate), values)
-        self._new_sampler: Callable[[], Sampler] = partial(NativeSampler, self._model, invariant=cluster.deterministic)
+        self._new_sampler: Callable[[], Sampler] = partial(
+            NativeSampler,
+            self._model,
+            invariant=cluster.deterministic,
+            sharers=max(1, cluster.samplers or cluster.learners),
+        )
         self._sampler, self._peers = self._new_sampler(), LearnerGroup()
         self._engine = ChatEngine(self._model.renderer, self._sampler)
         self._one_by_one = cluster.deterministic and not self._sampler.invariant
@@ -97,6 +102,7 @@ class ModelHost:
 
     def write(self, requests: list[ChatRequest]) -> list[Reply | None]:
         """Free text, without the adapter: what it learned is to answer the environment, not to write."""
+        self._sampler.forget()  # its memory is the writer's now
         with self._model.without_adapter():
             # With overlap, the usual sampler may be in the middle of other replies.
             replies = ChatEngine(self._model.renderer, self._new_sampler()).chat(requests)

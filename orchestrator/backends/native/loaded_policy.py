@@ -1,6 +1,7 @@
 """A trained language model in the user's own loop."""
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from envs import Observation
 from orchestrator.config.schema import PolicyConfig
@@ -12,15 +13,20 @@ from orchestrator.policy.loading import Placement
 from orchestrator.policy.model import PolicyModel
 from orchestrator.sample.sampler import NativeSampler
 
+# Training switches cuDNN's attention off for its whole process. This process is the user's.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
 
 class LanguageModelPolicy(Policy):
     def __init__(self, config: PolicyConfig, device: str) -> None:
         super().__init__()
         if device != "cpu" and not (device == "cuda" and torch.cuda.is_available()):
             raise UsageError(f"device: should be cpu or, where torch finds a GPU, cuda; not {device!r}")
-        with torch.random.fork_rng():  # loading seeds it
-            model = PolicyModel(config, 0, Placement(device))
-        self._engine = ChatEngine(model.renderer, NativeSampler(model))
+        with torch.random.fork_rng(), sdpa_kernel(_KERNELS):  # loading seeds it
+            self._model = PolicyModel(config, 0, Placement(device))
+            self._sampler = NativeSampler(self._model)
+        self._engine = ChatEngine(self._model.renderer, self._sampler)
+        self._forgot_at = 0
         self._remembers = config.history == "full"
 
     def _reply(self, observation: Observation, temperature: float) -> str:
@@ -32,7 +38,12 @@ class LanguageModelPolicy(Policy):
             seed=self._rng.getrandbits(64),
             temperature=temperature,
         )
-        (reply,) = self._engine.chat([request])
+        computed = self._model.body.tokens_computed
+        if not self._history and computed - self._forgot_at > self._model.max_context:
+            self._sampler.forget()  # else past episodes would fill its whole budget
+            self._forgot_at = computed
+        with sdpa_kernel(_KERNELS):
+            (reply,) = self._engine.chat([request])
         if reply is None or reply.sampled is None:
             raise RunError("the prompt leaves no room for a reply (policy.max_context); `reset` starts a new episode")
         self._history = reply.sampled.prompt + reply.sampled.action if self._remembers else ()

@@ -5,14 +5,22 @@ from dataclasses import replace
 import pytest
 import torch
 
-from orchestrator.core.sampling import ChatRequest
+from orchestrator.core.sampling import ChatRequest, SampleRequest
+from orchestrator.policy.loading import Placement
+from orchestrator.sample.sampler import NativeSampler
 from tests.support import chat_with, load_model, plain_logprobs
 
 TEXTS = ["colour red", "colour blue and a much longer tail of words", "colour red", "x"]
 CHOICES = ("apply 1", "apply 10", "apply 2", "red")
 ON_THE_TREE = ("llama", "gpt_neox", "gpt2", "granite", "mistral", "gemma2", "gemma3_text", "gpt_oss", "phi3")
 ON_THE_TREE += ("qwen2", "qwen3")
-IN_ROWS = ("bloom", "mamba", "lfm2", "qwen3_5_text", "jamba", "diffllama", "doge")
+DECODERS = dict.fromkeys(ON_THE_TREE, "TreeDecoder") | {"rwkv": "StatelessDecoder"}
+DECODERS |= dict.fromkeys(("bloom", "lfm2", "qwen3_5_text", "diffllama", "doge"), "RowDecoder")
+DECODERS |= dict.fromkeys(("jamba", "mamba"), "BatchDecoder")
+
+
+def decoder_of(engine):
+    return type(engine._sampler._decoder).__name__
 
 
 def requests(**settings):
@@ -45,11 +53,12 @@ def test_the_tree_samples_what_the_padded_path_samples(tiny, architecture, budge
         assert ours.sampled.logprobs == pytest.approx(theirs.sampled.logprobs, abs=1e-4)
 
 
-@pytest.mark.parametrize("architecture", [*ON_THE_TREE, *IN_ROWS, "rwkv"])
+@pytest.mark.parametrize("architecture", DECODERS)
 def test_a_row_in_a_batch_has_the_logprobs_of_a_plain_pass_over_it_alone(tiny, architecture):
     model = load_model(tiny(architecture))
     assert model.path.shares_prefixes == (architecture in ON_THE_TREE)
     sampler = chat_with(model)
+    assert decoder_of(sampler) == DECODERS[architecture]
     for reply in two_turns(sampler, temperature=0.7)[::3] + two_turns(sampler, temperature=0.7, choices=CHOICES)[::3]:
         assert reply.sampled.logprobs == pytest.approx(plain_logprobs(model.network, reply.sampled, 0.7), abs=1e-4)
 
@@ -57,8 +66,25 @@ def test_a_row_in_a_batch_has_the_logprobs_of_a_plain_pass_over_it_alone(tiny, a
 @pytest.mark.parametrize("architecture", ["mistral", "gemma3_text", "phi3"])
 def test_windows_and_long_rope_are_exact_in_rows_too(tiny, architecture):
     model = load_model(tiny(architecture), prefix_tree=False, token_budget=16)
-    for reply in two_turns(chat_with(model))[::3]:
+    sampler = chat_with(model)
+    assert decoder_of(sampler) == "RowDecoder"
+    for reply in two_turns(sampler)[::3]:
         assert reply.sampled.logprobs == pytest.approx(plain_logprobs(model.network, reply.sampled), abs=1e-4)
+
+
+@pytest.mark.parametrize("architecture", ["jamba", "qwen3_5_text"])
+def test_neither_rounding_nor_short_passes_change_the_decoder(tiny, architecture):
+    model = load_model(tiny(architecture), placement=Placement("cpu", torch.bfloat16), token_budget=4)
+    assert decoder_of(chat_with(model)) == DECODERS[architecture]
+
+
+def test_a_batch_stays_exact_after_its_longest_row_has_ended(tiny):
+    model = load_model(tiny("jamba"))
+    sampler = NativeSampler(model)
+    ended = sampler.step({n: SampleRequest(prompt=(5 + n,) * (9 - 6 * n), max_tokens=2 + 4 * n) for n in (0, 1)})
+    while len(ended) < 2:
+        ended |= sampler.step({})
+    assert ended[1].logprobs == pytest.approx(plain_logprobs(model.network, ended[1]), abs=1e-4)
 
 
 @pytest.mark.parametrize("architecture", ["lfm2", "qwen3_5_text", "bloom"])
