@@ -4,7 +4,7 @@ They speak in text and raw terms, and know nothing of `orchestrator`, Ray or tor
 """
 
 from envs.adversary import Adversary, Outcome, Writer
-from envs.base import Env, Observation, Step
+from envs.base import Action, Env, Observation, Step
 from envs.task import Split, Task
 
-__all__ = ["Adversary", "Env", "Observation", "Outcome", "Split", "Step", "Task", "Writer"]
+__all__ = ["Action", "Adversary", "Env", "Observation", "Outcome", "Split", "Step", "Task", "Writer"]

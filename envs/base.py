@@ -24,6 +24,13 @@ class Observation:
     """The same information as numbers, for policies that do not read."""
 
 
+class Action(str):
+    """A reply's text."""
+
+    token_ids: tuple[int, ...] | None = None
+    """As they were sampled, the stop token included. None from a scripted policy."""
+
+
 @dataclass(frozen=True)
 class Step:
     observation: Observation | None = None
@@ -42,6 +49,8 @@ class Step:
     """Averaged over the turns that report them, then over episodes."""
     potential: float = 0.0
     """How promising the new state is; the trainer turns changes in it into shaping."""
+    notes: Mapping[str, str] = field(default_factory=dict)
+    """Text for people, shown beside the turn in samples.jsonl."""
 
 
 class Env(ABC):

@@ -1,12 +1,12 @@
-"""Load the rows of a hub data set or a local file, through `datasets`. A source that fails is an error."""
+"""Load the rows of a local file or a hub data set, with their cells as written. A source that fails is an error."""
 
-import csv
+import json
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ MAX_FILE_BYTES = 2_000_000_000
 
 _FORMATS = {".csv": "csv", ".tsv": "csv", ".json": "json", ".jsonl": "json", ".parquet": "parquet"}
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_NOT_SPACE = re.compile(r"\S")
 
 Row = dict[str, Any]
 
@@ -32,39 +33,24 @@ class Location:
 
 def load_rows(location: Location, column: str) -> list[Row]:
     """The rows that have something in `column`. Each cell is under its column's name and its `column_key`."""
-    with tempfile.TemporaryDirectory() as scratch:
-        dataset = _open(location, column, Path(scratch))
-        if len(dataset) > MAX_ROWS:
-            raise ValueError(f"{location.path} has {len(dataset):,} rows, and the limit is {MAX_ROWS:,}; take a part")
-        if column_key(column) not in map(column_key, dataset.column_names):
-            raise ValueError(f"{location.path} has no column {column!r}; it has {', '.join(dataset.column_names)}")
-        keys = {name: column_key(name) for name in dataset.column_names}
-        rows = [{keys[name]: _plain(cell) for name, cell in row.items()} for row in dataset.to_list()]
+    if not (found := _read(location, column)):
+        raise ValueError(f"{location.path} is empty")
+    keys = {name: column_key(name) for name in {name: None for row in found for name in row}}
+    if column_key(column) not in keys.values():
+        raise ValueError(f"{location.path} has no column {column!r}; it has {', '.join(keys)}")
+    rows = [dict.fromkeys(keys.values()) | {keys[name]: cell for name, cell in row.items()} for row in found]
     rows = [row | {name: row[key] for name, key in keys.items()} for row in rows]
     if not (rows := [row for row in rows if _filled(row[column_key(column)])]):
         raise ValueError(f"{location.path} has no row with anything in {column!r}")
     return rows
 
 
-def _plain(cell: Any) -> Any:
-    """The JSON reader turns text that looks like a date into one."""
-    return cell.isoformat(" ").removesuffix(" 00:00:00") if isinstance(cell, datetime) else cell
-
-
-def _type_of(cells: Sequence[str]) -> str:
-    """Numbers only where they would be written back the same, so that 007 stays 007."""
-    for name, kind in (("int64", int), ("float64", float)):
-        with suppress(ValueError):
-            if all(str(kind(cell)) in (cell, f"{cell}.0") and abs(kind(cell)) < 1e15 for cell in cells):
-                return name
-    return "string"
-
-
 def _filled(cell: Any) -> bool:
     return bool(cell.strip()) if isinstance(cell, str) else cell not in (None, [])
 
 
-def _open(location: Location, column: str, scratch: Path) -> Any:
+def _read(location: Location, column: str) -> list[Row]:
+    """Text files do not go through Arrow, which gives a column one type, and turns what looks like a date into one."""
     path = Path(location.path)
     kind = _FORMATS.get(path.suffix.lower())
     if path.is_file() and kind is None:
@@ -73,29 +59,59 @@ def _open(location: Location, column: str, scratch: Path) -> Any:
         raise ValueError(f"there is no file {path}")
     if kind and path.stat().st_size > MAX_FILE_BYTES:
         raise ValueError(f"{path} is over the limit of {MAX_FILE_BYTES:,} bytes; take a part")
-    # Under a plain name, as `datasets` would read brackets and stars in a path as a pattern.
-    plain = scratch / f"rows.{kind}"
+    if kind == "json":
+        rows = list(islice(_json_rows(path), MAX_ROWS + 1))
+        _check_count(location, len(rows))
+        return rows
     if kind == "csv":
-        table = read_delimited(path, column)
-        with plain.open("w", encoding="utf-8", newline="") as file:
-            csv.writer(file).writerows([table.header, *table.rows])
-    elif kind:
-        plain.symlink_to(path.resolve())
+        table = read_delimited(path, column, lambda count, _: _check_count(location, count))
+        columns = [_typed(cells) for cells in zip(*table.rows, strict=True)]
+        return [dict(zip(table.header, cells, strict=True)) for cells in zip(*columns, strict=True)]
+    return _arrow_rows(location, parquet=kind is not None)
 
+
+def _check_count(location: Location, count: int) -> None:
+    if count > MAX_ROWS:
+        raise ValueError(f"{location.path} has more than the limit of {MAX_ROWS:,} rows; take a part")
+
+
+def _json_rows(path: Path) -> Iterator[Row]:
+    """Objects one after another, or a list of them."""
+    try:
+        text, decoder, end = path.read_text(encoding="utf-8-sig"), json.JSONDecoder(), 0
+        while start := _NOT_SPACE.search(text, end):
+            value, end = decoder.raw_decode(text, start.start())
+            for row in value if isinstance(value, list) else [value]:
+                if not isinstance(row, dict):
+                    raise json.JSONDecodeError("A row should be an object", text, start.start())
+                yield row
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"cannot load {path}: {error}") from None
+
+
+def _typed(cells: Sequence[str]) -> Sequence[Any]:
+    """Numbers only where all would be written back the same, so that 007 stays 007."""
+    with suppress(ValueError):
+        numbers = [int(cell) if cell.lstrip("-").isdecimal() else float(cell) for cell in cells]
+        if all(str(number) == cell and abs(number) < 1e15 for number, cell in zip(numbers, cells, strict=True)):
+            return numbers
+    return cells
+
+
+def _arrow_rows(location: Location, *, parquet: bool) -> list[Row]:
     import datasets
 
     datasets.disable_progress_bars()
-    try:
-        if kind is None:
-            return datasets.load_dataset(location.path, location.config, split=location.split)
-        options = {}
-        if kind == "csv":
-            types = [datasets.Value(_type_of([row[i] for row in table.rows])) for i in range(len(table.header))]
-            features = datasets.Features(zip(table.header, types, strict=True))
-            # "None" and "NA" are text.
-            options = {"features": features, "keep_default_na": False, "names": table.header, "header": 0}
-        load = getattr(datasets.Dataset, f"from_{kind}")
-        return load(str(plain), cache_dir=str(scratch), keep_in_memory=True, **options)
-    except Exception as error:
-        cause = error.__cause__ or error
-        raise ValueError(f"cannot load {location.path}: {type(cause).__name__}: {cause}") from None
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            if parquet:
+                # Under a plain name, as `datasets` would read brackets and stars in a path as a pattern.
+                (plain := Path(scratch) / "rows.parquet").symlink_to(Path(location.path).resolve())
+                dataset = datasets.Dataset.from_parquet(str(plain), cache_dir=scratch, keep_in_memory=True)
+            else:
+                dataset = datasets.load_dataset(location.path, location.config, split=location.split)
+        except Exception as error:
+            cause = error.__cause__ or error
+            raise ValueError(f"cannot load {location.path}: {type(cause).__name__}: {cause}") from None
+        _check_count(location, len(dataset))
+        return list(dataset.to_list())

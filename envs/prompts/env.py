@@ -1,27 +1,32 @@
 """One prompt, one reply."""
 
+import asyncio
 import inspect
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Awaitable, Hashable, Mapping, Sequence
 from typing import Any
 
-from envs.base import Env, Observation, Step
+from envs.base import Observation, Step
+from envs.kinds import Finite, GroupGraded, Progress
 from envs.prompts import conduct
-from envs.prompts.graders import Grader, arguments, find_grader, only_value
-from envs.prompts.sources import Source, parse_source, rows_by_split
-from envs.task import Task
+from envs.prompts.graders import Grader, Logs, TrainerState, arguments, checked_values, find_grader
+from envs.prompts.sources import parse_sources
+from envs.prompts.splits import load_splits, prompt_key
+from envs.task import Split, Task
 from rewards import Kind
 
 _BUNDLED = "bundled"
 _JUDGE = "the judge"
 
 
-class Prompts(Env):
+class Prompts(GroupGraded, Finite):
     def __init__(
         self,
         data: str | Mapping[str, Any],
         rewards: str | Sequence[str] | Mapping[str, str] = _BUNDLED,
         judge: str | None = None,
         instructions: str = "",
+        eval_data: str | Mapping[str, Any] | None = None,
+        test_data: str | Mapping[str, Any] | None = None,
     ) -> None:
         self._instructions = instructions
         found = _find_rewards(rewards)
@@ -30,40 +35,37 @@ class Prompts(Env):
         self.scored = judge is not None
         if judge is not None:
             self._graders[_JUDGE] = conduct.judge if judge == _BUNDLED else find_grader(judge)
-        if isinstance(data, str) or data.keys() & Source.__annotations__:
-            data = {"data": data}
         if not data:
             raise ValueError("`data` names no source")
-        self._sources = {name: rows_by_split(parse_source(source), judge == _BUNDLED) for name, source in data.items()}
-        # Every function gets every column, with None where a source lacks it.
-        self._columns = list({name: None for rows in self._sources.values() for name in rows["train"][0]})
+        self._splits = load_splits(*map(parse_sources, (data, eval_data, test_data)), judge == _BUNDLED)
+        self.evaluated_whole = bool(eval_data or test_data)
+
+    def problems(self, split: Split) -> Sequence[Hashable]:
+        return [prompt_key(row) for _, row in self._splits.rows(split)]
 
     def reset(self, task: Task) -> Observation:
-        """The sources take turns, and each is walked without replacement."""
-        place, turn = divmod(task.index, len(self._sources))
-        self._source = list(self._sources)[turn]
-        rows = self._sources[self._source][task.split]
-        self._row = rows[place % len(rows)]
+        self._task = task
+        self._source, self._row = self._splits.row(task.split, task.index)
         self.instructions, prompt = self._instructions, self._row["prompt"]
         if isinstance(prompt, str):
             return Observation(prompt)
         system = [message["content"] for message in prompt if message["role"] == "system"]
-        self.instructions = "\n\n".join(system) or self._instructions
+        self.instructions = "\n\n".join(filter(None, [self._instructions, *system]))
         said = [message for message in prompt if message["role"] != "system"]
         if len(said) == 1:
             return Observation(said[0]["content"])
         return Observation("\n".join(f"{message['role']}: {message['content']}" for message in said))
 
-    def step(self, action: str) -> Step | Awaitable[Step]:
-        metrics: dict[str, float] = {}
-        given = arguments(self._row, self._columns, action, metrics)
+    def grade(self, actions: Sequence[str], progress: Progress) -> Sequence[Step] | Awaitable[Sequence[Step]]:
+        epoch = self._task.index / len(self._splits.rows("train")) if self._task.split == "train" else 0.0
+        state, logs = TrainerState(progress.steps_done, progress.steps, epoch), Logs(len(actions))
+        given = arguments(self._row, self._splits.columns, actions, state, logs)
         results = {name: grader(**given) for name, grader in self._graders.items()}
-        if not any(map(inspect.isawaitable, results.values())):
-            return self._finish(results, metrics)
+        if not (pending := {name: found for name, found in results.items() if inspect.isawaitable(found)}):
+            return self._steps(results, logs)
 
-        async def finish_later() -> Step:
-            awaited = {name: await found if inspect.isawaitable(found) else found for name, found in results.items()}
-            return self._finish(awaited, metrics)
+        async def finish_later() -> Sequence[Step]:
+            return self._steps(results | dict(zip(pending, await asyncio.gather(*pending.values()), strict=True)), logs)
 
         return finish_later()
 
@@ -73,15 +75,17 @@ class Prompts(Env):
             raise NotImplementedError(f"the source {self._source!r} has no `completion` column for the expert to say")
         return str(reply[-1]["content"] if isinstance(reply, list) else reply)
 
-    def _finish(self, results: dict[str, Any], metrics: dict[str, float]) -> Step:
-        values = {name: only_value(name, result) for name, result in results.items()}
-        score = values.pop(_JUDGE, None)
-        if self.scored and score is None:
-            raise ValueError(f"the judge gave None for a prompt of {self._source!r}; it must score every reply")
-        if score is not None and len(self._sources) > 1:
-            metrics[f"score/{self._source}"] = score
-        terms = {name: value for name, value in values.items() if value is not None}
-        return Step(terms=terms, done=True, score=score, metrics=metrics)
+    def _steps(self, results: dict[str, Any], logs: Logs) -> list[Step]:
+        values = {name: checked_values(name, result, len(logs.metrics)) for name, result in results.items()}
+        scores, steps = values.pop(_JUDGE, [None] * len(logs.metrics)), []
+        for index, (score, metrics, notes) in enumerate(zip(scores, logs.metrics, logs.notes, strict=True)):
+            if self.scored and score is None:
+                raise ValueError(f"the judge gave None for a prompt of {self._source!r}; it must score every reply")
+            if score is not None and self._splits.sources(self._task.split) > 1:
+                metrics[f"score/{self._source}"] = score
+            terms = {name: value for name, column in values.items() if (value := column[index]) is not None}
+            steps.append(Step(terms=terms, done=True, score=score, metrics=metrics, notes=notes))
+        return steps
 
 
 def _find_rewards(rewards: str | Sequence[str] | Mapping[str, str]) -> dict[str, tuple[Grader, Kind]]:

@@ -1,21 +1,13 @@
-"""Turn a source into rows that have a `prompt`, and share them out between the splits."""
+"""Turn a source into rows that have a `prompt`."""
 
-import hashlib
-import json
-import math
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 from envs.data_sets import Location, Row, load_rows
 from envs.delimited import column_key
-from envs.prompts.conduct import check_judgeable
 from envs.prompts.samples import SAMPLES
-from envs.task import Split
 
-_HELD_OUT_SHARE = 0.15  # for each of eval and test
 _BUNDLED = "bundled:"
 
 
@@ -54,7 +46,7 @@ class Source:
     split: str | None = None
 
 
-def parse_source(given: str | Mapping[str, Any]) -> Source:
+def _parse_source(given: str | Mapping[str, Any]) -> Source:
     settings = {"path": given} if isinstance(given, str) else dict(given)
     if unknown := settings.keys() - Source.__annotations__:
         raise ValueError(f"a source has no key {min(unknown)!r}; choose from {', '.join(Source.__annotations__)}")
@@ -66,26 +58,16 @@ def parse_source(given: str | Mapping[str, Any]) -> Source:
     return source
 
 
-@cache
-def rows_by_split(source: Source, needs_kind: bool = False) -> dict[Split, list[Row]]:
-    """Shuffled by hash, so the file's order plays no part. Rows with one prompt go to one split."""
-    by_prompt, rows = defaultdict(list), _rows(source)
-    if needs_kind:
-        check_judgeable(str(source.path or source.reader), rows)
-    for row in rows:
-        by_prompt[hashlib.sha256(" ".join(json.dumps(row["prompt"]).casefold().split()).encode()).digest()].append(row)
-    if len(by_prompt) < 3:
-        raise ValueError(f"{source.path} needs at least 3 different prompts: one each for train, eval and test")
-    groups, held = [by_prompt[key] for key in sorted(by_prompt)], math.ceil(_HELD_OUT_SHARE * len(by_prompt))
-    parts: dict[Split, list[list[Row]]] = {
-        "eval": groups[:held],
-        "test": groups[held : 2 * held],
-        "train": groups[2 * held :],
-    }
-    return {split: [row for group in part for row in group] for split, part in parts.items()}
+def parse_sources(given: str | Mapping[str, Any] | None) -> tuple[tuple[str, Source], ...]:
+    """One source, or a mapping of names to sources."""
+    if given is None:
+        return ()
+    if isinstance(given, str) or given.keys() & Source.__annotations__:
+        given = {"data": given}
+    return tuple((name, _parse_source(source)) for name, source in given.items())
 
 
-def _rows(source: Source) -> list[Row]:
+def rows_of(source: Source) -> list[Row]:
     if source.path and source.path.startswith(_BUNDLED):
         if (name := source.path.removeprefix(_BUNDLED)) not in SAMPLES:
             raise ValueError(f"there is no {source.path}; choose from {', '.join(_BUNDLED + key for key in SAMPLES)}")

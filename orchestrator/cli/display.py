@@ -30,8 +30,9 @@ def step_progress(steps: int) -> Iterator[Callable[[dict[str, Any]], None]]:
     def on_step(record: dict[str, Any]) -> None:
         recent.append(record)
         left = timedelta(seconds=round(fmean(row["seconds"] for row in recent) * (steps - record["step"])))
-        scores = [row["score"] for row in recent if row["score"] is not None]
-        status = f"{as_text(record['stage'])}, recent score {number(fmean(scores) if scores else None)}, {left} left"
+        shown = "return" if all(row["score"] is None for row in recent) else "score"
+        values = [row[shown] for row in recent if row[shown] is not None]
+        status = f"{as_text(record['stage'])}, recent {shown} {number(fmean(values) if values else None)}, {left} left"
         if record["failures"] or record["ended/context_full"]:
             status += f" ({record['failures']} failed, {record['ended/context_full']} over the context limit)"
         if console.is_terminal:
@@ -63,9 +64,11 @@ def show_evaluation(result: dict[str, Any]) -> None:
 def show_summary(summary: dict[str, Any], out: Path) -> None:
     if summary["before"] and summary["after"]:
         phases = [phase for phase in ("before", "warm_start", "after") if summary.get(phase)]
-        table = Table("held-out score", *(f"{phase.replace('_', ' ')} (95% interval)" for phase in phases), box=None)
+        judged = summary["after"]["score"] is not None
+        heads = [phase.replace("_", " ") + " (95% interval)" * judged for phase in phases]
+        table = Table("held-out score" if judged else "held-out return", *heads, box=None)
         for rows in zip(*(_rows(summary[phase]) for phase in phases), strict=True):
-            table.add_row(rows[0][0], *(_score(row) for _, row in rows))
+            table.add_row(rows[0][0], *(_score(row) if judged else number(row["return"]) for _, row in rows))
         show(table)
     for note in summary.get("notes", ()):
         print(note)

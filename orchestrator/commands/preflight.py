@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from envs.kinds import Finite
 from orchestrator.backends.selection import backend_for
 from orchestrator.config.reading import Source, name_of, read_recipe
 from orchestrator.config.schema import Recipe
@@ -41,13 +42,16 @@ def _resolve_against_env(recipe: Recipe) -> Recipe:
     if not env.scored and len(recipe.curriculum.stages or env.stages) > 1:
         raise UsageError(f"curriculum.stages: {type(env).__name__} has no score to promote by; name one stage")
     weights = dict.fromkeys(terms, 1.0) | dict(env.weights) | recipe.reward.weights
+    evaluation: dict[str, object] = {"stages": tuple(dict.fromkeys(recipe.eval.stages or env.stages))}
+    if isinstance(env, Finite) and env.evaluated_whole and "episodes" not in recipe.eval.model_fields_set:
+        evaluation["episodes"] = max(len(env.problems("eval")), len(env.problems("test")))
     return recipe.model_copy(
         update={
             "reward": recipe.reward.model_copy(update={"weights": weights}),
             "curriculum": recipe.curriculum.model_copy(
                 update={"stages": tuple(recipe.curriculum.stages or env.stages)}
             ),
-            "eval": recipe.eval.model_copy(update={"stages": tuple(dict.fromkeys(recipe.eval.stages or env.stages))}),
+            "eval": recipe.eval.model_copy(update=evaluation),
         }
     )
 

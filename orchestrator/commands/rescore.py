@@ -35,7 +35,7 @@ def rescore(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
     counts: Counter[str] = Counter()
     for shard in run.episode_files():
         for group in run.read_episodes(shard):
-            if episodes := [episode for episode in group if not episode.failed]:
+            if episodes := [episode for episode in group if episode.has_return]:
                 old, new = (tally.add(episodes) for tally in tallies.values())
                 counts.update(groups=1, episodes=len(episodes), pairs=len(episodes) * (len(episodes) - 1))
                 counts.update(pairs_changed=int((old != new).sum()), groups_changed=int((old != new).any()))

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from statistics import fmean
 from typing import Any
@@ -17,6 +17,7 @@ class Ending(StrEnum):
     MAX_TURNS = "max_turns"
     SLIPPED = "slipped"
     CONTEXT_FULL = "context_full"
+    UNREWARDED = "unrewarded"
     TIMEOUT = "timeout"
     ERROR = "error"
     DROPPED = "dropped"
@@ -34,6 +35,7 @@ class Turn:
     potential: float
     choices: int = 0
     """How many were on offer; 0 for free text."""
+    notes: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,8 +59,17 @@ class Episode:
         return self.error is not None
 
     @property
+    def has_return(self) -> bool:
+        return not self.failed and self.ending is not Ending.UNREWARDED
+
+    @property
     def trainable(self) -> bool:
-        return bool(self.turns) and not self.failed
+        return bool(self.turns) and self.has_return
+
+    @property
+    def never_fitted(self) -> bool:
+        """Its very first prompt left no room for a reply."""
+        return self.ending is Ending.CONTEXT_FULL and not self.turns
 
     @property
     def terms(self) -> dict[str, float]:

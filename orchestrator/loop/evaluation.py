@@ -1,15 +1,20 @@
 """Held-out evaluation: the same tasks for every run and policy, judged by `score`."""
 
-from collections.abc import Sequence
+import logging
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from itertools import chain
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from orchestrator.config.schema import Recipe
-from orchestrator.core.episodes import Episode, mean_by_name, mean_totals, scores_of
+from orchestrator.core.episodes import Episode, mean_by_name, mean_totals
+from orchestrator.core.errors import UsageError
 from orchestrator.credit.returns import plain_return
 from orchestrator.rollout.agents import ModelAgent
+from orchestrator.rollout.env_factory import listed_problems
 from orchestrator.rollout.failures import FailureWatch
 from orchestrator.rollout.jobs import Workers
 from orchestrator.rollout.player import Agent
@@ -31,14 +36,26 @@ def training_agent(recipe: Recipe, *, for_learner: bool = False) -> ModelAgent:
 def evaluate_agent(recipe: Recipe, workers: Workers, agent: Agent) -> dict[str, Any]:
     """The result of `drillyard eval --json`. A failed episode scores 0."""
     config = recipe.eval
+    listed = listed_problems(recipe.env, config.split)
+    if not (problems := (range(config.episodes) if listed is None else listed)[: config.episodes]):
+        raise UsageError(
+            f"eval.split: the environment has no {config.split} tasks; for prompts, set {config.split}_data"
+        )
     by_stage = {}
     for stage in config.stages or ():
-        tasks = [make_task(config.seed, stage, config.split, index) for index in range(config.episodes)]
+        tasks = [make_task(config.seed, stage, config.split, index) for index in range(len(problems))]
         groups = workers.play(tasks, 1, agent)
         FailureWatch(recipe.env.max_failure_share).check(groups)
         by_stage[stage] = [episode for (episode,) in groups]
-    stages = {name: _summarise([episodes], recipe) for name, episodes in by_stage.items()}
-    return _summarise(list(by_stage.values()), recipe) | {"stages": stages}
+    stages = {name: _summarise([episodes], problems, recipe) for name, episodes in by_stage.items()}
+    result = _summarise(list(by_stage.values()), problems, recipe) | {"stages": stages}
+    if "too_long" in result:
+        logging.getLogger(__name__).warning(
+            "%(too_long)d of %(episodes)d held-out prompts leave no room for a reply (policy.max_context), "
+            "and count as 0.",
+            result,
+        )
+    return result
 
 
 def score_interval(strata: Sequence[Sequence[float]]) -> list[float]:
@@ -52,16 +69,31 @@ def score_interval(strata: Sequence[Sequence[float]]) -> list[float]:
     return [float(bound) for bound in np.quantile(totals / sum(map(len, strata)), [0.025, 0.975])]
 
 
-def _summarise(strata: list[list[Episode]], recipe: Recipe) -> dict[str, Any]:
+def _task_scores(episodes: list[Episode], problems: Sequence[Hashable]) -> list[float]:
+    by_problem = defaultdict(list)
+    for episode, problem in zip(episodes, problems, strict=True):
+        if episode.score is not None:
+            by_problem[problem].append(episode.score)
+    return [fmean(scores) for scores in by_problem.values()]
+
+
+def _summarise(strata: list[list[Episode]], problems: Sequence[Hashable], recipe: Recipe) -> dict[str, Any]:
     episodes = [episode for stratum in strata for episode in stratum]
     sound = [episode for episode in episodes if not episode.failed]
-    scores = scores_of(episodes)
+    returns = [plain_return(episode, recipe.reward) for episode in sound if episode.has_return]
+    scores = [_task_scores(stratum, problems) for stratum in strata]
+    counts = {
+        "tasks": len(strata) * len(set(problems)) if len(set(problems)) < len(problems) else 0,
+        "too_long": sum(episode.never_fitted for episode in episodes),
+        "unrewarded": len(sound) - len(returns),
+    }
     return {
-        "score": fmean(scores) if scores else None,
-        "score_ci": score_interval([scores_of(stratum) for stratum in strata]) if scores else None,
-        "return": fmean(plain_return(episode, recipe.reward) for episode in sound) if sound else None,
+        "score": fmean(chain(*scores)) if any(scores) else None,
+        "score_ci": score_interval(scores) if any(scores) else None,
+        "return": fmean(returns) if returns else None,
         "episodes": len(episodes),
         "failures": len(episodes) - len(sound),
+        **{name: count for name, count in counts.items() if count},
         "costs": mean_totals([episode.costs for episode in sound]),
         "metrics": mean_by_name(episode.metrics for episode in sound),
     }

@@ -194,6 +194,8 @@ class Run:
         files.append_rows(self._folder.evals, [{"step": step} | ({"warm": True} if warm else {}) | result])
         if (score := result["score"]) is not None:
             logger.info("Held-out score at step %d: %.2f (95%%: %.2f to %.2f).", step, score, *result["score_ci"])
+        elif result["return"] is not None:
+            logger.info("Held-out return at step %d: %.2f.", step, result["return"])
         return evaluation_record(result)
 
 

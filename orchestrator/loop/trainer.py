@@ -22,7 +22,7 @@ from orchestrator.monitor.monitor import Monitor
 from orchestrator.monitor.records import rollout_record
 from orchestrator.rollout.buffer import RolloutBuffer
 from orchestrator.rollout.env_factory import make_env
-from orchestrator.rollout.failures import FailureWatch
+from orchestrator.rollout.failures import FailureWatch, FitWatch
 from orchestrator.runs.checkpoints import Checkpoint, Checkpoints
 from orchestrator.tasks.arms_race import ArmsRace
 from orchestrator.tasks.curriculum import Curriculum
@@ -48,7 +48,7 @@ class Trainer:
             self._monitor = Monitor(recipe, dict(env.terms))
             self._costs, self.scored = tuple(env.costs), env.scored
             self._race = ArmsRace(env.adversary(), recipe.adversary, recipe.steps) if recipe.adversary.rounds else None
-        self._failures = FailureWatch(recipe.env.max_failure_share)
+        self._failures, self._fit = FailureWatch(recipe.env.max_failure_share), FitWatch()
         self._buffer = RolloutBuffer(
             recipe, runtime.workers, training_agent(recipe, for_learner=True), self._next_tasks
         )
@@ -117,6 +117,7 @@ class Trainer:
                 part.restore(state)
             raise
         self._failures.check(groups)
+        self._fit.check(groups)
         return groups, ages
 
     def _next_tasks(self, count: int) -> list[Task]:

@@ -32,7 +32,7 @@ class Monitor:
         """The fields to add to the step's record. A new stage starts a new history."""
         if record["stage"] != self._stage:
             self._stage, self._points = record["stage"], []
-        sound = [episode for group in groups for episode in group if not episode.failed]
+        sound = [episode for group in groups for episode in group if episode.has_return]
         turns = [turn for episode in sound for turn in episode.turns]
         counts = Counter(turn.action for turn in turns)
         bits = sum(count / len(turns) * math.log2(len(turns) / count) for count in counts.values())

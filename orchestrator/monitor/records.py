@@ -15,12 +15,13 @@ def rollout_record(groups: Sequence[Group], reward: RewardConfig, costs: Sequenc
     """Failed episodes are counted, and left out of every mean."""
     episodes = [episode for group in groups for episode in group]
     sound = [episode for episode in episodes if not episode.failed]
+    paid = [episode for episode in sound if episode.has_return]
     turns = [turn for episode in sound for turn in episode.turns]
     sampled = [turn.sampled for turn in turns if turn.sampled]
     endings = Counter(episode.ending for episode in episodes)
     terms = [name for name in reward.weights if name != POTENTIAL]
     return {
-        "return": fmean(plain_return(episode, reward) for episode in sound) if sound else None,
+        "return": fmean(plain_return(episode, reward) for episode in paid) if paid else None,
         "score": fmean(scores) if (scores := scores_of(sound)) else None,
         "episodes": len(episodes),
         "failures": len(episodes) - len(sound),
@@ -28,7 +29,7 @@ def rollout_record(groups: Sequence[Group], reward: RewardConfig, costs: Sequenc
         "dropped_tasks": sum(group[0].ending is Ending.DROPPED for group in groups),
         "turns": len(turns),
         "cut_off_replies": sum(turn.cut_off for turn in turns),
-        **_prefixed("terms", mean_totals([episode.terms for episode in sound], terms)),
+        **_prefixed("terms", mean_totals([episode.terms for episode in paid], terms)),
         **_prefixed("costs", mean_totals([episode.costs for episode in sound], costs)),
         **_prefixed("metrics", mean_by_name(episode.metrics for episode in sound)),
         **{f"ended/{ending}": endings[ending] for ending in Ending},
@@ -56,7 +57,12 @@ def episode_record(step: int, group: int, episode: Episode, reward: RewardConfig
 
 def sample_rows(step: int, groups: Sequence[Group], reward: RewardConfig) -> list[dict[str, Any]]:
     """The step's best-paid and worst-paid episodes, a row a turn."""
-    played = [(plain_return(ep, reward), number, ep) for number, group in enumerate(groups) for ep in group if ep.turns]
+    played = [
+        (plain_return(ep, reward), number, ep)
+        for number, group in enumerate(groups)
+        for ep in group
+        if ep.turns and ep.ending is not Ending.UNREWARDED
+    ]
     played.sort(key=lambda entry: entry[0])
     return [
         {"step": step, "sample": which, "group": group, "replica": episode.replica, "score": episode.score} | row
@@ -73,6 +79,7 @@ def turn_rows(episode: Episode, reward: RewardConfig) -> list[dict[str, Any]]:
             "action": shortened(turn.action),
             "reward": compose(turn.terms, reward.weights),
             "terms": ", ".join(f"{name} {value:+.3g}" for name, value in (turn.terms | turn.costs).items() if value),
+            "notes": shortened("; ".join(f"{name}: {text}" for name, text in turn.notes.items())),
         }
         for number, turn in enumerate(episode.turns)
     ]

@@ -43,11 +43,17 @@ def judge(run: Run) -> Verdict:
 
 def _score_change(run: Run, reasons: list[str]) -> Literal["rose", "fell", "unclear"] | None:
     """A change is clear when the two intervals do not overlap."""
-    if len(results := list(run.evaluations.values())) < 2 or results[0]["score"] is None:
+    if len(results := list(run.evaluations.values())) < 2:
         return None
     first, last = results[0], results[-1]
-    few = " That is few, and this is one seed." if last["episodes"] < _FEW_TASKS else " This is one seed."
-    went = f"from {first['score']:.2f} to {last['score']:.2f}, on {last['episodes']} tasks."
+    tasks = last.get("tasks", last["episodes"])
+    if first["score"] is None:
+        if None not in (first["return"], last["return"]):
+            went = f"from {first['return']:.2f} to {last['return']:.2f}, on {tasks} tasks."
+            reasons.insert(0, f"The held-out return went {went}")
+        return None
+    few = " That is few, and this is one seed." if tasks < _FEW_TASKS else " This is one seed."
+    went = f"from {first['score']:.2f} to {last['score']:.2f}, on {tasks} tasks."
     reasons.insert(0, f"The held-out score went {went}{few}")
     if (warm := run.evaluations.get("warm start", last)) is not last:
         reasons.insert(1, f"After the warm start alone it was {warm['score']:.2f}.")

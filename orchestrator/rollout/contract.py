@@ -39,6 +39,7 @@ def checked_step(step: object, env: Env) -> Step:
         costs=_numbers("cost", step.costs, env.costs),
         metrics=_numbers("metric", step.metrics, step.metrics),
         potential=_number("the potential", step.potential),
+        notes={str(name): str(text) for name, text in step.notes.items()},
     )
 
 

@@ -5,11 +5,14 @@ import inspect
 import logging
 import sys
 import traceback
+from collections.abc import Hashable, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Literal
 
-from envs import Env
+from envs import Env, Split
 from envs.catalog import BUNDLED
+from envs.kinds import Finite
 from envs.loading import import_source
 from orchestrator.config.schema import EnvConfig
 from orchestrator.config.secrets import expand_references, redact
@@ -38,6 +41,15 @@ def make_env(config: EnvConfig) -> Env:
     if not env.terms or POTENTIAL in env.terms:
         raise UsageError(f"env.name: {env_class.__name__}.terms must name its reward terms, other than {POTENTIAL!r}")
     return env
+
+
+def listed_problems(config: EnvConfig, split: Split) -> Sequence[Hashable] | None:
+    """None where the environment's tasks have no end."""
+    if not issubclass(_find_class(config.name), Finite):
+        return None
+    with closing(make_env(config)) as env:
+        assert isinstance(env, Finite)
+        return env.problems(split)
 
 
 def close_env(env: Env) -> None:

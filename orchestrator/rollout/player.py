@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
-from envs import Env, Observation, Task
+from envs import Action, Env, Observation, Task
 from orchestrator.config.schema import Recipe
 from orchestrator.config.secrets import redact
 from orchestrator.core.episodes import Ending, Episode, Group, Turn
@@ -49,29 +49,33 @@ class Replica:
             self.ending = Ending.CONTEXT_FULL
             return
         with self.recording_failure():
-            step = checked_step(await call_within(self._timeout, self.env.step, reply.text), self.env)
-            self.turns.append(
-                Turn(
-                    observation=self.observation.text,
-                    action=reply.text,
-                    sampled=reply.sampled,
-                    cut_off=reply.cut_off,
-                    terms=dict(step.terms),
-                    costs=dict(step.costs),
-                    metrics=dict(step.metrics),
-                    potential=step.potential,
-                    choices=len(self.observation.choices or ()),
-                )
+            self.record(reply, await call_within(self._timeout, self.env.step, action_of(reply)))
+
+    def record(self, reply: Reply, returned: object) -> None:
+        step = checked_step(returned, self.env)
+        self.turns.append(
+            Turn(
+                observation=self.observation.text,
+                action=reply.text,
+                sampled=reply.sampled,
+                cut_off=reply.cut_off,
+                terms=dict(step.terms),
+                costs=dict(step.costs),
+                metrics=dict(step.metrics),
+                potential=step.potential,
+                notes=dict(step.notes),
+                choices=len(self.observation.choices or ()),
             )
-            self._score = float(step.score or 0)
-            self.observation = step.observation or self.observation
-            if step.done or step.truncated:
-                self.ending = Ending.DONE if step.done else Ending.TRUNCATED
-            elif any(step.terms.get(name) for name in self._slips):
-                self.ending = Ending.SLIPPED
-            elif len(self.turns) >= self._max_turns:
-                self.ending = Ending.MAX_TURNS
-            self.cut_short = self.ending in (Ending.TRUNCATED, Ending.MAX_TURNS) and step.observation is not None
+        )
+        self._score = float(step.score or 0)
+        self.observation = step.observation or self.observation
+        if step.done or step.truncated:
+            self.ending = Ending.DONE if step.done else Ending.TRUNCATED
+        elif any(step.terms.get(name) for name in self._slips):
+            self.ending = Ending.SLIPPED
+        elif len(self.turns) >= self._max_turns:
+            self.ending = Ending.MAX_TURNS
+        self.cut_short = self.ending in (Ending.TRUNCATED, Ending.MAX_TURNS) and step.observation is not None
 
     def expert_action(self) -> str:
         action, choices = self.env.expert(), self.observation.choices
@@ -121,10 +125,10 @@ class GroupPlayer(Protocol):
 class TurnByTurn:
     """A `GroupPlayer` whose replicas move in step, so that their shared prefixes meet in one batch."""
 
-    def __init__(self, recipe: Recipe, pace: Callable[[], Awaitable[None]]) -> None:
+    def __init__(self, recipe: Recipe, pace: Callable[[], Awaitable[None]], first: Env) -> None:
         """`pace` is awaited before each call of an environment's, so that the worker can report in between."""
         self._recipe, self._pace = recipe, pace
-        self._idle = [make_env(recipe.env)]  # the first may load data, which is no step's time
+        self._idle = [first]
 
     async def play(self, task: Task, size: int, agent: Agent, chat: Chat) -> Group:
         replicas: list[Replica] = []
@@ -133,10 +137,9 @@ class TurnByTurn:
                 await self._pace()
                 env = self._idle.pop() if self._idle else make_env(self._recipe.env)
                 replicas.append(Replica(env, task, number, self._recipe))
-            await _together([self._paced(replica.reset) for replica in replicas])
+            await together([self._paced(replica.reset) for replica in replicas])
             while playing := [replica for replica in replicas if replica.ending is None]:
-                replies = await agent.act(playing, chat)
-                await _together([self._paced(one.step, reply) for one, reply in zip(playing, replies, strict=True)])
+                await self._step(playing, await agent.act(playing, chat))
             await agent.finish(replicas, chat)
             return [replica.episode() for replica in replicas]
         finally:
@@ -150,11 +153,20 @@ class TurnByTurn:
         while self._idle:
             close_env(self._idle.pop())
 
+    async def _step(self, replicas: list[Replica], replies: list[Reply | None]) -> None:
+        await together([self._paced(one.step, reply) for one, reply in zip(replicas, replies, strict=True)])
+
     async def _paced(self, method: Callable[..., Awaitable[None]], *args: Any) -> None:
         await self._pace()
         await method(*args)
 
 
-async def _together(calls: list[Awaitable[None]]) -> None:
+def action_of(reply: Reply) -> Action:
+    action = Action(reply.text)
+    action.token_ids = reply.sampled.action if reply.sampled else None
+    return action
+
+
+async def together(calls: list[Awaitable[None]]) -> None:
     """`gather` would make a task even of a single call, which costs as much as a quick environment's step."""
     await (calls[0] if len(calls) == 1 else asyncio.gather(*calls))

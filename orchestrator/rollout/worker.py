@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from orchestrator.config.schema import Recipe
 from orchestrator.core.episodes import Group
 from orchestrator.core.sampling import Chat
+from orchestrator.rollout.group_rewards import player_for
 from orchestrator.rollout.jobs import MAX_LIVE_REPLICAS, SLICE_S, Job, LocalWorkers
-from orchestrator.rollout.player import GroupPlayer, TurnByTurn
 
 _LONGEST_SLICE_S = 0.25
 
@@ -24,7 +24,7 @@ def local_workers(recipe: Recipe, chat: Chat | None = None) -> LocalWorkers:
 
 class EnvWorker:
     def __init__(self, recipe: Recipe) -> None:
-        self._player: GroupPlayer = TurnByTurn(recipe, self._pace)
+        self._player = player_for(recipe, self._pace)
         self._playing: dict[int, asyncio.Task[Group]] = {}
         self._slots: dict[int, asyncio.Semaphore] = {}
         self._slice_end, self._next_slice = 0.0, asyncio.Event()

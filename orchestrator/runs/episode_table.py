@@ -96,7 +96,11 @@ def _rows(step: int, group: int, episode: Episode) -> Iterator[dict[str, Any]]:
     if not episode.turns:
         yield shared
     for number, turn in enumerate(episode.turns):
-        row = shared | {"turn": number} | {name: value for name, value in vars(turn).items() if name != "sampled"}
+        row = (
+            shared
+            | {"turn": number}
+            | {name: value for name, value in vars(turn).items() if name not in ("sampled", "notes")}
+        )
         if sampled := turn.sampled:
             row |= {"prompt_ids": sampled.prompt, "action_ids": sampled.action, "logprobs": sampled.logprobs}
         yield row

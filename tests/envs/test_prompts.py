@@ -96,7 +96,9 @@ def test_files_as_people_save_them_read_alike(tmp_path, sums, mine, text):
         ("a.csv", CSV.replace('"', "").encode(), "line 2 has 3 cells"),
         ("a.csv", CSV.encode("utf-16"), "not UTF-8"),
         ("a.csv", b"", "is empty"),
-        ("a.jsonl", b'{"prompt": "a"}\n{broken', "cannot load"),
+        ("a.jsonl", b'{"prompt": "a"}\n{broken', "cannot load .* line 2"),
+        ("a.jsonl", b'{"prompt": "a"}\n\n"b"', "should be an object: line 3"),
+        ("a.jsonl", b"\n", "is empty"),
         ("a.jsonl", b'{"text": "a"}\n', "no column 'prompt'; it has text"),
         ("a.jsonl", b'{"prompt": "a"}\n{"prompt": "A"}\n{"prompt": "b"}\n', "at least 3 different"),
         ("a.xlsx", b"PK", "ends in one of"),
@@ -142,9 +144,9 @@ def test_each_function_is_a_term_and_none_leaves_it_out(sums, mine):
 def test_conversations_are_graded_in_trl_s_conversational_form(tmp_path, mine):
     system = {"role": "system", "content": "Be brief."}
     chats = [{"prompt": [system, {"role": "user", "content": word}]} for word in "abc"]
-    env = Prompts(write_jsonl(tmp_path / "chats.jsonl", chats), mine("chatty"))
+    env = Prompts(write_jsonl(tmp_path / "chats.jsonl", chats), mine("chatty"), instructions="Be kind.")
     ((text, step),) = walk(env, count=1, reply="four")
-    assert (env.instructions, text in list("abc"), step.terms) == ("Be brief.", True, {"chatty": 6})
+    assert (env.instructions, text in list("abc"), step.terms) == ("Be kind.\n\nBe brief.", True, {"chatty": 6})
 
 
 @pytest.mark.parametrize(("name", "message"), [("tokens", "text only"), ("bare", "must return a list")])
@@ -226,6 +228,8 @@ def test_without_a_judge_the_run_says_that_it_cannot_check_for_hacking(tiny, tmp
     status, out, err = cli("train", tmp_path / "r.yaml", "--out", tmp_path / "run")
     assert status == 0
     assert all("cannot check for reward hacking" in text for text in (out, err))
+    assert ("recent return 0.50" in err, "held-out return" in out) == (True, True)
+    assert "return went from 0.50 to 0.50" in (tmp_path / "run" / "report.html").read_text()
     summary = json.loads((tmp_path / "run" / "summary.json").read_text())
     assert (summary["after"]["score"], summary["after"]["return"], len(summary["notes"])) == (None, 0.5, 1)
     assert [(row["score"], row["terms/remote"]) for row in rows(tmp_path / "run" / "metrics.jsonl")] == [

@@ -1,0 +1,84 @@
+"""Share sources' rows out between training and the held-out splits, and put them in order."""
+
+import hashlib
+import json
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import cache
+from itertools import zip_longest
+
+from envs.data_sets import Row
+from envs.prompts.conduct import check_judgeable
+from envs.prompts.sources import Source, rows_of
+from envs.task import Split
+
+_HELD_OUT_SHARE = 0.15  # for each of eval and test
+
+Sources = tuple[tuple[str, Source], ...]
+"""With their names."""
+
+
+class Splits:
+    """A split with sources of its own takes them whole. The others are cut from `data`."""
+
+    def __init__(self, data: Sources, eval_data: Sources, test_data: Sources, needs_kind: bool) -> None:
+        cut: tuple[Split, ...] = () if eval_data else ("eval",) if test_data else ("eval", "test")
+        self._rows: dict[Split, dict[str, list[Row]]] = {"train": {}, "eval": {}, "test": {}}
+        for name, source in data:
+            for split, rows in _cut(source, cut, needs_kind).items():
+                self._rows[split][name] = rows
+        own: Mapping[Split, Sources] = {"eval": eval_data, "test": test_data}
+        for split, sources in own.items():
+            self._rows[split] |= {name: _cut(source, (), needs_kind)["train"] for name, source in sources}
+        self._in_turn = {split: _in_turn(by_name) for split, by_name in self._rows.items()}
+        self.columns = list(
+            {name: None for split in self._rows.values() for rows in split.values() for name in rows[0]}
+        )
+        """Of all sources."""
+
+    def sources(self, split: Split) -> int:
+        return len(self._rows[split])
+
+    def rows(self, split: Split) -> list[tuple[str, Row]]:
+        """Each once, with its source's name. The sources take turns for as long as they last."""
+        return self._in_turn[split]
+
+    def row(self, split: Split, index: int) -> tuple[str, Row]:
+        """In training, a source that runs out starts again, so that all keep equal shares."""
+        if not (everything := self.rows(split)):
+            raise ValueError("there are no test prompts; with eval_data, set test_data too")
+        if split != "train":
+            return everything[index % len(everything)]
+        place, turn = divmod(index, self.sources(split))
+        name, rows = list(self._rows[split].items())[turn]
+        return name, rows[place % len(rows)]
+
+
+load_splits = cache(Splits)
+
+
+def prompt_key(row: Row) -> bytes:
+    """The same for prompts that differ only in case and spacing."""
+    return hashlib.sha256(" ".join(json.dumps(row["prompt"], default=str).casefold().split()).encode()).digest()
+
+
+def _in_turn(by_name: Mapping[str, list[Row]]) -> list[tuple[str, Row]]:
+    rounds = zip_longest(*by_name.values())
+    return [(name, row) for rows in rounds for name, row in zip(by_name, rows, strict=True) if row is not None]
+
+
+def _cut(source: Source, held_out: tuple[Split, ...], needs_kind: bool) -> dict[Split, list[Row]]:
+    """Shuffled by hash, so the file's order plays no part. Rows with one prompt go to one split."""
+    by_prompt, rows = defaultdict(list), rows_of(source)
+    if needs_kind:
+        check_judgeable(str(source.path or source.reader), rows)
+    for row in rows:
+        by_prompt[prompt_key(row)].append(row)
+    if len(by_prompt) <= len(held_out):
+        splits = ", ".join(("train", *held_out))
+        raise ValueError(f"{source.path} needs at least {1 + len(held_out)} different prompts: one each for {splits}")
+    groups, held = [by_prompt[key] for key in sorted(by_prompt)], math.ceil(_HELD_OUT_SHARE * len(by_prompt))
+    parts = {split: groups[number * held : (number + 1) * held] for number, split in enumerate(held_out)}
+    parts["train"] = groups[len(held_out) * held :]
+    return {split: [row for group in part for row in group] for split, part in parts.items()}
