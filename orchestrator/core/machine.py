@@ -1,12 +1,16 @@
-"""Facts about where this process runs."""
+"""The machine that this process runs on."""
 
+import ctypes
 import os
+import platform
 from pathlib import Path
 
 import psutil
 
 _JOB_COPIES = "working_dir_files"
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+# For mallopt: M_TRIM_THRESHOLD; M_TOP_PAD, above the size of a thread's heap; M_MMAP_THRESHOLD, at its most.
+_KEEPING = {-1: 2**31 - 1, -2: 2**27, -3: 2**25}
 
 
 def in_job_copy(path: str | Path) -> Path | None:
@@ -24,3 +28,10 @@ def free_memory() -> int:
     limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.is_file() else ""
     free: int = psutil.virtual_memory().available
     return min(free, int(limit) - psutil.Process().memory_info().rss) if limit.isdigit() else free
+
+
+def keep_freed_memory() -> None:
+    """glibc would hand each pass's tensors back to the system, and the next pass would wait for new pages."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in _KEEPING.items():
+            ctypes.CDLL(None).mallopt(option, value)

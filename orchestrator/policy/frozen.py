@@ -4,7 +4,6 @@ Two facts are used. A weight that never changes can be laid out once for the CPU
 update the learner's forward pass would repeat the sampler's, so it can read the sampler's outputs instead.
 """
 
-import platform
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -13,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from orchestrator.policy.packed import Product, can_pack, packed_product
 from orchestrator.policy.tape import Recording, Replay
 
 # Packing keeps two more copies of each weight.
 _MAX_PACKED_WEIGHTS = 400_000_000
-_TYPICAL_ROWS = 64
 
 
 class FrozenLayers:
@@ -33,8 +32,7 @@ class FrozenLayers:
         pack = (
             all(module.weight.is_cpu and module.weight.dtype == torch.float32 for module in frozen)
             and sum(module.weight.numel() for module in frozen) <= _MAX_PACKED_WEIGHTS
-            and platform.machine() in ("x86_64", "AMD64")
-            and torch.backends.mkldnn.is_available()
+            and can_pack()
         )
         self.count = len(frozen)
         self._joined: list[_Layer] = []
@@ -89,21 +87,21 @@ class _Layer:
 
     def _product(self, inputs: Tensor) -> Tensor:
         if self.pack:
-            return _packed_product(inputs, self._forward_weight, self._bias)
+            return self._forward(inputs)
         return nn.functional.linear(inputs, self._weights[0], self._bias)
 
     def input_gradient(self, gradient: Tensor) -> Tensor:
         if self.pack:
-            return _packed_product(gradient, self._backward_weight, None)
+            return self._backward(gradient)
         return gradient.to(self._weights[0].dtype) @ self._weights[0]
 
     @cached_property
-    def _forward_weight(self) -> Tensor:
-        return _packed(torch.cat(self._weights))
+    def _forward(self) -> Product:
+        return packed_product(torch.cat(self._weights), self._bias)
 
     @cached_property
-    def _backward_weight(self) -> Tensor:
-        return _packed(torch.cat(self._weights).T)
+    def _backward(self) -> Product:
+        return packed_product(torch.cat(self._weights).T)
 
 
 class _WithInputGradient(torch.autograd.Function):
@@ -115,13 +113,3 @@ class _WithInputGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
         return ctx.layer.input_gradient(gradients[0]), None
-
-
-def _packed(weight: Tensor) -> Tensor:
-    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)
-    return packed
-
-
-def _packed_product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    product: Tensor = torch.ops.mkldnn._linear_pointwise.default(inputs.contiguous(), weight, bias, "none", [], "")
-    return product

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import silu
 
 from orchestrator.policy.attention import Attend, Scoring, window_of
 from orchestrator.policy.frozen import FrozenLayers
@@ -20,7 +21,7 @@ _Angles = tuple[Tensor, Tensor]
 def fuse_layers(network: nn.Module, frozen: FrozenLayers) -> None:
     rotate = _Rotation()
     for layer in network.modules():
-        if type(layer).__name__ in _LAYERS:
+        if type(layer).__name__ in _LAYERS and getattr(network.config, "hidden_act", None) == "silu":
             layer.forward = _FusedLayer(layer, frozen, rotate)
 
 
@@ -28,7 +29,7 @@ class _FusedLayer:
     def __init__(self, layer: Any, frozen: FrozenLayers, rotate: "_Rotation") -> None:
         attention, mlp = layer.self_attn, layer.mlp
         self._own: Callable[..., Tensor] = layer.forward
-        self._attention, self._rotate, self._activation = attention, rotate, mlp.act_fn.forward
+        self._attention, self._rotate = attention, rotate
         self._first_norm, self._second_norm = _norm(layer.input_layernorm), _norm(layer.post_attention_layernorm)
         self._head_norms = (_norm(attention.q_norm), _norm(attention.k_norm)) if hasattr(attention, "q_norm") else None
         self._qkv = _side_by_side([attention.q_proj, attention.k_proj, attention.v_proj], frozen)
@@ -40,7 +41,8 @@ class _FusedLayer:
             return self._own(hidden, *args, **kwargs)
         hidden = hidden + self._attended(self._first_norm(hidden), kwargs["position_embeddings"], attend)
         gate, up = self._gate_and_up(self._second_norm(hidden))
-        return hidden + self._down(self._activation(gate) * up)[0]
+        gated = _Gated.apply(gate, up) if torch.is_grad_enabled() else silu(gate).mul_(up)  # type: ignore[no-untyped-call]
+        return hidden + self._down(gated)[0]
 
     def _attended(self, hidden: Tensor, angles: _Angles, attend: Attend) -> Tensor:
         attention, tokens = self._attention, hidden.shape[1]
@@ -72,7 +74,44 @@ def _norm(module: Any) -> Callable[[Tensor], Tensor]:
     weight, epsilon = getattr(module, "weight", None), getattr(module, "variance_epsilon", None)
     if epsilon is None or weight is None or weight.dtype != torch.float32:
         return module  # type: ignore[no-any-return]
-    return lambda inputs: torch.rms_norm(inputs, weight.shape, weight, epsilon)
+
+    def normed(inputs: Tensor) -> Tensor:
+        if inputs.requires_grad and inputs.is_cpu and inputs.dtype == torch.float32 and not weight.requires_grad:
+            return _FrozenNorm.apply(inputs, weight, epsilon)  # type: ignore[no-any-return, no-untyped-call]
+        return torch.rms_norm(inputs, weight.shape, weight, epsilon)
+
+    return normed
+
+
+class _FrozenNorm(torch.autograd.Function):
+    """On a CPU, autograd would keep two copies of the inputs, and go over them a dozen times."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        scale = inputs.square().mean(dim=-1, keepdim=True).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(inputs, weight, scale)
+        return (inputs * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        inputs, weight, scale = ctx.saved_tensors
+        weighted = gradients[0] * weight
+        along = (weighted * inputs).mean(dim=-1, keepdim=True).mul_(scale.square())
+        return weighted.addcmul_(inputs, along, value=-1).mul_(scale), None, None
+
+
+class _Gated(torch.autograd.Function):
+    """`silu(gate) * up`, which keeps no third tensor for the way back."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        return torch.ops.aten.silu_backward(gradients[0] * up, gate), silu(gate).mul_(gradients[0])
 
 
 def _side_by_side(modules: list[nn.Module], frozen: FrozenLayers) -> Callable[[Tensor], Sequence[Tensor]]:

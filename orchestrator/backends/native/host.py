@@ -9,6 +9,7 @@ from safetensors.torch import save
 
 from orchestrator.config.schema import ClusterConfig, Recipe
 from orchestrator.core.errors import RunError
+from orchestrator.core.machine import keep_freed_memory
 from orchestrator.core.sampling import ChatRequest, Reply, Sampler
 from orchestrator.credit.batch import Example
 from orchestrator.learn.learner import NativeLearner
@@ -34,6 +35,8 @@ class ModelHost:
         cluster, policy = recipe.cluster, recipe.policy
         torch.set_num_threads(cluster.threads or (1 if cluster.deterministic else cores))
         device, self._precision = _arithmetic(cluster)
+        if device == "cpu":
+            keep_freed_memory()
         # The learner could not read the sampler's work, or which part it could read would depend on timing.
         if cluster.samplers or other_learner or cluster.deterministic:
             policy = policy.model_copy(update={"reuse_activations": False})
