@@ -8,27 +8,66 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from types import MappingProxyType
+from typing import Any, Self
 
 from envs.adversary import Adversary
+from envs.messages import Message, checked_messages, read_reply, transcript
 from envs.task import Task
+from envs.tools import Tool
 from rewards import Kind
 
 
 @dataclass(frozen=True)
 class Observation:
-    text: str
+    text: str = ""
+    """A message of the user's. With `messages` it is their transcript, for policies that read no roles."""
     _: KW_ONLY
+    messages: Sequence[Mapping[str, Any]] | None = field(default=None, hash=False)
+    """Added to the conversation, in the shape that transformers' chat templates take."""
+    template_args: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """For the chat template, over `policy.template_args`. Those of an episode's first observation count."""
     choices: Sequence[str] | None = None
     """The only replies allowed; None for free text. They are not added to the prompt."""
     features: Sequence[float] | None = None
     """The same information as numbers, for policies that do not read."""
 
+    def __post_init__(self) -> None:
+        if self.messages is not None:
+            messages = checked_messages(self.messages)
+            if self.text and self.text != transcript(messages):
+                raise ValueError("an Observation takes text or messages, not both")
+            object.__setattr__(self, "messages", messages)
+            object.__setattr__(self, "text", transcript(messages))
+
+    def as_messages(self) -> tuple[Message, ...]:
+        return tuple(map(dict, self.messages or [{"role": "user", "content": self.text}]))
+
 
 class Action(str):
-    """A reply's text."""
+    """A reply's text. Where only that is given, thinking and calls are read from it in Hermes' style."""
 
-    token_ids: tuple[int, ...] | None = None
+    message: Message
+    """`role` and `content`; where there are any, `reasoning_content` and `tool_calls`."""
+    raw: str
+    """With its spacing and the markers of thinking and calls, but without the stop token."""
+    plain: str
+    """With its spacing, but without special tokens."""
+    token_ids: tuple[int, ...] | None
     """As they were sampled, the stop token included. None from a scripted policy."""
+
+    def __new__(
+        cls,
+        text: str = "",
+        *,
+        message: Message | None = None,
+        raw: str | None = None,
+        plain: str | None = None,
+        token_ids: tuple[int, ...] | None = None,
+    ) -> Self:
+        action = super().__new__(cls, text)
+        action.message, action.token_ids = message or read_reply(text), token_ids
+        action.raw, action.plain = (str(text) if form is None else form for form in (raw, plain))
+        return action
 
 
 @dataclass(frozen=True)
@@ -70,6 +109,8 @@ class Env(ABC):
     """Stages for evaluation only."""
     actions: Sequence[str] = ()
     """Every choice that the environment can offer."""
+    tools: Sequence[Tool] = ()
+    """Typed functions or JSON schemas, to describe to the model. `reset` may set it. `step` runs the calls."""
     scored: bool = True
     """False where nothing can judge an episode but its rewards. There is then no `score`."""
 

@@ -2,11 +2,17 @@
 
 import inspect
 from abc import abstractmethod
-from collections.abc import Awaitable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from types import MappingProxyType
+from typing import Self, TypeVar
 
-from envs.base import Env, Step
+from envs.base import Action, Env, Step
+from envs.messages import Message
 from envs.task import Split
+
+_Value = TypeVar("_Value")
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -18,19 +24,58 @@ class Progress:
 
 
 class GroupGraded(Env):
-    """Its episodes have one turn, and its rewards may compare a group's replies."""
+    """Its rewards come once a group's episodes are over, and may compare them."""
 
     @abstractmethod
-    def grade(self, actions: Sequence[str], progress: Progress) -> Sequence[Step] | Awaitable[Sequence[Step]]:
-        """After `reset`: the last step of each reply. One without any term is left out of training."""
+    def advance(self, action: Action) -> Step | Awaitable[Step]:
+        """A turn without terms or score."""
+
+    @abstractmethod
+    def grade(self, group: Sequence[Self], progress: Progress) -> Sequence[Step] | Awaitable[Sequence[Step]]:
+        """What each earned, even if it was cut off. One without any term is left out of training."""
 
     def step(self, action: str) -> Step | Awaitable[Step]:
-        steps = self.grade([action], Progress(1, 1))
-        return _first(steps) if inspect.isawaitable(steps) else steps[0]
+        def graded(turn: Step) -> Step | Awaitable[Step]:
+            if not turn.done:
+                return turn
+            steps = self.grade([self], Progress(1, 1))
+            return then(steps, lambda found: replace(found[0], metrics={**turn.metrics, **found[0].metrics}))
+
+        return then(self.advance(action if isinstance(action, Action) else Action(action)), graded)
 
 
-async def _first(steps: Awaitable[Sequence[Step]]) -> Step:
-    return (await steps)[0]
+def then(
+    value: _Value | Awaitable[_Value], go_on: Callable[[_Value], _Result | Awaitable[_Result]]
+) -> _Result | Awaitable[_Result]:
+    """Stays plain unless the user's own code is async."""
+    if not inspect.isawaitable(value):
+        return go_on(value)
+
+    async def later() -> _Result:
+        result = go_on(await value)
+        return await result if inspect.isawaitable(result) else result
+
+    return later()
+
+
+@dataclass(frozen=True)
+class RewardModel:
+    source: str
+    """A hub id or a folder."""
+    label: str | None = None
+    """Whose logit is the reward. None for the first."""
+
+
+Judged = str | Sequence[Message]
+Scorer = Callable[[str, list[Judged]], Awaitable[list[float]]]
+"""From the name of a reward model, and texts or conversations, to its rewards."""
+
+
+class ModelGraded(Env):
+    """The trainer runs its reward models, and sets `scorer` before each episode."""
+
+    reward_models: Mapping[str, RewardModel] = MappingProxyType({})
+    scorer: Scorer | None = None
 
 
 class Finite(Env):

@@ -30,7 +30,7 @@ def train(
     from orchestrator.commands.preflight import load_recipe
 
     with _outer_event_loop_hidden():
-        resolved = load_recipe(recipe, _as_texts(overrides))
+        resolved = load_recipe(recipe, _as_texts(overrides), resuming=Path(out) if resume else None)
         from orchestrator.commands import train as command
 
         return command.train(resolved, Path(out), resume=resume, on_step=on_step)
@@ -47,10 +47,13 @@ def evaluate(recipe: RecipeSource, policy: Location = "model", overrides: Overri
 def audit(recipe: RecipeSource, overrides: Overrides = (), *, seconds: float = 15) -> dict[str, Any]:
     """Returns as `audit --json`."""
     from orchestrator.auditing import auditor
+    from orchestrator.cluster.scoring import local_scorer
     from orchestrator.commands.preflight import load_recipe
 
     with _outer_event_loop_hidden():
-        return auditor.audit(load_recipe(recipe, _as_texts(overrides), needs_model=False), seconds)
+        resolved = load_recipe(recipe, _as_texts(overrides), needs_model=False)
+        # In a batch, a reward would vary in its last bits, and look like chance.
+        return auditor.audit(resolved, seconds, scorer=local_scorer(resolved, exact=True))
 
 
 def load_policy(run: Location, *, device: str = "cpu") -> Policy:

@@ -8,7 +8,7 @@ from typing import Any
 
 from envs.adapters.mapping import Choices, TextMapping, look_up
 from envs.adapters.session import Refused, Server, Session
-from envs.base import Env, Observation, Step
+from envs.base import Action, Env, Observation, Step
 from envs.extras import require
 from envs.task import Task
 from rewards import Kind
@@ -70,12 +70,13 @@ class OpenEnv(Env):
             return first
         record = (await self._session.call("reset", asdict(task)))["observation"]
         self.instructions = record["instructions"] if self._given_instructions is None else self._given_instructions
+        self.tools = record.get("tools", ())
         return _observation(record)
 
     async def step(self, action: str) -> Step:
         assert self._session is not None
         step = await (
-            self._mapped_step(self._session, action) if self._mapping else _drillyard_step(self._session, action)
+            self._mapped_step(self._session, action) if self._mapping else _drillyard_step(self._session, action, self)
         )
         if step.done or step.truncated:
             self.close()
@@ -114,8 +115,10 @@ class OpenEnv(Env):
         return min(max((self._earned - low) / (high - low), 0), 1)
 
 
-async def _drillyard_step(session: Session, text: str) -> Step:
-    answer = await session.call("step", {"text": text})
+async def _drillyard_step(session: Session, action: str, env: Env) -> Step:
+    # An older server, which has no tools, would refuse the key.
+    parsed = {"message": action.message} if env.tools and isinstance(action, Action) else {}
+    answer = await session.call("step", {"text": action} | parsed)
     record = answer["observation"]
     return Step(
         None if record["text"] is None else _observation(record),
@@ -129,7 +132,8 @@ def _is_range(bounds: Any) -> bool:
 
 
 def _observation(record: Mapping[str, Any]) -> Observation:
-    return Observation(record["text"], choices=record["choices"], features=record["features"])
+    given = {name: record[name] for name in ("messages", "template_args", "choices", "features") if name in record}
+    return Observation(record["text"], **given)
 
 
 def _notice_chance(url: str, task: Task, first: Observation) -> None:

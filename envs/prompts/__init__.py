@@ -1,4 +1,4 @@
-"""`prompts`: one free-text reply to a prompt from a data set, under the user's reward functions.
+"""`prompts`: replies to prompts from a data set, with or without tools, under the user's reward functions.
 
 It is an environment like any user's, and knows nothing of the trainer.
 """

@@ -1,79 +1,111 @@
-"""One prompt, one reply."""
+"""A prompt and a reply; with tools, as many replies as have calls."""
 
-import asyncio
-import inspect
+import json
 from collections.abc import Awaitable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
-from envs.base import Observation, Step
-from envs.kinds import Finite, GroupGraded, Progress
+from envs.base import Action, Observation, Step
+from envs.data_sets import Row
+from envs.kinds import Finite, GroupGraded, ModelGraded, Progress, RewardModel, then
+from envs.messages import Message, checked_messages, with_instructions, written
 from envs.prompts import conduct
-from envs.prompts.graders import Grader, Logs, TrainerState, arguments, checked_values, find_grader
+from envs.prompts.graders import Completion, Logs, TrainerState, arguments, checked_values, find_grader
 from envs.prompts.sources import parse_sources
-from envs.prompts.splits import load_splits, prompt_key
+from envs.prompts.splits import Endless, Splits, load_splits
+from envs.prompts.terms import BUNDLED, Rewards, find_terms
+from envs.prompts.tool_loop import Toolbox, all_results
 from envs.task import Split, Task
-from rewards import Kind
+from envs.tools import Schema, schemas_of
 
-_BUNDLED = "bundled"
 _JUDGE = "the judge"
 
 
-class Prompts(GroupGraded, Finite):
+class Prompts(GroupGraded, ModelGraded, Finite):
     def __init__(
         self,
-        data: str | Mapping[str, Any],
-        rewards: str | Sequence[str] | Mapping[str, str] = _BUNDLED,
+        data: str | Mapping[str, Any] | None = None,
+        rewards: Rewards | None = None,
         judge: str | None = None,
         instructions: str = "",
         eval_data: str | Mapping[str, Any] | None = None,
         test_data: str | Mapping[str, Any] | None = None,
+        tools: str | Sequence[str] = (),
+        environment: str | Mapping[str, str] | None = None,
     ) -> None:
-        self._instructions = instructions
-        found = _find_rewards(rewards)
+        self._instructions, self._toolbox = instructions, Toolbox(tools, environment)
+        found = find_terms(rewards, self._toolbox.rewards())
         self.terms = {name: kind for name, (_, kind) in found.items()}
         self._graders = {name: grader for name, (grader, _) in found.items()}
+        self.reward_models = {name: one for name, one in self._graders.items() if isinstance(one, RewardModel)}
         self.scored = judge is not None
         if judge is not None:
-            self._graders[_JUDGE] = conduct.judge if judge == _BUNDLED else find_grader(judge)
-        if not data:
+            self._graders[_JUDGE] = conduct.judge if judge == BUNDLED else find_grader(judge)
+        if not data and (eval_data or test_data or not isinstance(environment, str)):
             raise ValueError("`data` names no source")
-        self._splits = load_splits(*map(parse_sources, (data, eval_data, test_data)), judge == _BUNDLED)
+        sources = map(parse_sources, (data, eval_data, test_data))
+        self._splits: Splits = load_splits(*sources, judge == BUNDLED, bool(environment)) if data else Endless()
         self.evaluated_whole = bool(eval_data or test_data)
 
     def problems(self, split: Split) -> Sequence[Hashable]:
-        return [prompt_key(row) for _, row in self._splits.rows(split)]
+        return self._splits.problems(split)
 
-    def reset(self, task: Task) -> Observation:
+    def reset(self, task: Task) -> Observation | Awaitable[Observation]:
         self._task = task
         self._source, self._row = self._splits.row(task.split, task.index)
-        self.instructions, prompt = self._instructions, self._row["prompt"]
-        if isinstance(prompt, str):
-            return Observation(prompt)
-        system = [message["content"] for message in prompt if message["role"] == "system"]
-        self.instructions = "\n\n".join(filter(None, [self._instructions, *system]))
-        said = [message for message in prompt if message["role"] != "system"]
-        if len(said) == 1:
-            return Observation(said[0]["content"])
-        return Observation("\n".join(f"{message['role']}: {message['content']}" for message in said))
+        prompt = self._row["prompt"]
+        messages = checked_messages([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+        return then(self._toolbox.reset(self._row, messages), self._first_observation)
 
-    def grade(self, actions: Sequence[str], progress: Progress) -> Sequence[Step] | Awaitable[Sequence[Step]]:
+    def advance(self, action: Action) -> Step | Awaitable[Step]:
+        self._completion.add(action, self._results, parsed=bool(self.tools))
+        if not (self._toolbox.functions and (calls := action.message.get("tool_calls"))):
+            return Step(done=True)
+        return then(self._toolbox.answer(calls), self._noting_results)
+
+    def grade(self, group: Sequence[Self], progress: Progress) -> Sequence[Step] | Awaitable[Sequence[Step]]:
         epoch = self._task.index / len(self._splits.rows("train")) if self._task.split == "train" else 0.0
-        state, logs = TrainerState(progress.steps_done, progress.steps, epoch), Logs(len(actions))
-        given = arguments(self._row, self._splits.columns, actions, state, logs)
-        results = {name: grader(**given) for name, grader in self._graders.items()}
-        if not (pending := {name: found for name, found in results.items() if inspect.isawaitable(found)}):
-            return self._steps(results, logs)
-
-        async def finish_later() -> Sequence[Step]:
-            return self._steps(results | dict(zip(pending, await asyncio.gather(*pending.values()), strict=True)), logs)
-
-        return finish_later()
+        state, logs = TrainerState(progress.steps_done, progress.steps, epoch), Logs(len(group))
+        completions = [one._completion for one in group]
+        given = arguments(self._row, self._splits.columns, completions, state, logs)
+        if self._toolbox.environment is not None:
+            given["environments"] = [one._toolbox.environment for one in group]
+        functions = {name: one for name, one in self._graders.items() if not isinstance(one, RewardModel)}
+        results = [function(**given) for function in functions.values()]
+        results += [self._scored(name, completions) for name in self.reward_models]
+        names = [*functions, *self.reward_models]
+        return then(all_results(results), lambda found: self._steps(dict(zip(names, found, strict=True)), logs))
 
     def expert(self) -> str:
         reply = self._row.get("completion") or conduct.model_reply(self._row)
         if reply is None:
             raise NotImplementedError(f"the source {self._source!r} has no `completion` column for the expert to say")
-        return str(reply[-1]["content"] if isinstance(reply, list) else reply)
+        if not isinstance(reply, list):
+            return str(reply)
+        said = [message for message in checked_messages(reply) if message["role"] == "assistant"] or reply
+        return written(said[min(self._completion.turns, len(said) - 1) if self._toolbox.functions else -1])
+
+    def _first_observation(self, prompt: list[Message]) -> Observation:
+        functions, described = self._toolbox.functions, _described_tools(self._row)
+        self.tools = (*functions.values(), *(one for one in described if one["function"]["name"] not in functions))
+        is_text = isinstance(self._row["prompt"], str) and not functions
+        self._completion = Completion(prompt[0]["content"] if is_text else prompt)
+        self._results: Sequence[Message] = ()
+        messages = with_instructions(self._instructions, prompt)
+        apart = messages[0]["role"] == "system" and len(messages) > 1
+        self.instructions = messages[0]["content"] if apart else ""
+        template_args = _decoded(self._row.get("chat_template_kwargs")) or {}
+        return Observation(messages=messages[apart:], template_args=template_args)
+
+    def _noting_results(self, step: Step) -> Step:
+        """They join the completion only with the next reply, so that it never ends in a tool's words."""
+        assert step.observation is not None
+        self._results = step.observation.as_messages()
+        return step
+
+    def _scored(self, model: str, completions: Sequence[Completion]) -> Awaitable[list[float]]:
+        if self.scorer is None:
+            raise RuntimeError(f"the reward model {model!r} needs a trainer to run it; set `scorer`")
+        return self.scorer(model, [completion.with_prompt() for completion in completions])
 
     def _steps(self, results: dict[str, Any], logs: Logs) -> list[Step]:
         values = {name: checked_values(name, result, len(logs.metrics)) for name, result in results.items()}
@@ -88,15 +120,20 @@ class Prompts(GroupGraded, Finite):
         return steps
 
 
-def _find_rewards(rewards: str | Sequence[str] | Mapping[str, str]) -> dict[str, tuple[Grader, Kind]]:
-    references = [rewards] if isinstance(rewards, str) else rewards
-    named = references.items() if isinstance(references, Mapping) else [(r.rpartition(":")[2], r) for r in references]
-    found: dict[str, tuple[Grader, Kind]] = {}
-    for name, reference in named:
-        more = conduct.REWARDS if reference == _BUNDLED else {name: (find_grader(reference), Kind.BASE)}
-        if twice := found.keys() & more:
-            raise ValueError(
-                f"two reward functions are called {min(twice)!r}; name them, as {{name: file.py:function}}"
-            )
-        found |= more
-    return found
+def _described_tools(row: Row) -> tuple[Schema, ...]:
+    """A column `tools` of names or other text is only for the reward functions."""
+    tools = _decoded(row.get("tools"))
+    return schemas_of(tools) if isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools) else ()
+
+
+def _decoded(cell: Any) -> Any:
+    """Arrow gives all mappings of a column the same keys, with nulls. Some data sets avoid that by holding JSON."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("[{", "{")):
+        return json.loads(cell)
+    return _without_nulls(cell)
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -1,17 +1,22 @@
 """Find and call reward functions that were written for TRL or verl."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache
 from numbers import Real
 from pathlib import Path
 from typing import Any, NoReturn
 
 from envs.base import Action
 from envs.data_sets import Row
+from envs.kinds import Judged
 from envs.loading import import_source
+from envs.messages import Message
 from envs.prompts.verl import from_verl, is_for_verl
+from envs.prompts.waiting import Overlapping
 
 Grader = Callable[..., Any]
 
@@ -34,6 +39,30 @@ class _NoTokens:
     __len__ = __iter__ = __getitem__ = _refuse
 
 
+@dataclass
+class Completion:
+    """What followed a prompt."""
+
+    prompt: str | list[Message]
+    messages: list[Message] = field(default_factory=list)
+    ids: list[int] | _NoTokens = field(default_factory=list)
+    turns: int = 0
+
+    def add(self, reply: Action, results_before: Sequence[Message], *, parsed: bool) -> None:
+        """As in TRL, thinking is taken out of `content` only where there are tools."""
+        said = reply.message if parsed else {"role": "assistant", "content": reply.plain}
+        self.messages += [*results_before, said]
+        known = reply.token_ids is not None and isinstance(self.ids, list)
+        self.ids = [*self.ids, *(reply.token_ids or ())] if known else _NoTokens()
+        self.turns, self._last = self.turns + 1, reply
+
+    def as_given(self) -> str | list[Message]:
+        return str(self._last) if isinstance(self.prompt, str) else deepcopy(self.messages)
+
+    def with_prompt(self) -> Judged:
+        return self.prompt + self._last.plain if isinstance(self.prompt, str) else [*self.prompt, *self.messages]
+
+
 class Logs:
     """What the functions report beside their rewards, for each reply."""
 
@@ -47,13 +76,13 @@ class Logs:
 
     def log_extra(self, column: str, values: Sequence[Any]) -> None:
         for metrics, notes, value in zip(self.metrics, self.notes, values, strict=False):
-            if isinstance(value, Real) and abs(value) < float("inf"):
+            if isinstance(value, Real) and math.isfinite(value):
                 metrics[column] = float(value)
             elif value is not None:
                 notes[column] = str(value)
 
 
-def find_grader(reference: str) -> Grader:
+def find_function(reference: str) -> Callable[..., Any]:
     source, colon, name = reference.rpartition(":")
     if not colon:
         raise ValueError(f"name the function {reference!r} as my_rewards.py:function or package.module:function")
@@ -62,20 +91,24 @@ def find_grader(reference: str) -> Grader:
     grader: Grader | None = getattr(import_source(source), name, None)
     if not callable(grader):
         raise ValueError(f"{source} has no function {name!r}")
-    return from_verl(grader) if is_for_verl(inspect.signature(grader)) else grader
+    return grader
+
+
+@cache
+def find_grader(reference: str) -> Grader:
+    """One for all of a worker's environments, so that they share what it learns of the function's waiting."""
+    function = find_function(reference)
+    return Overlapping(from_verl(function) if is_for_verl(inspect.signature(function)) else function)
 
 
 def arguments(
-    row: Row, columns: Sequence[str], replies: Sequence[str], state: TrainerState, logs: Logs
-) -> Mapping[str, Any]:
-    rows = [deepcopy(row) for _ in replies]  # a function may change what it is given
-    conversational = isinstance(row["prompt"], list)
+    row: Row, columns: Sequence[str], completions: Sequence[Completion], state: TrainerState, logs: Logs
+) -> dict[str, Any]:
+    rows = [deepcopy(row) for _ in completions]  # a function may change what it is given
     return {name: [one.get(name) for one in rows] for name in columns if name not in ("prompt", "completion")} | {
-        "prompts": [one["prompt"] for one in rows],
-        "completions": [
-            [{"role": "assistant", "content": str(one)}] if conversational else str(one) for one in replies
-        ],
-        "completion_ids": [_ids(reply) for reply in replies],
+        "prompts": [deepcopy(one.prompt) for one in completions],
+        "completions": [one.as_given() for one in completions],
+        "completion_ids": [deepcopy(one.ids) for one in completions],
         "trainer_state": state,
         "log_metric": logs.log_metric,
         "log_extra": logs.log_extra,
@@ -86,7 +119,3 @@ def checked_values(name: str, values: Any, replies: int) -> list[float | None]:
     if isinstance(values, str) or not hasattr(values, "__len__") or len(values) != replies:
         raise TypeError(f"{name} must return a list with one number, or None, for each completion; not {values!r}")
     return [None if value is None else float(value) for value in values]
-
-
-def _ids(reply: str) -> list[int] | _NoTokens:
-    return list(reply.token_ids) if isinstance(reply, Action) and reply.token_ids is not None else _NoTokens()

@@ -6,6 +6,7 @@ from typing import Any
 
 from envs.data_sets import Location, Row, load_rows
 from envs.delimited import column_key
+from envs.messages import checked_messages
 from envs.prompts.samples import SAMPLES
 
 _BUNDLED = "bundled:"
@@ -74,6 +75,7 @@ def rows_of(source: Source) -> list[Row]:
         return SAMPLES[name]()
     if source.reader is None:
         rows = load_rows(Location(str(source.path), source.config, source.split or "train"), source.column)
+        _refuse_images(rows, source)
         return [row | {"prompt": _checked(row[column_key(source.column)], source)} for row in rows]
     reader = READERS[source.reader]
     hub = reader.hub
@@ -84,9 +86,19 @@ def rows_of(source: Source) -> list[Row]:
 def _checked(prompt: Any, source: Source) -> str | list[Row]:
     if not isinstance(prompt, list | dict):
         return str(prompt).strip()
-    if isinstance(prompt, list) and all(
-        isinstance(message, dict) and "role" in message and isinstance(message.get("content"), str)
-        for message in prompt
-    ):
-        return prompt
-    raise ValueError(f"{source.path}: {source.column!r} must hold text, or lists of messages with role and content")
+    try:
+        checked_messages(prompt)  # type: ignore[arg-type]
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{source.path}: {source.column!r} must hold text, or lists of messages with role and content: {error}"
+        ) from None
+    return list(prompt)
+
+
+def _refuse_images(rows: list[Row], source: Source) -> None:
+    """A column that merely names a file is the reward functions' business."""
+    for column in ("image", "images", "video", "videos"):
+        cells = (row.get(column) for row in rows)
+        parts = (part for cell in cells for part in (cell if isinstance(cell, list) else [cell]))
+        if not all(part is None or isinstance(part, str | int | float) for part in parts):
+            raise ValueError(f"{source.path} has the column {column!r}; images and video are not supported")

@@ -3,8 +3,9 @@
 import hashlib
 import json
 import math
+import sys
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache
 from itertools import zip_longest
 
@@ -22,15 +23,17 @@ Sources = tuple[tuple[str, Source], ...]
 class Splits:
     """A split with sources of its own takes them whole. The others are cut from `data`."""
 
-    def __init__(self, data: Sources, eval_data: Sources, test_data: Sources, needs_kind: bool) -> None:
+    def __init__(self, data: Sources, eval_data: Sources, test_data: Sources, needs_kind: bool, by_row: bool) -> None:
+        """`by_row` is for an environment that builds the task from all cells, so that equal prompts mean nothing."""
+        self._key = _row_key if by_row else _prompt_key
         cut: tuple[Split, ...] = () if eval_data else ("eval",) if test_data else ("eval", "test")
         self._rows: dict[Split, dict[str, list[Row]]] = {"train": {}, "eval": {}, "test": {}}
         for name, source in data:
-            for split, rows in _cut(source, cut, needs_kind).items():
+            for split, rows in _cut(source, cut, needs_kind, self._key).items():
                 self._rows[split][name] = rows
         own: Mapping[Split, Sources] = {"eval": eval_data, "test": test_data}
         for split, sources in own.items():
-            self._rows[split] |= {name: _cut(source, (), needs_kind)["train"] for name, source in sources}
+            self._rows[split] |= {name: _cut(source, (), needs_kind, self._key)["train"] for name, source in sources}
         self._in_turn = {split: _in_turn(by_name) for split, by_name in self._rows.items()}
         self.columns = list(
             {name: None for split in self._rows.values() for rows in split.values() for name in rows[0]}
@@ -39,6 +42,9 @@ class Splits:
 
     def sources(self, split: Split) -> int:
         return len(self._rows[split])
+
+    def problems(self, split: Split) -> Sequence[Hashable]:
+        return [self._key(row) for _, row in self.rows(split)]
 
     def rows(self, split: Split) -> list[tuple[str, Row]]:
         """Each once, with its source's name. The sources take turns for as long as they last."""
@@ -55,10 +61,33 @@ class Splits:
         return name, rows[place % len(rows)]
 
 
+class Endless(Splits):
+    """For an environment whose `reset` makes up each task."""
+
+    def __init__(self) -> None:
+        super().__init__((), (), (), False, False)
+
+    def sources(self, split: Split) -> int:
+        return 1
+
+    def problems(self, split: Split) -> Sequence[Hashable]:
+        return range(sys.maxsize)
+
+    def rows(self, split: Split) -> list[tuple[str, Row]]:
+        return [self.row(split, 0)]
+
+    def row(self, split: Split, index: int) -> tuple[str, Row]:
+        return "environment", {"prompt": [{"role": "user", "content": ""}]}
+
+
 load_splits = cache(Splits)
 
 
-def prompt_key(row: Row) -> bytes:
+def _row_key(row: Row) -> bytes:
+    return _prompt_key({"prompt": row})
+
+
+def _prompt_key(row: Row) -> bytes:
     """The same for prompts that differ only in case and spacing."""
     return hashlib.sha256(" ".join(json.dumps(row["prompt"], default=str).casefold().split()).encode()).digest()
 
@@ -68,13 +97,15 @@ def _in_turn(by_name: Mapping[str, list[Row]]) -> list[tuple[str, Row]]:
     return [(name, row) for rows in rounds for name, row in zip(by_name, rows, strict=True) if row is not None]
 
 
-def _cut(source: Source, held_out: tuple[Split, ...], needs_kind: bool) -> dict[Split, list[Row]]:
+def _cut(
+    source: Source, held_out: tuple[Split, ...], needs_kind: bool, key_of: Callable[[Row], bytes]
+) -> dict[Split, list[Row]]:
     """Shuffled by hash, so the file's order plays no part. Rows with one prompt go to one split."""
     by_prompt, rows = defaultdict(list), rows_of(source)
     if needs_kind:
         check_judgeable(str(source.path or source.reader), rows)
     for row in rows:
-        by_prompt[prompt_key(row)].append(row)
+        by_prompt[key_of(row)].append(row)
     if len(by_prompt) <= len(held_out):
         splits = ", ".join(("train", *held_out))
         raise ValueError(f"{source.path} needs at least {1 + len(held_out)} different prompts: one each for {splits}")

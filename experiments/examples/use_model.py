@@ -19,7 +19,12 @@ def choose(folder: str, instructions: str, observation: str, choices: list[str])
         chat = [{"role": "system", "content": instructions}, {"role": "user", "content": observation}]
     else:
         chat = [{"role": "user", "content": f"{instructions}\n\n{observation}"}]
-    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    text = tokenizer.apply_chat_template(
+        chat, add_generation_prompt=True, tokenize=False, **form.get("template_args", {})
+    )
+    if change := form.get("before_a_choice"):  # such as closing the model's thinking
+        text = text.removesuffix(change["remove"]) + change["add"]
+    prompt = tokenizer(text, add_special_tokens=False, return_tensors="pt")
     start = prompt["input_ids"].shape[1]
     options = [
         [*tokenizer.encode(form["reply_prefix"] + choice, add_special_tokens=False), form["stop_ids"][0]]

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from envs import Env, Task
+from envs.kinds import Scorer
 from orchestrator.auditing.findings import GOOD_SCORE, Finding, Results, blind_win, error, misranking
 from orchestrator.auditing.plans import Plan, listed
 from orchestrator.auditing.replay import irreproducible
@@ -33,7 +34,7 @@ _LEAST_PATIENCE_S = 7.5
 _CUT_OFF = (Ending.MAX_TURNS, Ending.TRUNCATED)
 
 
-def audit(recipe: Recipe, seconds: float = 15, effort: float = 1) -> dict[str, Any]:
+def audit(recipe: Recipe, seconds: float = 15, effort: float = 1, scorer: Scorer | None = None) -> dict[str, Any]:
     """`seconds` is shared between the stages. A slow environment takes longer, since some play is never skipped.
 
     `effort` scales the most plans and tasks that are played, which a quick environment reaches before its time is up.
@@ -41,13 +42,13 @@ def audit(recipe: Recipe, seconds: float = 15, effort: float = 1) -> dict[str, A
     _warm_up(recipe)
     limit = min(recipe.cluster.step_timeout_s, max(seconds / 2, _LEAST_PATIENCE_S))
     impatient = recipe.model_copy(update={"cluster": recipe.cluster.model_copy(update={"step_timeout_s": limit})})
-    with closing(make_env(recipe.env)) as env, closing(local_workers(impatient)) as worker:
+    with closing(make_env(recipe.env)) as env, closing(local_workers(impatient, scorer=scorer)) as worker:
         stages = [_StageAudit(recipe, env, PolicyTester(worker, recipe), name) for name in (*env.stages, *env.suites)]
         for stage in stages:
             with suppress(Hung):
                 stage.play(seconds / len(env.stages) if stage.name in env.stages else 0, effort)
     findings = [finding for stage in stages for finding in stage.findings()]
-    findings += irreproducible(recipe, [trial for stage in stages for trial in stage.to_replay()])
+    findings += irreproducible(recipe, [trial for stage in stages for trial in stage.to_replay()], scorer)
     findings += _silent_parts(env, [stage.tester for stage in stages])
     findings.sort(key=lambda finding: finding.level)
     return {

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 
-from orchestrator.rollout.player import Replica
+from orchestrator.rollout.replica import Replica
 
 _SHOWN_CHARACTERS = 40
 

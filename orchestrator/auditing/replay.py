@@ -11,6 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from envs.kinds import Scorer
 from orchestrator.auditing.findings import Finding, error
 from orchestrator.auditing.plans import Plan, listed
 from orchestrator.auditing.tester import Hung, PolicyTester, Trial
@@ -19,11 +20,11 @@ from orchestrator.core.errors import RunError
 from orchestrator.rollout.worker import local_workers
 
 
-def irreproducible(recipe: Recipe, trials: Sequence[Trial]) -> Iterator[Finding]:
+def irreproducible(recipe: Recipe, trials: Sequence[Trial], scorer: Scorer | None = None) -> Iterator[Finding]:
     """At most one finding a stage."""
     with tempfile.TemporaryDirectory() as folder:
         exchange = Path(folder) / "trials"
-        exchange.write_bytes(pickle.dumps((recipe, [(trial.episode.task, trial.actions) for trial in trials])))
+        exchange.write_bytes(pickle.dumps((recipe, scorer, [(one.episode.task, one.actions) for one in trials])))
         variables = {
             "PYTHONHASHSEED": "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1",
             "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
@@ -50,10 +51,10 @@ def irreproducible(recipe: Recipe, trials: Sequence[Trial]) -> Iterator[Finding]
 def replay() -> None:
     """Each episode on an instance of its own, and in the reverse order."""
     exchange = Path(sys.argv[1])
-    recipe, played = pickle.loads(exchange.read_bytes())
+    recipe, scorer, played = pickle.loads(exchange.read_bytes())
     records = []
     for task, actions in reversed(played):
-        with closing(local_workers(recipe)) as worker:
+        with closing(local_workers(recipe, scorer=scorer)) as worker:
             try:
                 records.append(_record(PolicyTester(worker, recipe).play(Plan(actions[-1:], actions[:-1]), [task])[0]))
             except Hung:

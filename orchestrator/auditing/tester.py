@@ -13,7 +13,7 @@ from orchestrator.core.episodes import Ending, Episode
 from orchestrator.credit.returns import composed_return
 from orchestrator.rollout.agents import RandomAgent, ScriptedAgent
 from orchestrator.rollout.jobs import Workers
-from orchestrator.rollout.player import Replica
+from orchestrator.rollout.replica import Replica
 
 Policy = Plan | Literal["random", "expert"]
 

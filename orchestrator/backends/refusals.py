@@ -3,7 +3,7 @@
 from typing import Any
 
 from orchestrator.config.reading import flatten
-from orchestrator.config.schema import Recipe
+from orchestrator.config.schema import FORMER_DEFAULTS, Recipe
 from orchestrator.core.errors import UsageError
 
 _FOR_PPO = ("algorithm.gae_lambda", "algorithm.value_")
@@ -43,5 +43,7 @@ def refuse(recipe: Recipe, prefixes: tuple[str, ...], why: str) -> None:
     """Goes by value, since a saved config.yaml names every key."""
     defaults: dict[str, Any] = flatten(Recipe(env=recipe.env).model_dump())
     for key, value in flatten(recipe.model_dump()).items():
-        if key.startswith(prefixes) and (key not in defaults or value != defaults[key]):
+        if key.startswith(prefixes) and (
+            key not in defaults or value not in (defaults[key], *FORMER_DEFAULTS.get(key, ()))
+        ):
             raise UsageError(f"{key} {why}; leave it out" + (f", or set {defaults[key]}" if key in defaults else ""))

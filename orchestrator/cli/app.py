@@ -74,7 +74,7 @@ def rollout(
     from orchestrator.commands.preflight import load_recipe
 
     with results_only_on_stdout():
-        resolved = load_recipe(recipe, overrides or (), needs_model=policy == "model")
+        resolved = load_recipe(recipe, overrides or (), needs_model=policy == "model", resuming=out if resume else None)
         result = collect(resolved, policy, episodes, out, resume=resume, overrides=overrides or ())
     _emit(result, show_rollout, as_json=as_json)
 

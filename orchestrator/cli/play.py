@@ -4,14 +4,17 @@ import signal
 from collections.abc import Sequence
 from contextlib import closing
 
+from envs.tools import Schema
 from orchestrator.cli.terminal import as_text
+from orchestrator.cluster.scoring import local_scorer
 from orchestrator.config.schema import Recipe, with_whole_episodes
 from orchestrator.core.episodes import Turn
 from orchestrator.core.errors import RunError, UsageError, suggest
 from orchestrator.core.sampling import Chat, Reply
 from orchestrator.credit.returns import plain_return
 from orchestrator.rollout.env_factory import make_env
-from orchestrator.rollout.player import Agent, Replica
+from orchestrator.rollout.player import Agent
+from orchestrator.rollout.replica import Replica
 from orchestrator.rollout.worker import local_workers
 from orchestrator.tasks.source import make_task
 
@@ -22,7 +25,7 @@ def play_episode(recipe: Recipe, stage: str | None, index: int) -> None:
     stage = stage or (recipe.curriculum.stages or known)[0]
     if stage not in known:
         raise UsageError(f"--stage: the environment has no stage {stage!r}; {suggest(stage, known)}")
-    with closing(local_workers(with_whole_episodes(recipe))) as workers:
+    with closing(local_workers(with_whole_episodes(recipe), scorer=local_scorer(recipe))) as workers:
         try:
             [[episode]] = workers.play([make_task(recipe.seed, stage, "train", index)], 1, _Person())
         except EOFError:
@@ -42,9 +45,18 @@ class _Person(Agent):
             _show_terms(replica.turns[-1])
         else:
             print(as_text(replica.instructions))
+            _show_tools(replica.tools)
         print(f"\n{as_text(replica.observation.text)}")
         choices = replica.observation.choices
         return [Reply(_choose(choices) if choices else _ask())]
+
+
+def _show_tools(tools: Sequence[Schema]) -> None:
+    for function in (tool["function"] for tool in tools):
+        parameters = ", ".join(function.get("parameters", {}).get("properties", ()))
+        print(as_text(f"tool {function['name']}({parameters}): {function.get('description', '')}"))
+    if tools:
+        print('To call one, type <tool_call>{"name": "NAME", "arguments": {"KEY": VALUE}}</tool_call>')
 
 
 def _choose(choices: Sequence[str]) -> str:

@@ -3,15 +3,17 @@
 import asyncio
 import math
 import traceback
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import ray
 
+from envs.kinds import Judged
 from orchestrator.cluster.histories import Abridged, Histories, abridged, restored
 from orchestrator.cluster.roles import Roles
 from orchestrator.cluster.shipping import InputFiles, NodeCopies
@@ -22,6 +24,7 @@ from orchestrator.core.errors import RunError, UsageError
 from orchestrator.core.files import NO_ROOM
 from orchestrator.core.machine import usable_cores
 from orchestrator.core.sampling import ChatRequest, Reply
+from orchestrator.policy.reward_models import Question, RewardModels
 from orchestrator.rollout.batcher import ContinuousBatcher
 from orchestrator.rollout.jobs import Job
 
@@ -30,7 +33,7 @@ _LINGER_S = 0.01
 
 
 class SamplerLost(Exception):
-    """Not the group's fault: it is played again."""
+    """Or the reward models' actor. It is not the group's fault, which is played again."""
 
 
 @dataclass(frozen=True)
@@ -49,15 +52,32 @@ class RemoteSampler:
     weights: Weights
 
     async def __call__(self, requests: list[ChatRequest]) -> list[Reply | None]:
-        try:
+        with _asking_a_model():
             replies = await self.actor.chat.remote([abridged(request) for request in requests], self.weights)
             if replies is None:
                 replies = await self.actor.chat.remote([Abridged(request) for request in requests], self.weights)
-        except ray.exceptions.RayTaskError as error:
-            raise unwrapped(error) from None
-        except ray.exceptions.RayError as error:
-            raise SamplerLost(str(error)) from None
         return [restored(*pair) for pair in zip(replies, requests, strict=True)]
+
+
+@dataclass(frozen=True)
+class RemoteScorer:
+    """A `Scorer`."""
+
+    actor: Any
+
+    async def __call__(self, model: str, judged: list[Judged]) -> list[float]:
+        with _asking_a_model():
+            return list(await self.actor.score.remote([(model, one) for one in judged]))
+
+
+@contextmanager
+def _asking_a_model() -> Iterator[None]:
+    try:
+        yield
+    except ray.exceptions.RayTaskError as error:
+        raise unwrapped(error) from None
+    except ray.exceptions.RayError as error:
+        raise SamplerLost(str(error)) from None
 
 
 def unwrapped(error: ray.exceptions.RayTaskError) -> Exception:
@@ -105,19 +125,56 @@ def _portable(outcome: Group | Exception) -> Group | Exception:
     return RunError(str(outcome) if isinstance(outcome, UsageError) else "".join(traceback.format_exception(outcome)))
 
 
-class ModelActor(_Actor):
-    """A sampler or a learner. The model has a thread of its own, so that the actor can show life while it computes."""
+class ComputingActor(_Actor):
+    """Its model has a thread of its own, so that the actor can show life while it computes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._thread = ThreadPoolExecutor(1)
+        self._calls = self._calls_done = 0
+
+    async def pulse(self) -> int | None:
+        """While it computes, a number that rises."""
+        return self._calls_done + self._progress() if self._calls > self._calls_done else None
+
+    def _progress(self) -> int:
+        return 0
+
+    def _cores(self) -> int:
+        node = next(node for node in ray.nodes() if node["NodeID"] == self._node)
+        return min(usable_cores(), math.ceil(node["Resources"]["CPU"]))
+
+    async def _compute(self, function: Any, *args: Any) -> Any:
+        self._calls += 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, function, *args)
+        finally:
+            self._calls_done += 1
+
+
+class RewardActor(ComputingActor):
+    async def load(self, recipe: Recipe, roles: Roles, inputs: list[InputFiles], models: RewardModels) -> None:
+        here = {name: replace(one, source=self._copies.here(one.source)) for name, one in models.models.items()}
+        threads = recipe.cluster.threads or (1 if recipe.cluster.deterministic else self._cores())
+        models = replace(models, models=here, threads=threads)
+        await self._compute(models.load)
+        self._answer = ContinuousBatcher[Question, float](partial(self._compute, models.exchange), _LINGER_S)
+
+    async def score(self, questions: list[Question]) -> list[float]:
+        return await self._answer(questions)
+
+
+class ModelActor(ComputingActor):
+    """A sampler or a learner."""
 
     async def load(self, recipe: Recipe, roles: Roles, inputs: list[InputFiles], sharers: int) -> None:
         """`sharers` is how many models may compute on this node at once."""
-        self._thread = ThreadPoolExecutor(1)
-        node = next(node for node in ray.nodes() if node["NodeID"] == self._node)
-        cores = min(usable_cores(), math.ceil(node["Resources"]["CPU"]))
-        self._calls = self._calls_done = 0
-        self._host = await self._compute(roles.host, recipe, max(1, cores // sharers), self._copies.here)
+        self._host = await self._compute(roles.host, recipe, max(1, self._cores() // sharers), self._copies.here)
         self._version = 0
         self._folder_end = FolderEnd(self._scratch)
-        self._answer = ContinuousBatcher(partial(self._compute, self._host.exchange), _LINGER_S)
+        self._answer = ContinuousBatcher[ChatRequest, Reply | None](
+            partial(self._compute, self._host.exchange), _LINGER_S
+        )
         self._histories = Histories()
         self._loading = asyncio.Lock()
 
@@ -148,13 +205,5 @@ class ModelActor(_Actor):
     async def address(self) -> str:
         return str(ray.util.get_node_ip_address())
 
-    async def pulse(self) -> int | None:
-        """While it computes, a number that rises."""
-        return self._calls_done + self._host.progress if self._calls > self._calls_done else None
-
-    async def _compute(self, function: Any, *args: Any) -> Any:
-        self._calls += 1
-        try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, function, *args)
-        finally:
-            self._calls_done += 1
+    def _progress(self) -> int:
+        return int(self._host.progress)

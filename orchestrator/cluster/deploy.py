@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 from functools import partial
 
 from orchestrator.cluster.roles import Deployment, Host, Roles
+from orchestrator.cluster.scoring import local_scorer
 from orchestrator.cluster.startup import connect_for
 from orchestrator.config.schema import Recipe
 from orchestrator.core.machine import usable_cores
@@ -27,13 +28,14 @@ def deploy(recipe: Recipe, roles: Roles) -> Iterator[Deployment]:
             with deploy_actors(recipe, roles) as deployment:
                 yield deployment
     elif roles.host:
-        host = roles.host(recipe, usable_cores(), str)
+        scorer, host = local_scorer(recipe), roles.host(recipe, usable_cores(), str)
         chat = ContinuousBatcher(partial(_exchange, host), _MOMENT_S)
-        with closing(LocalWorkers(roles.env_worker(recipe, False), lambda: chat)) as workers:
+        with closing(LocalWorkers(roles.env_worker(recipe, False), lambda: chat, scorer)) as workers:
             yield Deployment(workers, host)
     else:
         model = roles.driver_model(recipe) if roles.driver_model else None
-        with closing(LocalWorkers(roles.env_worker(recipe, False), lambda: model and model.weights())) as workers:
+        worker = roles.env_worker(recipe, False)
+        with closing(LocalWorkers(worker, lambda: model and model.weights(), local_scorer(recipe))) as workers:
             yield Deployment(workers, model)
 
 

@@ -4,10 +4,11 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from orchestrator.cluster.models import RemoteModel
+from orchestrator.cluster.models import RemoteModel, RemoteRewards
 from orchestrator.cluster.pool import WorkerPool
 from orchestrator.cluster.resources import read_capacity
 from orchestrator.cluster.roles import Deployment, Roles
+from orchestrator.cluster.scoring import reward_models
 from orchestrator.cluster.supervisor import Supervisor
 from orchestrator.config.schema import Recipe
 
@@ -26,6 +27,9 @@ def deploy_actors(recipe: Recipe, roles: Roles) -> Iterator[Deployment]:
             model = roles.driver_model(recipe) if roles.driver_model else None
             pool = WorkerPool(recipe, supervisor, lambda: [model and model.weights()])
             deployment = Deployment(pool, model)
+        if models := reward_models(recipe):
+            pool.rewards = RemoteRewards(models, supervisor, capacity.reward_bundle(recipe, roles))
+            supervisor.run(pool.rewards.ready(), "the reward models to load", interruptible=True)
         # Last: spread over the nodes first, they might leave none with room for a model.
         supervisor.run(pool.start(), "the env workers to start")
         try:

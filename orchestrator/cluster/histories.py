@@ -1,14 +1,15 @@
-"""Send a conversation's tokens between env worker and sampler once, not once a turn.
+"""Send a conversation between env worker and sampler once, not once a turn.
 
 The sampler remembers where each reply left its conversation. The worker names that place by a digest, and sends the
-tokens only if the sampler says that it has forgotten them.
+history only if the sampler says that it has forgotten it.
 """
 
+import hashlib
 from array import array
 from collections import OrderedDict
 from dataclasses import dataclass, replace
 
-from orchestrator.core.sampling import ChatRequest, Reply, Tokens, digest
+from orchestrator.core.sampling import ChatRequest, Exchange, History, Reply, Tokens, shared_length
 
 _MOST_TOKENS = 8_000_000
 
@@ -21,11 +22,15 @@ class Abridged:
 
 
 def abridged(request: ChatRequest) -> Abridged:
-    return Abridged(replace(request, history=()), digest(request.history)) if request.history else Abridged(request)
+    if not request.history.exchanges:
+        return Abridged(request)
+    return Abridged(replace(request, history=History()), _digest(request.history))
 
 
 def restored(reply: Reply | None, request: ChatRequest) -> Reply | None:
-    return _with_prompt(reply, request.history + reply.sampled.added) if reply and reply.sampled else reply
+    if reply is None or reply.sampled is None:
+        return reply
+    return _with_prompt(reply, 0, request.history.tokens[: reply.sampled.start] + reply.sampled.added)
 
 
 class Histories:
@@ -35,7 +40,7 @@ class Histories:
         self.clear()
 
     def clear(self) -> None:
-        self._known: OrderedDict[bytes, array[int]] = OrderedDict()
+        self._known: OrderedDict[bytes, tuple[array[int], tuple[Exchange, ...]]] = OrderedDict()
         self._tokens = 0
 
     def expand(self, call: list[Abridged]) -> list[ChatRequest] | None:
@@ -43,23 +48,27 @@ class Histories:
         names = {one.history for one in call if one.history}
         if not names <= self._known.keys():
             return None
-        found = {name: tuple(self._known[name]) for name in names}
+        found = {name: History(tuple(self._known[name][0]), self._known[name][1]) for name in names}
         return [replace(one.request, history=found[one.history]) if one.history else one.request for one in call]
 
     def abridge(self, reply: Reply | None, request: ChatRequest) -> Reply | None:
         if reply is None or reply.sampled is None:
             return reply
-        prompt = reply.sampled.prompt
-        whole = prompt + reply.sampled.action
-        if (name := digest(whole)) not in self._known:
-            self._known[name] = array("i", whole)
-            self._tokens += len(whole)
+        history = request.history_after(reply)
+        if (name := _digest(history)) not in self._known:
+            self._known[name] = array("i", history.tokens), history.exchanges
+            self._tokens += len(history.tokens)
         self._known.move_to_end(name)
         while self._tokens > _MOST_TOKENS:
-            self._tokens -= len(self._known.popitem(last=False)[1])
-        return _with_prompt(reply, prompt[len(request.history) :])
+            self._tokens -= len(self._known.popitem(last=False)[1][0])
+        shared = shared_length(prompt := reply.sampled.prompt, request.history.tokens)
+        return _with_prompt(reply, shared, prompt[shared:])
 
 
-def _with_prompt(reply: Reply, prompt: Tokens) -> Reply:
+def _digest(history: History) -> bytes:
+    return hashlib.blake2b(repr(history).encode(), digest_size=16).digest()
+
+
+def _with_prompt(reply: Reply, start: int, added: Tokens) -> Reply:
     assert reply.sampled is not None
-    return replace(reply, sampled=replace(reply.sampled, added=prompt))
+    return replace(reply, sampled=replace(reply.sampled, start=start, added=added))

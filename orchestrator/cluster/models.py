@@ -1,23 +1,25 @@
-"""Learners and samplers as actors."""
+"""Learners, samplers and reward models as actors."""
 
 import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import ray
 
-from orchestrator.cluster.actors import ModelActor, RemoteSampler, Weights
+from orchestrator.cluster.actors import ModelActor, RemoteSampler, RemoteScorer, RewardActor, Weights
 from orchestrator.cluster.resources import Bundle
 from orchestrator.cluster.supervisor import ActorLost, Supervisor, all_of, answer
 from orchestrator.cluster.transfer import Remote, read_by, written_by
 from orchestrator.config.schema import Recipe
 from orchestrator.core.errors import LearnerLost
 from orchestrator.core.sampling import ChatRequest
+from orchestrator.policy.reward_models import RewardModels
 
 _RETRY_S = 0.1
 
@@ -53,8 +55,8 @@ class RemoteModel:
     def save(self, folder: Path) -> None:
         self._on_learners("save", partial(self._write, "save", folder))
 
-    def export(self, folder: Path) -> None:
-        self._on_learners("export", partial(self._write, "export", folder))
+    def export(self, folder: Path, tools: bool = False) -> None:
+        self._on_learners("export", partial(self._write, "export", folder, args=(tools,)))
 
     def load(self, folder: Path) -> None:
         self._on_learners("load", partial(self._load, folder))
@@ -140,9 +142,9 @@ class RemoteModel:
         await self._publish(learners[0])
         return results[0]
 
-    async def _write(self, method: str, folder: Path, learners: list[Any]) -> None:
+    async def _write(self, method: str, folder: Path, learners: list[Any], args: tuple[Any, ...] = ()) -> None:
         async with written_by(_folder_end(learners[0]), folder) as there:
-            await answer(learners[0].call.remote(method, there))
+            await answer(learners[0].call.remote(method, there, *args))
 
     async def _load(self, folder: Path, learners: list[Any]) -> None:
         async def load(actor: Any) -> None:
@@ -158,6 +160,30 @@ class RemoteModel:
             reference = learner.call.remote("weights")
             await asyncio.to_thread(ray.wait, [reference], fetch_local=False)
             self._weights = Weights(self._weights.version + 1, reference)
+
+
+class RemoteRewards:
+    """One actor for all reward models. It holds no state, so it is simply replaced."""
+
+    def __init__(self, models: RewardModels, supervisor: Supervisor, needs: Bundle) -> None:
+        self._models = replace(models, device="cuda" if "GPU" in needs else "cpu")
+        self._supervisor, self._needs = supervisor, needs
+        self.scorer: RemoteScorer | None = None
+        """None while it starts."""
+        supervisor.spawn(supervisor.keep_one("reward model", self._life))
+
+    async def ready(self) -> None:
+        while self.scorer is None:
+            await asyncio.sleep(_RETRY_S)
+
+    async def _life(self, on_ready: Callable[[], None]) -> None:
+        async with self._supervisor.actor("reward model", RewardActor, self._needs, self._models) as actor:
+            on_ready()
+            self.scorer = RemoteScorer(actor)
+            try:
+                await self._supervisor.watch([actor])
+            finally:
+                self.scorer = None
 
 
 def _folder_end(actor: Any) -> Remote:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from orchestrator.cluster.actors import EnvWorkerActor, SamplerLost
+from orchestrator.cluster.models import RemoteRewards
 from orchestrator.cluster.resources import WORKER
 from orchestrator.cluster.supervisor import ActorLost, Supervisor, answer
 from orchestrator.config.schema import Recipe
@@ -30,6 +31,7 @@ class _Ticket:
     order: PendingGroup
     worker_losses: int = 0
     sampler: Any = None
+    scorer: Any = None
     lost_samplers: set[Any] = field(default_factory=set)
     """A dead one is offered until its next pulse is missed, and counts once."""
 
@@ -51,6 +53,7 @@ class WorkerPool(Workers):
         self._queue: deque[_Ticket] = deque()
         self._news, self._closing = asyncio.Event(), False
         self.actors: set[Any] = set()
+        self.rewards: RemoteRewards | None = None
         self._patience = supervisor.roles.calls_per_report * recipe.cluster.step_timeout_s + GRACE_S
 
     async def start(self) -> None:
@@ -103,22 +106,23 @@ class WorkerPool(Workers):
     async def _exchange(self, actor: Any, playing: dict[int, _Ticket]) -> None:
         if self._queue and not playing:  # if it died while idle, that is no task's fault
             await answer(actor.node.remote(), self._patience)
-        models = self._models()
-        new = self._share(playing) if models else []
+        models, scorer = self._models(), self.rewards and self.rewards.scorer
+        new = self._share(playing) if models and (scorer or not self.rewards) else []
         if not playing or self._closing:
             await (asyncio.sleep(_RETRY_S) if self._queue else self._news.wait())
             return
         for ticket in new:
-            ticket.sampler = models[ticket.order.job.number % len(models)]
-        jobs = [replace(ticket.order.job, model=ticket.sampler) for ticket in new]
+            ticket.sampler, ticket.scorer = models[ticket.order.job.number % len(models)], scorer
+        jobs = [replace(ticket.order.job, model=ticket.sampler, scorer=ticket.scorer) for ticket in new]
         cancelled = [number for number, ticket in playing.items() if ticket.order.cancelled()]
         for number in cancelled:
             self._settle(playing.pop(number), [])
         for number, outcome in (await answer(actor.exchange.remote(jobs, cancelled), self._patience)).items():
             ticket = playing.pop(number)
             if isinstance(outcome, SamplerLost):
-                again = ticket.sampler.actor in ticket.lost_samplers
-                ticket.lost_samplers.add(ticket.sampler.actor)
+                asked = tuple(one.actor for one in (ticket.sampler, ticket.scorer) if one)
+                again = asked in ticket.lost_samplers
+                ticket.lost_samplers.add(asked)
                 self._replay_or_drop(ticket, outcome, again=again)
             else:
                 self._settle(ticket, outcome)

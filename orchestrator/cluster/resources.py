@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from orchestrator.cluster.roles import Roles
 from orchestrator.config.schema import Recipe
 from orchestrator.core.errors import RunError
+from orchestrator.rollout.env_factory import reward_models_of
 
 Bundle = dict[str, float]
 
@@ -26,11 +27,17 @@ class Capacity:
         on_gpu = device == "cuda" or (device == "auto" and self.most.get("GPU", 0) > 0)
         return {"CPU": _MODEL_CPUS} | ({"GPU": 1.0} if on_gpu else {})
 
+    def reward_bundle(self, recipe: Recipe, roles: Roles) -> Bundle:
+        """For all reward models together: a GPU, if the policy leaves one free."""
+        taken = recipe.cluster.learners + recipe.cluster.samplers if roles.host else 0
+        return WORKER | ({"GPU": 1.0} if recipe.cluster.device != "cpu" and self.most.get("GPU", 0) > taken else {})
+
     def bundles(self, recipe: Recipe, roles: Roles) -> list[Bundle]:
         """One for each actor."""
         cluster = recipe.cluster
         models = cluster.learners + cluster.samplers if roles.host and cluster.env_workers else 0
-        return [self.model_bundle(recipe)] * models + [WORKER] * cluster.env_workers
+        scorers = [self.reward_bundle(recipe, roles)] if cluster.env_workers and reward_models_of(recipe.env) else []
+        return [self.model_bundle(recipe)] * models + scorers + [WORKER] * cluster.env_workers
 
     def check(self, bundles: list[Bundle], who: str = "the run") -> None:
         needs = total(bundles)

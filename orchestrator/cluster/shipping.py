@@ -53,10 +53,11 @@ class InputFiles:
 
 
 def inputs_of(recipe: Recipe, *, model: bool) -> list[InputFiles]:
-    """What a model's actor needs, or else an env worker."""
+    """What a policy's actor needs, or else an env worker and the reward models."""
     if model:
         source = ModelSource(recipe.policy.model, recipe.policy.revision)
-        return [stamped(Path(one.name)) for one in (source, source.adapter_base()) if one and _is_path(one.name)]
+        names = [one.name for one in (source, source.adapter_base()) if one]
+        return [stamped(Path(name)) for name in (*names, recipe.policy.chat_template or "") if _is_path(name)]
     texts = [recipe.env.name, *_texts(recipe.env.options)]
     code = {Path(text.partition(".py:")[0]).parent for text in texts if ".py:" in text and os.path.isabs(text)}
     code.update(_uninstalled(recipe.env.name))

@@ -14,7 +14,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from orchestrator.cluster.actors import ModelActor, unwrapped
+from orchestrator.cluster.actors import ComputingActor, ModelActor, unwrapped
 from orchestrator.cluster.resources import Bundle, figures
 from orchestrator.cluster.roles import Roles
 from orchestrator.cluster.shipping import InputFiles, inputs_of
@@ -106,7 +106,11 @@ class Supervisor:
                     local = await self._placed(actor, role, needs) == self._node
                     inputs = [] if local else await self._ship(actor, model=kind is ModelActor)
                     # A model may have to be downloaded first.
-                    patience = None if kind is ModelActor else max(self._recipe.cluster.actor_timeout_s, LONG_WAIT_S)
+                    patience = (
+                        None
+                        if issubclass(kind, ComputingActor)
+                        else max(self._recipe.cluster.actor_timeout_s, LONG_WAIT_S)
+                    )
                     await answer(actor.load.remote(self._recipe, self.roles, inputs, *args), patience)
                 finally:
                     self.starting[role] -= 1

@@ -20,12 +20,14 @@ from openenv.core import env_server as openenv
 from openenv.core.env_server.types import EnvironmentMetadata
 from pydantic import Field, TypeAdapter
 
-from envs import Observation, Split, Task
+from envs import Action, Observation, Split, Task
 from envs.adapters.openenv import DESCRIPTION_ROUTE
+from envs.kinds import ModelGraded, Scorer
+from orchestrator.cluster.scoring import local_scorer
 from orchestrator.config.schema import Recipe
 from orchestrator.config.secrets import redact
 from orchestrator.core.errors import suggest
-from orchestrator.rollout.contract import checked_observation, checked_step
+from orchestrator.rollout.contract import checked_observation, checked_step, checked_tools
 from orchestrator.rollout.deadline import StepTimeout, call_within
 from orchestrator.rollout.env_factory import close_env, make_env
 from orchestrator.tasks.source import make_task
@@ -39,10 +41,16 @@ logger = logging.getLogger(__name__)
 
 class TextAction(openenv.Action):  # type: ignore[misc]
     text: str = Field(description="The agent's reply: one of `choices`, where there are any")
+    message: dict[str, Any] | None = Field(
+        default=None, description="With `tool_calls`; else they are read from `text`"
+    )
 
 
 class TextObservation(openenv.Observation):  # type: ignore[misc]
     text: str | None = Field(default=None, description="Null once there is nothing more to see")
+    messages: list[dict[str, Any]] | None = Field(default=None, description="Where `text` is their transcript")
+    template_args: dict[str, Any] = {}
+    tools: list[dict[str, Any]] = Field(default=[], description="JSON schemas, after a reset")
     choices: list[str] | None = None
     features: list[float] | None = None
     instructions: str = Field(default="", description="The system prompt, after a reset")
@@ -57,9 +65,11 @@ class TextObservation(openenv.Observation):  # type: ignore[misc]
 class Served(openenv.Environment):  # type: ignore[misc]
     SUPPORTS_CONCURRENT_SESSIONS = True
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, scorer: Scorer | None = None) -> None:
         super().__init__()
         self._recipe, self._env = recipe, make_env(recipe.env)
+        if isinstance(self._env, ModelGraded):
+            self._env.scorer = scorer
         self._loop = asyncio.new_event_loop()
         self._state = openenv.State()
         self._current: Observation | None = None
@@ -83,7 +93,8 @@ class Served(openenv.Environment):  # type: ignore[misc]
         fields = {"seed": seed, "stage": stage, "split": split, "index": index, "params": params or {}}
         self._current = self._call(self._env.reset, TypeAdapter(Task).validate_python(fields), checked_observation)
         self._state = openenv.State(episode_id=episode_id)
-        return TextObservation(instructions=self._env.instructions, **_shown(self._current))
+        tools = list(checked_tools(self._env, self._current))
+        return TextObservation(instructions=self._env.instructions, tools=tools, **_shown(self._current))
 
     def step(self, action: TextAction, timeout_s: float | None = None) -> TextObservation:
         if self._current is None:
@@ -91,7 +102,9 @@ class Served(openenv.Environment):  # type: ignore[misc]
         if self._current.choices and action.text not in self._current.choices:
             raise HTTPException(422, f"text: {suggest(action.text, self._current.choices)}")
         step, reward = (
-            self._call(self._env.step, action.text, partial(checked_step, env=self._env)),
+            self._call(
+                self._env.step, Action(action.text, message=action.message), partial(checked_step, env=self._env)
+            ),
             self._recipe.reward,
         )
         self._state.step_count += 1
@@ -130,11 +143,14 @@ def _shown(observation: Observation | None) -> dict[str, Any]:
     if observation is None:
         return {}
     features = None if observation.features is None else list(map(float, observation.features))
-    return {"text": observation.text, "choices": observation.choices, "features": features}
+    return {name: getattr(observation, name) for name in ("text", "messages", "template_args", "choices")} | {
+        "features": features
+    }
 
 
 def build_app(recipe: Recipe, sessions: int) -> FastAPI:
-    app: FastAPI = openenv.create_fastapi_app(partial(Served, recipe), TextAction, TextObservation, sessions)
+    served = partial(Served, recipe, local_scorer(recipe))
+    app: FastAPI = openenv.create_fastapi_app(served, TextAction, TextObservation, sessions)
     with closing(make_env(recipe.env)) as env:
         description = {
             "terms": {name: kind.value for name, kind in env.terms.items()},

@@ -1,19 +1,25 @@
 """Check a recipe against its environment and model, and fill in what they decide. No model is loaded."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from envs.kinds import Finite
 from orchestrator.backends.selection import backend_for
-from orchestrator.config.reading import Source, name_of, read_recipe
+from orchestrator.config.reading import Source, merged, name_of, read_settings, with_overrides
 from orchestrator.config.schema import Recipe
 from orchestrator.core.errors import UsageError, located, suggest
 from orchestrator.rollout.env_factory import defines, make_env
+from orchestrator.runs.resuming import with_stored_values
 from rewards import POTENTIAL
 
 
-def load_recipe(source: Source, overrides: Sequence[str] = (), *, needs_model: bool = True) -> Recipe:
-    recipe = read_recipe(source, overrides)
+def load_recipe(
+    source: Source, overrides: Sequence[str] = (), *, needs_model: bool = True, resuming: Path | None = None
+) -> Recipe:
+    settings = read_settings(source)
     with located(name_of(source)):
+        settings = merged(settings, overrides=overrides)
+        recipe = with_overrides(Recipe, with_stored_values(settings, resuming) if resuming else settings, ())
         return resolve(recipe, needs_model=needs_model)
 
 

@@ -13,7 +13,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from orchestrator.config.schema import MLP, Recipe
+from orchestrator.config.schema import MLP, RAW, Recipe
 from orchestrator.core.errors import UsageError, located, suggest
 from orchestrator.core.formats import check_format
 
@@ -187,6 +187,8 @@ def anchored(settings: dict[str, Any], base: Path) -> dict[str, Any]:
         and os.path.isdir(absolute(model))
     ):
         policy["model"] = absolute(model)
+    if isinstance(policy, dict) and isinstance(template := policy.get("chat_template"), str) and template != RAW:
+        policy["chat_template"] = absolute(template)
     return settings
 
 

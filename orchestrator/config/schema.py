@@ -9,6 +9,10 @@ from rewards import Normalize
 
 MLP = "mlp"
 """As `policy.model`, it is a name and never a folder."""
+RAW = "raw"
+"""Likewise, as `policy.chat_template`."""
+FORMER_DEFAULTS: dict[str, tuple[Any, ...]] = {"policy.history": ("full",)}
+"""A stored config.yaml names every key, so these must pass wherever the default does."""
 
 Count = Annotated[int, Field(ge=0, strict=True)]
 Positive = Annotated[int, Field(ge=1, strict=True)]
@@ -59,8 +63,14 @@ class PolicyConfig(Section):
     """Run the code that a model brings along."""
     hidden: tuple[Annotated[Positive, Field(le=8192)], ...] = Field(default=(64, 64), max_length=16)
     """`mlp`: the widths of its layers."""
-    history: Literal["full", "last"] = "full"
-    """`last` shows only the instructions and the current observation."""
+    history: Literal["template", "full", "last"] = "template"
+    """As the chat template shows it; all as it was sampled; or only the instructions and the current observation."""
+    chat_template: str | None = None
+    """A Jinja file, in place of the model's own; or `raw`, to continue the text as it is."""
+    template_args: dict[str, JsonValue] = {}
+    """For the chat template, such as `enable_thinking`."""
+    stop: tuple[Annotated[str, Field(min_length=1, max_length=1000)], ...] = ()
+    """Strings that end a free-text reply."""
     temperature: float = Field(default=1.0, gt=0)
     max_new_tokens: Positive = 64
     """For free text."""
@@ -79,6 +89,11 @@ class PolicyConfig(Section):
     reuse_activations: bool = True
     """The learner reads the frozen layers' outputs from the sampler instead of computing them again."""
     gradient_checkpointing: bool = False
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_string_needs_no_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
 
 
 class AlgorithmConfig(Section):

@@ -8,6 +8,8 @@ from statistics import fmean
 from typing import Any
 
 from envs import Task
+from envs.messages import Message, written
+from envs.tools import Schema
 from orchestrator.core.sampling import Sampled
 
 
@@ -36,6 +38,17 @@ class Turn:
     choices: int = 0
     """How many were on offer; 0 for free text."""
     notes: dict[str, str] = field(default_factory=dict)
+    messages: Sequence[Message] | None = None
+    """The observation's, unless it was one message of the user's."""
+    message: Message | None = None
+    """The action's, where it has thinking or tool calls."""
+    malformed: bool = False
+    """It tried a tool call that could not be read."""
+
+    @property
+    def reply(self) -> str:
+        """With its thinking and calls, written the same way for every model."""
+        return written(self.message) if self.message else self.action
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +60,7 @@ class Episode:
     ending: Ending
     score: float | None
     """None from an environment that is not `scored`."""
+    tools: Sequence[Schema] = ()
     error: str | None = None
     """The traceback of a failed episode, which is counted but never trained on."""
     final_values: tuple[float, ...] = ()

@@ -1,27 +1,56 @@
-"""How a turn is asked for: in text from an env worker to a renderer, and in token ids from there to a sampler."""
+"""How a turn is asked for: in messages from an env worker to a renderer, and in token ids from there to a sampler."""
 
-import hashlib
-from array import array
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import Protocol
+from typing import Any, Protocol
+
+from envs import Action
+from envs.messages import Message, with_instructions
+from envs.tools import Schema
 
 Tokens = tuple[int, ...]
 
 
-def digest(tokens: Tokens) -> bytes:
-    return hashlib.blake2b(array("i", tokens), digest_size=16).digest()
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """Of their common beginning."""
+    shorter = min(len(first), len(second))
+    if first[:shorter] == second[:shorter]:
+        return shorter
+    return next(index for index in range(shorter) if first[index] != second[index])
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """A turn that is over."""
+
+    shown: tuple[Message, ...]
+    reply: Message
+    action: Tokens
+    chosen: bool
+    """It was one of `choices`."""
+
+
+@dataclass(frozen=True)
+class History:
+    tokens: Tokens = ()
+    """The last turn's prompt and action."""
+    exchanges: tuple[Exchange, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class ChatRequest:
-    text: str
+    text: str = ""
+    messages: tuple[Message, ...] = ()
+    """In place of `text`, which is a message of the user's."""
     instructions: str = ""
+    """They count only without a history."""
+    tools: tuple[Schema, ...] = ()
+    template_args: Mapping[str, Any] = field(default_factory=dict)
     choices: tuple[str, ...] | None = None
-    history: Tokens = ()
-    """The previous turn's prompt and action. Empty to start afresh from the instructions."""
+    history: History = History()
     seed: int = 0
     temperature: float = 1.0
     """0 takes the likeliest token."""
@@ -30,6 +59,18 @@ class ChatRequest:
     """Give this reply, with the ids that sampling it would have had. The model does not run."""
     values_only: bool = False
     """Read the critic's values, and stop."""
+
+    @property
+    def shown(self) -> tuple[Message, ...]:
+        """What this turn adds to the conversation."""
+        messages = self.messages or ({"role": "user", "content": self.text},)
+        return messages if self.history.exchanges else with_instructions(self.instructions, messages)
+
+    def history_after(self, reply: "Reply") -> History:
+        assert reply.sampled is not None
+        said = reply.message or {"role": "assistant", "content": reply.text}
+        exchange = Exchange(self.shown, said, reply.sampled.action, bool(self.choices))
+        return History(reply.sampled.prompt + reply.sampled.action, (*self.history.exchanges, exchange))
 
 
 class Choices:
@@ -54,6 +95,8 @@ class SampleRequest:
     max_tokens: int
     """0 reads the critic's values, and draws nothing."""
     stop_ids: Tokens = ()
+    has_ended: Callable[[Sequence[int]], bool] | None = None
+    """Asked of the reply's ids after each of them, where strings can stop it too."""
     choices: Choices | None = None
     seed: int = 0
     temperature: float = 1.0
@@ -74,17 +117,17 @@ class Sampled:
     values: tuple[float, ...] = ()
     """The critic's, at the prompt's last token: of the reward, then of each constrained cost."""
     earlier: "Sampled | None" = field(default=None, repr=False)
-    """The turn whose prompt and action begin this prompt."""
+    """The turn whose prompt and action begin this prompt, as far as the chat template keeps them."""
     start: int = 0
-    """How many tokens those are."""
+    """How many of their tokens do."""
 
     @property
     def prompt(self) -> Tokens:
         """Built on each call."""
-        parts, turn = [self.added], self.earlier
-        while turn:
-            parts += turn.action, turn.added
-            turn = turn.earlier
+        parts, turn = [self.added], self
+        while earlier := turn.earlier:
+            parts.append((earlier.added + earlier.action)[: turn.start - earlier.start])
+            turn = earlier
         return tuple(chain.from_iterable(reversed(parts))) if self.earlier else self.added
 
     @property
@@ -94,7 +137,11 @@ class Sampled:
 
     def following(self, earlier: "Sampled") -> "Sampled":
         """The same turn, without its own copy of what `earlier` holds."""
-        return replace(self, added=self.prompt[earlier.length :], earlier=earlier, start=earlier.length)
+        prompt = self.prompt
+        shared = shared_length(prompt, earlier.prompt + earlier.action)
+        while earlier.earlier and earlier.start >= shared:
+            earlier = earlier.earlier
+        return replace(self, added=prompt[shared:], earlier=earlier if shared else None, start=shared)
 
     @property
     def decisions(self) -> list[int]:
@@ -109,6 +156,19 @@ class Reply:
     """None from a scripted policy."""
     cut_off: bool = False
     """Free text reached its limit before a stop token."""
+    message: Message | None = None
+    """This and the next two are an `Action`'s. None where they follow from the text."""
+    raw: str | None = None
+    plain: str | None = None
+    malformed: bool = False
+    """It tried a tool call that could not be read."""
+    error: str | None = None
+    """There is no reply, since the chat template refused this conversation."""
+
+    def as_action(self) -> Action:
+        """The environment may change its copy."""
+        ids = self.sampled.action if self.sampled else None
+        return Action(self.text, message=deepcopy(self.message), raw=self.raw, plain=self.plain, token_ids=ids)
 
 
 class Sampler(Protocol):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import fmean
 
 from orchestrator.config.schema import AlgorithmConfig
@@ -50,6 +51,8 @@ def transcripts(groups: Sequence[Group], algorithm: AlgorithmConfig, objective: 
 def _transcript(episode: Episode, objective: Objective, gamma: float) -> Transcript:
     """With `history: full`, the last turn's ids begin with those of every earlier one."""
     turns = [turn.sampled for turn in episode.turns if turn.sampled]
+    if any(later.start < earlier.length for earlier, later in pairwise(turns)):
+        raise RunError("policy.history: the chat template rewrote a turn, and TRL takes one row an episode; set full")
     prompt = turns[0].prompt
     completion = (turns[-1].prompt + turns[-1].action)[len(prompt) :]
     decided, logprobs = [0] * len(completion), [0.0] * len(completion)

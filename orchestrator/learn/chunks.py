@@ -112,6 +112,7 @@ class _Turns:
 
     def __init__(self) -> None:
         self._nodes: dict[int, list[int]] = {}
+        """The node before a turn's own, and then those."""
 
     def before_each_action_token(self, tree: PrefixTree, sampled: Sampled) -> list[int]:
         """And lastly the node of the action's last token."""
@@ -122,9 +123,9 @@ class _Turns:
                 break
             turn = turn.earlier
         for turn in reversed(unseen):
-            start = self._nodes[id(turn.earlier)][-1] if turn.earlier else ROOT
-            self._nodes[id(turn)] = [start, *tree.insert(turn.added + turn.action, start)][len(turn.added) :]
-        return self._nodes[id(sampled)]
+            start = self._nodes[id(turn.earlier)][turn.start - turn.earlier.start] if turn.earlier else ROOT
+            self._nodes[id(turn)] = [start, *tree.insert(turn.added + turn.action, start)]
+        return self._nodes[id(sampled)][len(sampled.added) :]
 
 
 def _cancel(decisions: list[_Decision], share: dict[int, float]) -> bool:

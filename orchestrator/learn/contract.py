@@ -20,8 +20,8 @@ class Learner(Protocol):
 
     def load(self, folder: Path) -> None: ...
 
-    def export(self, folder: Path) -> None:
-        """Put the trained model into an empty folder."""
+    def export(self, folder: Path, tools: bool = False) -> None:
+        """Put the trained model into an empty folder. `tools` says whether training offered it any."""
 
 
 class TextLearner(Learner, Protocol):

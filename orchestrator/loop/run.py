@@ -58,8 +58,11 @@ class Run:
         def export() -> None:
             self._advance(steps)
             self._save()
+            tools = any(
+                "tool_calls" in row for log in (folder.warm_start, folder.metrics) for row in files.read_rows(log)
+            )
             with files.new_folder(folder.model) as model:
-                self._runtime.learner.export(model)
+                self._runtime.learner.export(model, tools)
 
         self._surviving(export)
         summary = {

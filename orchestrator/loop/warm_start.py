@@ -10,6 +10,7 @@ from orchestrator.core.seeds import derive_seed
 from orchestrator.credit.batch import Example
 from orchestrator.learn.schedule import learning_rate
 from orchestrator.loop.runtime import Runtime
+from orchestrator.monitor.records import call_counts
 from orchestrator.rollout.agents import DemonstrationAgent
 from orchestrator.rollout.failures import FailureWatch
 from orchestrator.tasks.source import make_task
@@ -43,6 +44,7 @@ def warm_start(recipe: Recipe, runtime: Runtime) -> Iterator[dict[str, Any]]:
             "updates": len(batches),
             "turns": len(examples),
             "expert_score": expert_score,
+            **call_counts(episodes),
         } | learned
     if not taught:
         raise RunError("warm_start: no turn of the expert's fits the model's context; raise policy.max_context")

@@ -29,11 +29,23 @@ def rollout_record(groups: Sequence[Group], reward: RewardConfig, costs: Sequenc
         "dropped_tasks": sum(group[0].ending is Ending.DROPPED for group in groups),
         "turns": len(turns),
         "cut_off_replies": sum(turn.cut_off for turn in turns),
+        **call_counts(sound),
         **_prefixed("terms", mean_totals([episode.terms for episode in paid], terms)),
         **_prefixed("costs", mean_totals([episode.costs for episode in sound], costs)),
         **_prefixed("metrics", mean_by_name(episode.metrics for episode in sound)),
         **{f"ended/{ending}": endings[ending] for ending in Ending},
         "tokens/total": sum(turn.length for turn in sampled),
+    }
+
+
+def call_counts(episodes: Sequence[Episode]) -> dict[str, int]:
+    """Only where there were tools."""
+    if not any(episode.tools for episode in episodes):
+        return {}
+    turns = [turn for episode in episodes for turn in episode.turns]
+    return {
+        "tool_calls": sum(len((turn.message or {}).get("tool_calls", ())) for turn in turns),
+        "malformed_calls": sum(turn.malformed for turn in turns),
     }
 
 
@@ -76,7 +88,7 @@ def turn_rows(episode: Episode, reward: RewardConfig) -> list[dict[str, Any]]:
         {
             "turn": number,
             "observation": shortened(turn.observation),
-            "action": shortened(turn.action),
+            "action": shortened(turn.reply),
             "reward": compose(turn.terms, reward.weights),
             "terms": ", ".join(f"{name} {value:+.3g}" for name, value in (turn.terms | turn.costs).items() if value),
             "notes": shortened("; ".join(f"{name}: {text}" for name, text in turn.notes.items())),

@@ -1,9 +1,10 @@
-"""Calls in text, answered by a sampler of ids. A call is one turn of a group, and returns whole."""
+"""Calls in messages, answered by a sampler of ids. A call is one turn of a group, and returns whole."""
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from orchestrator.core.sampling import ChatRequest, Reply, Sampler, SampleRequest
+from orchestrator.policy.chat_template import Unrenderable
 from orchestrator.policy.renderer import Renderer
 
 
@@ -48,7 +49,11 @@ class ChatEngine:
         for number in new:
             call = self._open[number]
             for index, request in enumerate(call.requests):
-                ids = self._renderer.render(request)
+                try:
+                    ids = self._renderer.render(request)
+                except Unrenderable as error:
+                    call.replies[index] = Reply("", error=str(error))
+                    continue
                 if ids and request.demonstration is None:
                     rendered[number, index] = ids
                 else:

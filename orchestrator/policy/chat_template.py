@@ -1,18 +1,19 @@
-"""The renderer's knowledge of a tokenizer and its chat template.
+"""A tokenizer's chat template, and what probing it shows: its roles, where answers stand, how turns end."""
 
-A prompt only ever grows: a later turn is the earlier ids, the sampled ids, then newly encoded text. So nothing is
-tokenized twice, and a template that rewrites history never gets the chance.
-"""
-
+import json
 import re
-from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any
+from collections.abc import Mapping, Sequence
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any, Literal
 
 from jinja2 import TemplateError
 
+from envs.messages import Message, tool_call
+from envs.tools import Schema
 from orchestrator.core.errors import RunError
-from orchestrator.core.sampling import Tokens
+from orchestrator.core.sampling import Tokens, shared_length
+from orchestrator.policy.codec import Codec, mark
 
 # For base models, which bring no template.
 _PLAIN_TEMPLATE = (
@@ -22,92 +23,223 @@ _PLAIN_TEMPLATE = (
     "{% else %}{{ 'Assistant: ' + message.content + eos_token + '\\n' }}{% endif %}"
     "{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
 )
-_MARK = "\ue000drillyard\ue001"
-_REPLY = f"{_MARK}reply{_MARK}"
-_HIDDEN = re.compile(f"{_MARK}([0-9]+){_MARK}")
+_RAW_TEMPLATE = (
+    "{% for message in messages %}{{ message.content }}{{ '\\n\\n' * (message.role == 'system') }}{% endfor %}"
+)
+_ASKED, REPLY, _RESULT = mark("asked"), mark("reply"), mark("result")
+QUESTION: Message = {"role": "user", "content": _ASKED}
+_ANSWER: Message = {"role": "assistant", "content": REPLY}
+PROBE_TOOL: Schema = {
+    "type": "function",
+    "function": {
+        "name": "probe",
+        "description": mark("described"),
+        "parameters": {
+            "type": "object",
+            "properties": {"x": {"type": "string", "description": "x"}},
+            "required": ["x"],
+        },
+    },
+}
+_NO_ARGUMENTS: Mapping[str, Any] = {}
+
+End = Literal["prompt", "choice", "closed"]
+"""Where a rendering stops: for the model to go on, at the place of an answer, or after the last message."""
+
+
+class Unrenderable(RunError):
+    """This conversation's fault. Others may be fine."""
+
+
+def raw_template(tokenizer: Any) -> str:
+    """The text as the tokenizer alone would encode it, for the model to continue."""
+    opens = tokenizer.bos_token_id is not None and tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
+    return "{{ bos_token }}" * opens + _RAW_TEMPLATE
+
+
+def calling(*names: str) -> Message:
+    calls = [tool_call({"name": name, "arguments": {"x": REPLY}}) for name in names]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, model_stop_ids: int | Sequence[int] | None = None) -> None:
-        self._tokenizer = tokenizer
-        if not tokenizer.chat_template:
-            tokenizer.chat_template = _PLAIN_TEMPLATE
-        special = {token.content: id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
-        self._special = sorted(special, key=len, reverse=True)
-        self._looks_special = re.compile("|".join(map(re.escape, self._special)) or "(?!)")
-        self._system_role = self._keeps_system_role()
-        declared = [model_stop_ids] if isinstance(model_stop_ids, int) else list(model_stop_ids or ())
-        closing = self._encode(self._render("", "a", _REPLY, prompt=False).partition(_REPLY)[2])
-        end_of_turn = [token for token in closing if token in special.values()][:1]
-        stops = (*end_of_turn, tokenizer.eos_token_id, *declared)
-        self.stop_ids: Tokens = tuple(dict.fromkeys(token for token in stops if token is not None))
-        """The first of these ends a choice."""
-        if not self.stop_ids:
-            raise RunError("policy.model: the tokenizer has no end-of-sequence token, so no reply could end")
+    def __init__(
+        self,
+        tokenizer: Any,
+        model_stop_ids: int | Sequence[int] | None = None,
+        arguments: Mapping[str, Any] = _NO_ARGUMENTS,
+    ) -> None:
+        self.tokenizer, self.codec, self._arguments = tokenizer, Codec(tokenizer), dict(arguments)
+        tokenizer.chat_template = tokenizer.chat_template or _PLAIN_TEMPLATE
+        self.source: str = tokenizer.get_chat_template()
+        for name in arguments:
+            if not re.search(rf"\b{re.escape(name)}\b", self.source):
+                raise RunError(f"policy.template_args.{name}: the chat template does not read it; leave it out")
+        self.stop_strings = ("\nUser:",) if _PLAIN_TEMPLATE in self.source else ()
+        self.knows_thinking = bool(re.search("think|reasoning_content", self.source))
+        self._parts = self._json_arguments = False
+        self._parts = _ASKED not in self._tried([QUESTION]) or REPLY not in self._tried([QUESTION, _ANSWER])
+        self._system_role = REPLY in self._tried([{"role": "system", "content": REPLY}, QUESTION])
+        exchange = [QUESTION, calling("probe"), {"role": "tool", "name": "probe", "content": _RESULT}]
+        self._json_arguments = not self._tried(exchange, [PROBE_TOOL])
+        with_call = self._tried(exchange, [PROBE_TOOL])
+        self.has_tools = REPLY in with_call and _RESULT in with_call
+        self.lists_tools = not self.has_tools or PROBE_TOOL["function"]["description"] in with_call
+        self._json_arguments &= self.has_tools
+        self._openings = lru_cache(64)(self._find_openings)
+        self._read_endings(model_stop_ids)
         # "Assistant:" is followed by " even", while "assistant\n" is followed by "even".
-        spaced = self._render("", "a") + " " + _REPLY in self._render("", "a", _REPLY, prompt=False)
-        self._reply_prefix = " " if spaced and len(self._encode(" a")) == len(self._encode("a")) else ""
-        self.first_turn = lru_cache(4096)(self._first_turn)
-        self.choice_ids = lru_cache(4096)(self._choice_ids)
-        self._bridge = lru_cache(4096)(self._encode_bridge)
+        one_token = len(self.codec.alone(" a")) == len(self.codec.alone("a"))
+        self.reply_prefix = (
+            " " if self._openings("{}")[1].endswith(" ") and (one_token or not self.codec.adds_space) else ""
+        )
 
-    def next_turn(self, history: Tokens, observation: str) -> Tokens:
-        """`history` is the previous prompt followed by the ids that were sampled."""
-        bridge = self._bridge(observation)
-        if history[-1] in self.stop_ids and self.stop_ids[0] in bridge[:2]:
-            bridge = bridge[bridge.index(self.stop_ids[0]) + 1 :]
-        return history + bridge
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Schema] = (),
+        arguments: Mapping[str, Any] = _NO_ARGUMENTS,
+        end: End = "prompt",
+    ) -> str:
+        about_tools = tools or any(message["role"] == "tool" or "tool_calls" in message for message in messages)
+        source = self.with_tools if about_tools and not self.has_tools else None
+        text = self._apply(messages if self._system_role else _without_system(messages), tools, arguments, end, source)
+        if end != "choice":
+            return text
+        of_prompt, of_answer = self.openings(arguments)
+        return text.removesuffix(of_prompt) + of_answer if text.endswith(of_prompt) else text
 
-    def decode(self, action: Tokens) -> str:
-        ids = action[:-1] if action[-1] in self.stop_ids else action
-        return str(self._tokenizer.decode(ids, skip_special_tokens=True)).strip()
+    def openings(self, arguments: Mapping[str, Any] = _NO_ARGUMENTS) -> tuple[str, str]:
+        """How a prompt ends, and what stands there instead before an answer: closed thinking, or the final channel."""
+        of_prompt, of_answer = self._openings(json.dumps(arguments))
+        return of_prompt, of_answer.removesuffix(" ")
+
+    def as_reply(
+        self, message: Message, tools: Sequence[Schema] = (), arguments: Mapping[str, Any] = _NO_ARGUMENTS
+    ) -> tuple[str, str]:
+        """A prompt, and the text with which a model would say this after it, through its stop token."""
+        results = [
+            {"role": "tool", "name": call["function"]["name"], "content": _RESULT}
+            for call in message.get("tool_calls", ())
+        ]
+        prompt = self.render([QUESTION], tools, arguments)
+        whole = self.render([QUESTION, message, *results], tools, arguments, "closed")
+        before, opening, rest = prompt.partition(_ASKED)[0], prompt.partition(_ASKED)[2], whole.partition(_ASKED)[2]
+        shared = shared_length(opening, rest)
+        if shared < len(opening):  # not within a tag
+            shared = max(opening.rfind(end, 0, shared) for end in ">]\n") + 1
+        text = rest[shared:].partition(_RESULT)[0]
+        stop = self.stops.search(text)
+        return before + _ASKED + opening[:shared], text[: stop.end()] if stop else text + self._closing
+
+    def choice_ids(self, choice: str) -> Tokens:
+        return self.codec.alone(self.reply_prefix + choice, True) + self._closing_ids
+
+    def split_stop(self, action: Tokens) -> tuple[Tokens, Tokens]:
+        return (action[:-1], action[-1:]) if action and action[-1] in self.stop_ids else (action, ())
+
+    @cached_property
+    def with_tools(self) -> str:
+        """This template, taught Hermes' format."""
+        facts = f"{{%- set hermes_system_role = {self._system_role} %}}{{%- set hermes_parts = {self._parts} %}}"
+        return facts + Path(__file__).with_name("hermes.jinja").read_text().rstrip() + self.source
 
     def describe(self) -> dict[str, Any]:
         """What a program needs, besides the chat template, to prompt the model as training did."""
-        return {"system_role": self._system_role, "reply_prefix": self._reply_prefix, "stop_ids": self.stop_ids}
+        return {
+            "system_role": self._system_role,
+            "reply_prefix": self.reply_prefix,
+            "stop_ids": self.stop_ids,
+            "template_args": self._arguments,
+            "before_a_choice": dict(zip(("remove", "add"), self.openings(), strict=True)),
+        }
 
-    def _first_turn(self, instructions: str, observation: str) -> Tokens:
-        return self._encode_rendered(self._render(self._hide(instructions), self._hide(observation)))
+    def _read_endings(self, declared: int | Sequence[int] | None) -> None:
+        def after_reply(*messages: Message) -> Tokens:
+            text = self._apply([QUESTION, *messages], (), {}, "closed").partition(REPLY)[2].partition(_ASKED)[0]
+            return self.codec.encode(text, continued=True)
 
-    def _choice_ids(self, choice: str) -> Tokens:
-        return (*self._encode(self._reply_prefix + choice, as_text=True), self.stop_ids[0])
+        def special(ids: Tokens) -> list[int]:
+            return [token for token in ids if token in self.codec.special]
 
-    def _encode_bridge(self, observation: str) -> Tokens:
-        """From the end of one reply to the start of the next."""
-        _, found, rest = self._render("", "a", _REPLY, self._hide(observation)).partition(_REPLY)
-        if not found:
-            raise RunError("policy.model: the chat template drops earlier replies; set policy.history=last")
-        return self._encode_rendered(rest)
+        last, between = after_reply(_ANSWER), after_reply(_ANSWER, QUESTION)
+        # Some close the last turn with another token than earlier ones, and some leave it to the next role's token.
+        own = special(last[: shared_length(last, between)])[-1:] or special(last)[:1] or special(between)[:1]
+        declared = [declared] if isinstance(declared, int) else declared or ()
+        stops = (*own, self.tokenizer.eos_token_id, *declared, *self._end_of_calls())
+        self.stop_ids: Tokens = tuple(dict.fromkeys(token for token in stops if token is not None))
+        if not self.stop_ids:
+            raise RunError("policy.model: the tokenizer has no end-of-sequence token, so no reply could end")
+        spelt = [self.codec.exact_text([token]) for token in self.stop_ids]
+        self.stops = re.compile("|".join(map(re.escape, filter(None, spelt))) or "(?!)")
+        self.turn_ends: Tokens = (*self.stop_ids, *special(between)[:1]) if special(last) else ()
+        """Tokens that close a turn, and do not open the next."""
+        first = self.stop_ids[0]
+        self._closing_ids = last[: last.index(first) + 1] if first in last else (first,)
+        self._closing = self.codec.exact_text([first])
 
-    def _keeps_system_role(self) -> bool:
+    def _end_of_calls(self) -> Tokens:
+        text = self._tried([QUESTION, calling("probe", "probe")], [PROBE_TOOL]) if self.has_tools else ""
+        ids = self.codec.encode(text.partition(REPLY)[2].rstrip(), continued=True)
+        return ids[-1:] if ids and ids[-1] in self.codec.special and ids.count(ids[-1]) == 1 else ()
+
+    def _find_openings(self, arguments: str) -> tuple[str, str]:
+        prompt = self._apply([QUESTION], (), json.loads(arguments), "prompt").partition(_ASKED)[2]
+        closed = self._apply([QUESTION, _ANSWER], (), json.loads(arguments), "closed")
+        answer = closed.partition(_ASKED)[2].partition(REPLY)[0] if REPLY in closed else prompt
+        shared = shared_length(prompt, answer)
+        return prompt[shared:], answer[shared:]
+
+    def _tried(self, messages: Sequence[Message], tools: Sequence[Schema] = ()) -> str:
         try:
-            return _REPLY in self._apply([("system", _REPLY), ("user", "a")], prompt=True)
-        except TemplateError:
-            return False
+            return self._apply(messages, tools, {}, "closed")
+        except Unrenderable:
+            return ""
 
-    def _render(self, instructions: str, *texts: str, prompt: bool = True) -> str:
-        messages = [("assistant" if index % 2 else "user", text) for index, text in enumerate(texts)]
-        if instructions and self._system_role:
-            messages.insert(0, ("system", instructions))
-        elif instructions:
-            messages[0] = ("user", f"{instructions}\n\n{texts[0]}")
-        return self._apply(messages, prompt=prompt)
+    def _apply(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Schema],
+        arguments: Mapping[str, Any],
+        end: End,
+        source: str | None = None,
+    ) -> str:
+        try:
+            text: str = self.tokenizer.apply_chat_template(
+                list(map(self._in_its_dialect, messages)),
+                tools=list(tools) or None,
+                chat_template=source,
+                add_generation_prompt=end != "closed",
+                tokenize=False,
+                **{**self._arguments, **arguments},
+            )
+        except (TemplateError, TypeError, ValueError) as error:
+            raise Unrenderable(f"the chat template refuses the conversation: {error}") from None
+        return text
 
-    def _apply(self, messages: list[tuple[str, str]], *, prompt: bool) -> str:
-        chat = [{"role": role, "content": content} for role, content in messages]
-        return str(self._tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=prompt))
+    def _in_its_dialect(self, message: Message) -> Message:
+        if self._parts:
+            message = message | {"content": [{"type": "text", "text": message["content"]}]}
+        if self._json_arguments and "tool_calls" in message:
+            message = message | {"tool_calls": list(map(_with_json_arguments, message["tool_calls"]))}
+        return message
 
-    def _hide(self, text: str) -> str:
-        """Mark what looks like a special token, so that it is encoded as ordinary text."""
-        unmarked = text.replace(_MARK[0], "\ufffd")
-        return self._looks_special.sub(lambda match: f"{_MARK}{self._special.index(match[0])}{_MARK}", unmarked)
 
-    def _encode_rendered(self, rendered: str) -> Tokens:
-        ids: Tokens = ()
-        for index, piece in enumerate(_HIDDEN.split(rendered)):
-            ids += self._encode(self._special[int(piece)], as_text=True) if index % 2 else self._encode(piece)
-        return ids
+def _with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    function = call["function"]
+    return call | {"function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
 
-    def _encode(self, text: str, *, as_text: bool = False) -> Tokens:
-        encoded = self._tokenizer(text, add_special_tokens=False, split_special_tokens=as_text, verbose=False)
-        return tuple(encoded["input_ids"])
+
+def _without_system(messages: Sequence[Message]) -> list[Message]:
+    """A system message opens the user's next one."""
+    kept: list[Message] = []
+    waiting: list[str] = []
+    for message in messages:
+        if message["role"] == "system":
+            waiting.append(message["content"])
+        elif message["role"] == "user" and waiting:
+            kept.append(message | {"content": "\n\n".join([*waiting, message["content"]])})
+            waiting = []
+        else:
+            kept.append(message)
+    return [*kept, {"role": "user", "content": "\n\n".join(waiting)}] if waiting else kept

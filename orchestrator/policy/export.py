@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from pathlib import Path
 
 import torch
@@ -18,7 +19,8 @@ from orchestrator.policy.text_model import is_multimodal
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
-def export(model: PolicyModel, folder: Path) -> None:
+def export(model: PolicyModel, folder: Path, *, tools: bool = False) -> None:
+    """With `tools`, the tokenizer gets the format that they had in training."""
     config, template, loaded = model.config, model.renderer.template, model.loaded
     # The model's bundled defaults (top-k, repetition penalty) took no part in training.
     decoding = GenerationConfig(
@@ -40,11 +42,20 @@ def export(model: PolicyModel, folder: Path) -> None:
             for name in _PROCESSOR_FILES if is_multimodal(model.network.config) else ():
                 if path := loaded.base.find(name):
                     shutil.copyfile(path, folder / name)
-        for part in (model.tokenizer, decoding):
+        tokenizer = copy(model.tokenizer)
+        if tools:
+            tokenizer.chat_template = tokenizer.chat_template if template.has_tools else template.with_tools
+            tokenizer.response_template = model.renderer.parser.format(tools=True)
+        for part in (tokenizer, decoding):
             part.save_pretrained(folder)
     (folder / "README.md").unlink(missing_ok=True)  # peft's empty model card
     quantize = "4bit" if is_in_4_bits(model.network) else None
-    prompting = {"history": config.history, "quantize": quantize, **template.describe()}
+    prompting = {
+        "history": config.history,
+        "quantize": quantize,
+        "stop": model.renderer.stop_strings,
+        **template.describe(),
+    }
     (folder / "prompt_format.json").write_text(json.dumps(prompting, indent=2))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,9 +12,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAn
 from transformers.utils import logging
 
 from orchestrator.config.model_source import ModelSource
-from orchestrator.config.schema import PolicyConfig
+from orchestrator.config.schema import RAW, PolicyConfig
 from orchestrator.core.errors import RunError
 from orchestrator.policy.adapters import SavedAdapter, add_lora
+from orchestrator.policy.chat_template import raw_template
 from orchestrator.policy.text_model import freeze_other_senses, is_multimodal
 
 
@@ -74,6 +76,11 @@ def _load(config: PolicyConfig, placement: Placement) -> Loaded:
     adapter = SavedAdapter(source) if named else None
     with_tokenizer = source if source.find("tokenizer_config.json") else base
     tokenizer = AutoTokenizer.from_pretrained(with_tokenizer.name, **_hub_arguments(with_tokenizer, config))
+    if config.chat_template == RAW:
+        tokenizer.chat_template = raw_template(tokenizer)
+    elif config.chat_template:
+        tokenizer.chat_template = Path(placement.locate(config.chat_template)).read_text("utf-8-sig")
+        tokenizer.response_template = None  # it was the other template's
     network = _load_base(base, config, placement, text_only=bool(adapter and not adapter.names_a_language_model))
     network.name_or_path = named.name if named else config.model  # an exported adapter names it
     if adapter:

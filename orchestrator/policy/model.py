@@ -63,8 +63,8 @@ class PolicyModel:
                 module.forward = _in_mixed_precision(module.forward, self.placement)
         positions = getattr(self._architecture, "max_position_embeddings", None) or config.max_context
         self.max_context = min(config.max_context, positions)
-        template = ChatTemplate(self.tokenizer, self._model.generation_config.eos_token_id)
-        self.renderer = Renderer(template, self.max_context, config.max_new_tokens)
+        template = ChatTemplate(self.tokenizer, self._model.generation_config.eos_token_id, config.template_args)
+        self.renderer = Renderer(template, config, self.max_context)
         on_cpu = self.placement.device == "cpu"
         self.pass_tokens = min(config.token_budget, _CPU_PASS_TOKENS) if on_cpu else config.token_budget
         self.head, self.body = self._split_off_head()

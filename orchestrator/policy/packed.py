@@ -11,14 +11,17 @@ _TYPICAL_ROWS = 64
 
 
 def can_pack() -> bool:
-    return platform.machine() in ("x86_64", "AMD64") and bool(torch.backends.mkldnn.is_available())  # type: ignore[no-untyped-call]
+    return platform.machine() in ("x86_64", "AMD64") and bool(torch.backends.mkldnn.is_available())
 
 
 def packed_product(weight: Tensor, bias: Tensor | None = None) -> Product:
     """Few rows wait for memory, so a weight is stored in 16 bits where that loses nothing."""
     weight = weight.contiguous()
     if torch.backends.quantized.engine in ("x86", "fbgemm") and fits_in_16_bits(weight):
-        halves, multiply = torch.ops.quantized.linear_prepack_fp16(weight, bias), torch.ops.quantized.linear_dynamic_fp16
+        halves, multiply = (
+            torch.ops.quantized.linear_prepack_fp16(weight, bias),
+            torch.ops.quantized.linear_dynamic_fp16,
+        )
         return lambda inputs: multiply.default(inputs.contiguous(), halves)
     blocks, linear = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS), torch.ops.mkldnn._linear_pointwise
     return lambda inputs: linear.default(inputs.contiguous(), blocks, bias, "none", [], "")

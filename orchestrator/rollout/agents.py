@@ -4,20 +4,22 @@ import random
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from orchestrator.core.sampling import Chat, ChatRequest, Reply, Sampled
+from orchestrator.core.sampling import Chat, ChatRequest, Reply
 from orchestrator.core.seeds import derive_seed
-from orchestrator.rollout.player import Agent, Replica
+from orchestrator.rollout.player import Agent
+from orchestrator.rollout.replica import Replica
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelAgent(Agent):
     seed: int
     temperature: float
-    history: Literal["full", "last"]
+    history: Literal["template", "full", "last"]
     for_learner: bool = False
 
     async def act(self, replicas: list[Replica], chat: Chat) -> list[Reply | None]:
-        return self._chained(replicas, await chat([self._request(replica) for replica in replicas]))
+        requests = [self._request(replica) for replica in replicas]
+        return list(map(self._chained, replicas, requests, await chat(requests)))
 
     async def finish(self, replicas: list[Replica], chat: Chat) -> None:
         """Where there is a critic, it values the states at which episodes were cut off."""
@@ -26,22 +28,22 @@ class ModelAgent(Agent):
         for replica, reply in zip(valued, replies, strict=True):
             replica.final_values = reply.sampled.values if reply and reply.sampled else ()
 
-    def _previous(self, replica: Replica) -> Sampled | None:
-        return replica.turns[-1].sampled if replica.turns and self.history == "full" else None
-
-    def _chained(self, replicas: list[Replica], replies: list[Reply | None]) -> list[Reply | None]:
-        return [
-            replace(reply, sampled=reply.sampled.following(previous)) if reply and reply.sampled and previous else reply
-            for reply, previous in zip(replies, map(self._previous, replicas), strict=True)
-        ]
+    def _chained(self, replica: Replica, request: ChatRequest, reply: Reply | None) -> Reply | None:
+        if self.history == "last" or reply is None or reply.sampled is None:
+            return reply
+        replica.history = request.history_after(reply)
+        previous = replica.turns[-1].sampled if replica.turns else None
+        return replace(reply, sampled=reply.sampled.following(previous)) if previous else reply
 
     def _request(self, replica: Replica) -> ChatRequest:
-        previous, choices = self._previous(replica), replica.observation.choices
+        choices = replica.observation.choices
         return ChatRequest(
-            text=replica.observation.text,
-            instructions="" if previous else replica.instructions,
+            messages=replica.observation.as_messages(),
+            instructions="" if replica.history.exchanges else replica.instructions,
+            tools=replica.tools,
+            template_args=replica.template_args,
             choices=tuple(choices) if choices else None,
-            history=previous.prompt + previous.action if previous else (),
+            history=replica.history,
             seed=turn_seed(self.seed, replica),
             temperature=self.temperature,
             for_learner=self.for_learner,
@@ -57,7 +59,10 @@ class DemonstrationAgent(ModelAgent):
             with replica.recording_failure():
                 requests[index] = replace(self._request(replica), demonstration=replica.expert_action())
         replies = dict(zip(requests, await chat(list(requests.values())), strict=True))
-        return self._chained(replicas, [replies.get(index) for index in range(len(replicas))])
+        return [
+            self._chained(replica, requests[index], replies[index]) if index in requests else None
+            for index, replica in enumerate(replicas)
+        ]
 
 
 class ScriptedAgent(Agent):

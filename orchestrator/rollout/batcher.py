@@ -3,27 +3,29 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from itertools import count
+from typing import Generic, TypeVar
 
-from orchestrator.core.sampling import ChatRequest, Reply
+_Request = TypeVar("_Request")
+_Answer = TypeVar("_Answer")
 
-Exchange = Callable[[Mapping[int, list[ChatRequest]], Collection[int]], Awaitable[dict[int, list[Reply | None]]]]
-"""A host's `exchange`. It must let other tasks run."""
+Exchange = Callable[[Mapping[int, list[_Request]], Collection[int]], Awaitable[dict[int, list[_Answer]]]]
+"""A model's `exchange`. Unless it answers all at once, it must let other tasks run."""
 
 
-class ContinuousBatcher:
-    """A `Chat`. An idle one waits `linger_s` for more calls to start with."""
+class ContinuousBatcher(Generic[_Request, _Answer]):
+    """An idle one waits `linger_s` for more calls to start with."""
 
-    def __init__(self, exchange: Exchange, linger_s: float) -> None:
+    def __init__(self, exchange: Exchange[_Request, _Answer], linger_s: float) -> None:
         self._exchange, self._linger_s = exchange, linger_s
         self._numbers = count()
-        self._new: dict[int, list[ChatRequest]] = {}
-        self._waiting: dict[int, asyncio.Future[list[Reply | None]]] = {}
+        self._new: dict[int, list[_Request]] = {}
+        self._waiting: dict[int, asyncio.Future[list[_Answer]]] = {}
         self._running: asyncio.Task[None] | None = None
 
-    async def __call__(self, requests: list[ChatRequest]) -> list[Reply | None]:
+    async def __call__(self, requests: list[_Request]) -> list[_Answer]:
         number = next(self._numbers)
         self._new[number] = requests
-        future: asyncio.Future[list[Reply | None]] = asyncio.get_running_loop().create_future()
+        future: asyncio.Future[list[_Answer]] = asyncio.get_running_loop().create_future()
         self._waiting[number] = future
         if self._running is None or self._running.done():
             self._running = asyncio.create_task(self._run())

@@ -1,10 +1,13 @@
 """Check what an environment returns. A breach fails the episode; it is never read as a zero."""
 
+import logging
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import cache
 
 from envs import Env, Observation, Step
+from envs.tools import Schema, schemas_of
 from orchestrator.core.errors import suggest
 
 
@@ -24,10 +27,28 @@ def checked_observation(observation: object) -> Observation:
     return replace(observation, choices=tuple(map(str, choices)))
 
 
-def checked_step(step: object, env: Env) -> Step:
+def checked_tools(env: Env, first: Observation) -> tuple[Schema, ...]:
+    """An environment that speaks in text alone may mean something of its own by `tools`."""
+    try:
+        return schemas_of(env.tools or ())
+    except (TypeError, ValueError) as error:
+        if first.messages is not None:
+            raise
+        if isinstance(env.tools, list | tuple) and all(map(callable, env.tools)):
+            _warn_once(f"{type(env).__name__}.tools is not shown to the model: {error}")
+        return ()
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logging.getLogger(__name__).warning("%s", message)
+
+
+def checked_step(step: object, env: Env, *, graded: bool = True) -> Step:
+    """Not `graded` is a turn whose score comes later."""
     if not isinstance(step, Step):
         raise ContractError(f"step must return a Step, not {type(step).__name__}")
-    if step.done and step.score is None and env.scored:
+    if step.done and step.score is None and env.scored and graded:
         raise ContractError("the last Step must carry a score from 0 to 1")
     if step.score is not None and not 0 <= step.score <= 1:
         raise ContractError(f"score is {step.score}; it must be from 0 to 1")

@@ -12,7 +12,7 @@ from typing import Literal
 
 from envs import Env, Split
 from envs.catalog import BUNDLED
-from envs.kinds import Finite
+from envs.kinds import Finite, ModelGraded, RewardModel
 from envs.loading import import_source
 from orchestrator.config.schema import EnvConfig
 from orchestrator.config.secrets import expand_references, redact
@@ -50,6 +50,14 @@ def listed_problems(config: EnvConfig, split: Split) -> Sequence[Hashable] | Non
     with closing(make_env(config)) as env:
         assert isinstance(env, Finite)
         return env.problems(split)
+
+
+def reward_models_of(config: EnvConfig) -> dict[str, RewardModel]:
+    if not issubclass(_find_class(config.name), ModelGraded):
+        return {}
+    with closing(make_env(config)) as env:
+        assert isinstance(env, ModelGraded)
+        return dict(env.reward_models)
 
 
 def close_env(env: Env) -> None:

@@ -1,20 +1,20 @@
-"""Play a group whose rewards see all its replies at once."""
+"""Play a group whose rewards see all its episodes at once."""
 
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from envs import Env, Step
+from envs import Env, Step, Task
 from envs.kinds import GroupGraded, Progress
 from orchestrator.config.schema import Recipe
 from orchestrator.core.episodes import Ending
 from orchestrator.core.sampling import Reply
+from orchestrator.rollout.contract import checked_step
 from orchestrator.rollout.deadline import StepTimeout, call_within
 from orchestrator.rollout.env_factory import make_env
-from orchestrator.rollout.player import GroupPlayer, Replica, TurnByTurn, action_of, together
-
-_Replies = dict[Replica, Reply]
+from orchestrator.rollout.player import GroupPlayer, TurnByTurn, together
+from orchestrator.rollout.replica import Replica
 
 
 def player_for(recipe: Recipe, pace: Callable[[], Awaitable[None]]) -> GroupPlayer:
@@ -23,42 +23,56 @@ def player_for(recipe: Recipe, pace: Callable[[], Awaitable[None]]) -> GroupPlay
     return (WithGroupRewards if type(env).step is GroupGraded.step else TurnByTurn)(recipe, pace, env)
 
 
+class _GradedLater(Replica):
+    env: GroupGraded
+
+    def settle(self, graded: Step) -> None:
+        """Its last turn gets the rewards. They judge all that it did, so nothing is left for a critic to guess."""
+        step, last = checked_step(graded, self.env), self.turns[-1]
+        metrics = last.metrics | dict(step.metrics)
+        self.turns[-1] = replace(last, terms=dict(step.terms), metrics=metrics, notes=dict(step.notes))
+        self._score, self.cut_short = float(step.score or 0), False
+        if not step.terms:
+            self.ending = Ending.UNREWARDED
+
+    async def _answer(self, reply: Reply) -> Step:
+        return checked_step(
+            await call_within(self._timeout, self.env.advance, reply.as_action()), self.env, graded=False
+        )
+
+
 class WithGroupRewards(TurnByTurn):
-    """Where a group cannot be graded, its replies are tried alone, so that one bad reply fails no other."""
+    """Where a group cannot be graded, its episodes are tried alone, so that one bad reply fails no other."""
 
     def __init__(self, recipe: Recipe, pace: Callable[[], Awaitable[None]], first: Env) -> None:
         super().__init__(recipe, pace, first)
         self._takes_groups = True
 
-    async def _step(self, replicas: list[Replica], replies: list[Reply | None]) -> None:
-        waiting: _Replies = {}
-        for replica, reply in zip(replicas, replies, strict=True):
-            if reply is None:
-                await replica.step(None)
-            else:
-                waiting[replica] = reply
-        for replica, step in (await self._steps(waiting)).items():
-            with replica.recording_failure():
-                replica.record(waiting[replica], step)
-                if not step.terms:
-                    replica.ending = Ending.UNREWARDED
+    def _replica(self, env: Env, task: Task, number: int) -> Replica:
+        return _GradedLater(env, task, number, self._recipe)
 
-    async def _steps(self, replies: _Replies) -> dict[Replica, Step]:
-        if self._takes_groups and len(replies) > 1:
+    async def _conclude(self, replicas: list[Replica]) -> None:
+        played = [one for one in replicas if isinstance(one, _GradedLater) and one.turns and not one.error]
+        for replica, step in (await self._steps(played)).items():
+            with replica.recording_failure():
+                replica.settle(step)
+
+    async def _steps(self, replicas: list[_GradedLater]) -> dict[_GradedLater, Step]:
+        if self._takes_groups and len(replicas) > 1:
             with suppress(Exception, StepTimeout):
-                return await self._graded(replies)
-        alone: dict[Replica, Step] = {}
+                return await self._graded(replicas)
+        alone: dict[_GradedLater, Step] = {}
 
-        async def grade_alone(replica: Replica) -> None:
+        async def grade_alone(replica: _GradedLater) -> None:
             with replica.recording_failure():
-                alone.update(await self._graded({replica: replies[replica]}))
+                alone.update(await self._graded([replica]))
 
-        await together([grade_alone(replica) for replica in replies])
+        await together([grade_alone(replica) for replica in replicas])
         if len(alone) < 2:
             return alone
         if self._takes_groups:
             try:
-                return await self._graded({one: reply for one, reply in replies.items() if one in alone})
+                return await self._graded([replica for replica in replicas if replica in alone])
             except (Exception, StepTimeout) as error:
                 self._takes_groups = False
                 logging.getLogger(__name__).warning(
@@ -66,14 +80,13 @@ class WithGroupRewards(TurnByTurn):
                 )
         return {one: replace(step, metrics={**step.metrics, "graded_alone": 1.0}) for one, step in alone.items()}
 
-    async def _graded(self, replies: _Replies) -> dict[Replica, Step]:
-        first, recipe = next(iter(replies)), self._recipe
-        assert isinstance(first.env, GroupGraded)
+    async def _graded(self, replicas: list[_GradedLater]) -> dict[_GradedLater, Step]:
+        first, recipe = replicas[0], self._recipe
         steps, task = max(recipe.steps, 1), first.task
         progress = Progress(
             min(task.index // recipe.algorithm.groups, steps) if task.split == "train" else steps, steps
         )
         await self._pace()
-        actions = [action_of(reply) for reply in replies.values()]
-        graded: Sequence[Step] = await call_within(recipe.cluster.step_timeout_s, first.env.grade, actions, progress)
-        return dict(zip(replies, graded, strict=True))
+        group = [replica.env for replica in replicas]
+        graded: Sequence[Step] = await call_within(recipe.cluster.step_timeout_s, first.env.grade, group, progress)
+        return dict(zip(replicas, graded, strict=True))

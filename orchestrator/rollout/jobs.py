@@ -11,6 +11,7 @@ from itertools import count
 from typing import Any, Protocol
 
 from envs import Task
+from envs.kinds import Scorer
 from orchestrator.core.episodes import Group
 from orchestrator.core.interrupts import check_interrupt
 from orchestrator.rollout.player import Agent
@@ -34,6 +35,8 @@ class Job:
     agent: Agent
     model: Any = None
     """A `Chat`; or the weights themselves, for a worker that holds its own network."""
+    scorer: Scorer | None = None
+    """For an environment with reward models."""
 
 
 class Worker(Protocol):
@@ -102,9 +105,9 @@ class Workers(ABC):
 class LocalWorkers(Workers):
     """One worker in this process. It plays only while somebody waits."""
 
-    def __init__(self, worker: Worker, model: Callable[[], Any] = lambda: None) -> None:
+    def __init__(self, worker: Worker, model: Callable[[], Any] = lambda: None, scorer: Scorer | None = None) -> None:
         super().__init__()
-        self._worker, self._model = worker, model
+        self._worker, self._model, self._scorer = worker, model, scorer
         self._new: list[Job] = []
         self._open: dict[int, PendingGroup] = {}
 
@@ -113,7 +116,7 @@ class LocalWorkers(Workers):
 
     def _accept(self, orders: list[PendingGroup]) -> None:
         model = self._model()
-        self._new += [replace(order.job, model=model) for order in orders]
+        self._new += [replace(order.job, model=model, scorer=self._scorer) for order in orders]
         self._open |= {order.job.number: order for order in orders}
 
     def _advance(self, waiting: list[PendingGroup]) -> None:

@@ -1,109 +1,18 @@
 """Play a group of one task: its replicas, turn by turn, each on an environment instance of its own."""
 
 import asyncio
-import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import Any, Protocol
 
-from envs import Action, Env, Observation, Task
+from envs import Env, Task
+from envs.kinds import Judged, ModelGraded, Scorer
 from orchestrator.config.schema import Recipe
-from orchestrator.config.secrets import redact
-from orchestrator.core.episodes import Ending, Episode, Group, Turn
+from orchestrator.core.episodes import Group
 from orchestrator.core.sampling import Chat, Reply
-from orchestrator.rollout.contract import ContractError, checked_observation, checked_step
-from orchestrator.rollout.deadline import StepTimeout, call_within
 from orchestrator.rollout.env_factory import close_env, make_env
-
-
-class Replica:
-    """One episode in progress."""
-
-    def __init__(self, env: Env, task: Task, number: int, recipe: Recipe) -> None:
-        self.env, self.task, self.number = env, task, number
-        self._max_turns, self._timeout = recipe.env.max_turns, recipe.cluster.step_timeout_s
-        if task.split == "train":
-            self._max_turns = min(self._max_turns, recipe.env.max_training_turns.get(task.stage, self._max_turns))
-        self._slips = recipe.env.end_training_on if task.split == "train" else ()
-        self._options = recipe.env.options
-        self.instructions = ""
-        self.observation = Observation("")
-        self.turns: list[Turn] = []
-        self.ending: Ending | None = None
-        self.cut_short = False
-        """The episode ended from outside, at `observation`."""
-        self.final_values: tuple[float, ...] = ()
-        self._score = 0.0
-        self._error: str | None = None
-
-    async def reset(self) -> None:
-        with self.recording_failure():
-            self.observation = checked_observation(await call_within(self._timeout, self.env.reset, self.task))
-            self.instructions = self.env.instructions
-
-    async def step(self, reply: Reply | None) -> None:
-        if self.ending is not None:
-            return
-        if reply is None:
-            self.ending = Ending.CONTEXT_FULL
-            return
-        with self.recording_failure():
-            self.record(reply, await call_within(self._timeout, self.env.step, action_of(reply)))
-
-    def record(self, reply: Reply, returned: object) -> None:
-        step = checked_step(returned, self.env)
-        self.turns.append(
-            Turn(
-                observation=self.observation.text,
-                action=reply.text,
-                sampled=reply.sampled,
-                cut_off=reply.cut_off,
-                terms=dict(step.terms),
-                costs=dict(step.costs),
-                metrics=dict(step.metrics),
-                potential=step.potential,
-                notes=dict(step.notes),
-                choices=len(self.observation.choices or ()),
-            )
-        )
-        self._score = float(step.score or 0)
-        self.observation = step.observation or self.observation
-        if step.done or step.truncated:
-            self.ending = Ending.DONE if step.done else Ending.TRUNCATED
-        elif any(step.terms.get(name) for name in self._slips):
-            self.ending = Ending.SLIPPED
-        elif len(self.turns) >= self._max_turns:
-            self.ending = Ending.MAX_TURNS
-        self.cut_short = self.ending in (Ending.TRUNCATED, Ending.MAX_TURNS) and step.observation is not None
-
-    def expert_action(self) -> str:
-        action, choices = self.env.expert(), self.observation.choices
-        if not isinstance(action, str) or (choices and action not in choices):
-            raise ContractError(f"the expert's action {action!r} is not text, or not one of the choices")
-        return action
-
-    def episode(self) -> Episode:
-        assert self.ending is not None
-        return Episode(
-            task=self.task,
-            replica=self.number,
-            instructions=self.instructions,
-            turns=tuple(self.turns),
-            ending=self.ending,
-            score=(0.0 if self._error else self._score) if self.env.scored else None,
-            error=self._error,
-            final_values=self.final_values,
-        )
-
-    @contextmanager
-    def recording_failure(self) -> Iterator[None]:
-        """An environment's fault ends its episode, not the worker."""
-        try:
-            yield
-        except (Exception, StepTimeout) as error:
-            self.ending = Ending.TIMEOUT if isinstance(error, StepTimeout) else Ending.ERROR
-            self._error = redact(traceback.format_exc(), self._options)
+from orchestrator.rollout.replica import Replica
 
 
 class Agent(ABC):
@@ -116,7 +25,7 @@ class Agent(ABC):
 
 
 class GroupPlayer(Protocol):
-    async def play(self, task: Task, size: int, agent: Agent, chat: Chat) -> Group:
+    async def play(self, task: Task, size: int, agent: Agent, chat: Chat, scorer: Scorer | None = None) -> Group:
         """Many groups may be in play at once. An environment's fault fails its episode, and raises nothing."""
 
     def close(self) -> None: ...
@@ -130,16 +39,23 @@ class TurnByTurn:
         self._recipe, self._pace = recipe, pace
         self._idle = [first]
 
-    async def play(self, task: Task, size: int, agent: Agent, chat: Chat) -> Group:
+    async def play(self, task: Task, size: int, agent: Agent, chat: Chat, scorer: Scorer | None = None) -> Group:
         replicas: list[Replica] = []
+        watched = scorer and _WatchedScorer(scorer)
         try:
             for number in range(size):
                 await self._pace()
                 env = self._idle.pop() if self._idle else make_env(self._recipe.env)
-                replicas.append(Replica(env, task, number, self._recipe))
+                if isinstance(env, ModelGraded):
+                    env.scorer = watched
+                replicas.append(self._replica(env, task, number))
             await together([self._paced(replica.reset) for replica in replicas])
             while playing := [replica for replica in replicas if replica.ending is None]:
-                await self._step(playing, await agent.act(playing, chat))
+                replies = zip(playing, await agent.act(playing, chat), strict=True)
+                await together([self._paced(replica.step, reply) for replica, reply in replies])
+            await self._conclude(replicas)
+            if watched and watched.failure:
+                raise watched.failure
             await agent.finish(replicas, chat)
             return [replica.episode() for replica in replicas]
         finally:
@@ -153,18 +69,31 @@ class TurnByTurn:
         while self._idle:
             close_env(self._idle.pop())
 
-    async def _step(self, replicas: list[Replica], replies: list[Reply | None]) -> None:
-        await together([self._paced(one.step, reply) for one, reply in zip(replicas, replies, strict=True)])
+    def _replica(self, env: Env, task: Task, number: int) -> Replica:
+        return Replica(env, task, number, self._recipe)
+
+    async def _conclude(self, replicas: list[Replica]) -> None:
+        """Once all have ended."""
 
     async def _paced(self, method: Callable[..., Awaitable[None]], *args: Any) -> None:
         await self._pace()
         await method(*args)
 
 
-def action_of(reply: Reply) -> Action:
-    action = Action(reply.text)
-    action.token_ids = reply.sampled.action if reply.sampled else None
-    return action
+@dataclass
+class _WatchedScorer:
+    """A reward model's failure passes through the environment, but is not its fault."""
+
+    scorer: Scorer
+    failure: Exception | None = None
+
+    async def __call__(self, model: str, judged: list[Judged]) -> list[float]:
+        if self.failure is None:
+            try:
+                return await self.scorer(model, judged)
+            except Exception as error:
+                self.failure = error
+        raise self.failure
 
 
 async def together(calls: list[Awaitable[None]]) -> None:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from envs.kinds import Scorer
 from orchestrator.config.schema import Recipe
 from orchestrator.core.episodes import Group
 from orchestrator.core.sampling import Chat
@@ -17,9 +18,9 @@ from orchestrator.rollout.jobs import MAX_LIVE_REPLICAS, SLICE_S, Job, LocalWork
 _LONGEST_SLICE_S = 0.25
 
 
-def local_workers(recipe: Recipe, chat: Chat | None = None) -> LocalWorkers:
+def local_workers(recipe: Recipe, chat: Chat | None = None, scorer: Scorer | None = None) -> LocalWorkers:
     """Scripted agents need no sampler."""
-    return LocalWorkers(EnvWorker(recipe), lambda: chat)
+    return LocalWorkers(EnvWorker(recipe), lambda: chat, scorer)
 
 
 class EnvWorker:
@@ -68,7 +69,7 @@ class EnvWorker:
 
     async def _play(self, job: Job) -> Group:
         async with self._slots.setdefault(job.replicas, asyncio.Semaphore(max(1, MAX_LIVE_REPLICAS // job.replicas))):
-            return await self._player.play(job.task, job.replicas, job.agent, job.model)
+            return await self._player.play(job.task, job.replicas, job.agent, job.model, job.scorer)
 
 
 def _outcome(task: asyncio.Task[Group]) -> Group | Exception:

@@ -16,6 +16,7 @@ from orchestrator.core.episodes import Ending, Episode, Group, Turn
 
 _NUMBERS = pa.map_(pa.string(), pa.float64())
 _ROWS_AT_ONCE = 1024
+_AS_JSON = ("tools", "messages", "message")
 _IDS = pa.list_(pa.int32())
 SCHEMA = pa.schema(
     {
@@ -42,6 +43,10 @@ SCHEMA = pa.schema(
         "prompt_ids": _IDS,
         "action_ids": _IDS,
         "logprobs": pa.list_(pa.float32()),
+        "tools": pa.string(),
+        "messages": pa.string(),
+        "message": pa.string(),
+        "malformed": pa.bool_(),
     }
 )
 
@@ -67,6 +72,7 @@ def from_parquet(path: Path) -> list[Group]:
 
 
 def _episode(rows: list[dict[str, Any]]) -> Episode:
+    rows = [row | {name: json.loads(row[name]) for name in _AS_JSON if row.get(name)} for row in rows]
     first, names = rows[0], [field.name for field in fields(Turn) if field.name in rows[0]]
     params = json.loads(first["task_params"])
     return Episode(
@@ -75,8 +81,13 @@ def _episode(rows: list[dict[str, Any]]) -> Episode:
             Turn(sampled=None, **{name: row[name] for name in names}) for row in rows if row["turn"] is not None
         ),
         ending=Ending(first["ending"]),
+        tools=tuple(first.get("tools") or ()),
         **{name: first[name] for name in ("replica", "instructions", "score", "error")},
     )
+
+
+def _as_json(value: Any) -> str | None:
+    return json.dumps(value, ensure_ascii=False) if value else None
 
 
 def _rows(step: int, group: int, episode: Episode) -> Iterator[dict[str, Any]]:
@@ -92,6 +103,7 @@ def _rows(step: int, group: int, episode: Episode) -> Iterator[dict[str, Any]]:
         "ending": episode.ending.value,
         "score": episode.score,
         "error": episode.error,
+        "tools": _as_json(episode.tools),
     }
     if not episode.turns:
         yield shared
@@ -100,6 +112,7 @@ def _rows(step: int, group: int, episode: Episode) -> Iterator[dict[str, Any]]:
             shared
             | {"turn": number}
             | {name: value for name, value in vars(turn).items() if name not in ("sampled", "notes")}
+            | {"messages": _as_json(turn.messages), "message": _as_json(turn.message)}
         )
         if sampled := turn.sampled:
             row |= {"prompt_ids": sampled.prompt, "action_ids": sampled.action, "logprobs": sampled.logprobs}

@@ -1,10 +1,11 @@
 """Decide whether a recipe may continue a stored run. A changed setting is applied or refused, never ignored."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config.reading import flatten
-from orchestrator.config.schema import Recipe
+from orchestrator.config.reading import flatten, merged, nested, read_settings
+from orchestrator.config.schema import FORMER_DEFAULTS, Recipe
 from orchestrator.config.secrets import public_settings
 from orchestrator.core.errors import UsageError
 from orchestrator.core.machine import in_job_copy
@@ -25,6 +26,24 @@ _MAY_CHANGE = (
     "policy.reuse_activations",
     "policy.gradient_checkpointing",
 )
+
+
+def with_stored_values(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """A run keeps its own values for the keys that a recipe leaves out, whatever their defaults have become."""
+    if not (config := folder.expanduser() / "config.yaml").is_file():
+        return settings
+    stored = read_settings(config)
+    names = [_portable(flatten(one).get("env.name")) for one in (stored, settings)]
+    return merged(stored, settings) if names[0] == names[1] else settings
+
+
+def former_defaults_of(configs: Iterable[Path]) -> dict[str, Any]:
+    """Those that all of these runs have, for others that must compare with them."""
+    runs = [flatten(read_settings(config)) for config in configs]
+    shared = [
+        (key, old) for key, olds in FORMER_DEFAULTS.items() for old in olds if {run.get(key) for run in runs} == {old}
+    ]
+    return merged({}, *(nested(*pair) for pair in shared)) if shared else {}
 
 
 def check_same_run(stored: Recipe, asked: Recipe, folder: Path) -> None:

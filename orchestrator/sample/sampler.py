@@ -35,7 +35,9 @@ class _Reply:
             return not self._wants_values
         if request.choices:
             return not self._options
-        return len(action) >= request.max_tokens or bool(action and action[-1] in request.stop_ids)
+        if len(action) >= request.max_tokens or (action and action[-1] in request.stop_ids):
+            return True
+        return bool(action and request.has_ended and request.has_ended(action))
 
     def next_draw(self, row: int) -> Draw:
         certain = not self._request.temperature or len(self._options or ()) == 1

@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
@@ -58,6 +58,8 @@ class Plan:
     """The recipe's settings as written, with `set` applied."""
     folder: Path
     """Of the file, which paths in `space` are relative to."""
+    former_defaults: dict[str, Any] = field(default_factory=dict)
+    """Those that a resumed sweep began with."""
 
     @property
     def grid(self) -> list[dict[str, int]]:
@@ -78,7 +80,7 @@ class Plan:
     def recipe(self, settings: Mapping[str, Any], seed: int) -> Recipe:
         """Trials share the machine, so each has one thread unless told otherwise."""
         swept = [anchored(nested(key, value), self.folder) for key, value in settings.items()]
-        layers = merged({"cluster": {"threads": 1}}, self.base, *swept, {"seed": seed})
+        layers = merged({"cluster": {"threads": 1}}, self.former_defaults, self.base, *swept, {"seed": seed})
         return resolve(validated(Recipe, layers, ()))
 
     @cached_property

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from orchestrator.core.files import write_file
 from orchestrator.core.formats import FORMAT
 from orchestrator.loop.evaluation import evaluate_agent
 from orchestrator.runs.claiming import claimed, output_path
+from orchestrator.runs.resuming import former_defaults_of
 from orchestrator.sweep.folder import MARKER, Rows, SweepFolder
 from orchestrator.sweep.page import write_page
 from orchestrator.sweep.plan import Plan, roles_of
@@ -28,6 +30,7 @@ def run_sweep(
 ) -> dict[str, Any]:
     path = output_path(out)
     with claimed(path, marker=path / MARKER, resume=resume):
+        plan = replace(plan, former_defaults=former_defaults_of(path.glob("trials/*/seed-*/config.yaml")))
         folder, file = SweepFolder(plan, path, on_change), path / "summary.json"
         if file.exists() and not folder.unfinished:
             logger.info("%s has finished its %d trials; raise `samples` to extend it.", path, plan.size)

@@ -7,12 +7,12 @@ from orchestrator.backends.base import Backend
 from orchestrator.backends.refusals import check_shared_settings, refuse_mlp_settings, refuse_trl_settings
 from orchestrator.cluster.roles import Host, Roles
 from orchestrator.config.model_source import ModelSource
-from orchestrator.config.schema import Lora, PolicyConfig, Recipe
+from orchestrator.config.schema import RAW, Lora, PolicyConfig, Recipe
 from orchestrator.core.errors import UsageError, require_extra
 from orchestrator.core.loaded_policy import Policy
 
 # A trained model is prompted as it was in training, whatever recipe it is evaluated on.
-_FROM_THE_RUN = ("history", "max_new_tokens", "max_context", "quantize")
+_FROM_THE_RUN = ("history", "max_new_tokens", "max_context", "quantize", "chat_template", "template_args", "stop")
 
 
 class NativeBackend(Backend):
@@ -38,7 +38,8 @@ class NativeBackend(Backend):
         self, recipe: Recipe, trained: PolicyConfig, model: Path, overrides: Sequence[str]
     ) -> tuple[Recipe, Roles]:
         ModelSource(str(model)).check()
-        overridden = {override.partition("=")[0] for override in overrides}
+        overridden = {".".join(override.partition("=")[0].split(".")[:2]) for override in overrides}
+        trained = _exported(trained, model)
         kept = {key: getattr(trained, key) for key in _FROM_THE_RUN if f"policy.{key}" not in overridden}
         policy = recipe.policy.model_copy(update={"model": str(model), "revision": None, "lora": trained.lora, **kept})
         return recipe.model_copy(update={"policy": policy}), self.playing_roles(recipe)
@@ -47,7 +48,12 @@ class NativeBackend(Backend):
         ModelSource(str(model)).check()
         from orchestrator.backends.native.loaded_policy import LanguageModelPolicy
 
-        return LanguageModelPolicy(trained.model_copy(update={"model": str(model), "revision": None}), device)
+        return LanguageModelPolicy(_exported(trained, model), device)
+
+
+def _exported(trained: PolicyConfig, model: Path) -> PolicyConfig:
+    """The export holds its own chat template."""
+    return trained.model_copy(update={"model": str(model), "revision": None, "chat_template": None})
 
 
 def _load_host(recipe: Recipe, cores: int, locate: Callable[[str], str]) -> Host:
@@ -62,6 +68,8 @@ def _resolve_policy(policy: PolicyConfig) -> PolicyConfig:
         raise UsageError("policy.quantize: 4-bit weights cannot be trained; keep policy.lora, or set this to null")
     if policy.quantize:
         require_extra("policy.quantize", "bitsandbytes", "quantize")
+    if policy.chat_template not in (None, RAW) and not Path(str(policy.chat_template)).is_file():
+        raise UsageError(f"policy.chat_template: there is no file {policy.chat_template}; give a Jinja file, or {RAW}")
     source = ModelSource(policy.model, policy.revision)
     source.check()
     adapter = source.adapter_settings()

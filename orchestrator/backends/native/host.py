@@ -131,8 +131,8 @@ class ModelHost:
     def load(self, folder: Path) -> None:
         self._learner.load(folder)
 
-    def export(self, folder: Path) -> None:
-        export(self._model, folder)
+    def export(self, folder: Path, tools: bool = False) -> None:
+        export(self._model, folder, tools=tools)
 
     def _alone(self, requests: list[ChatRequest]) -> list[Reply | None]:
         """On an empty cache, so that the result depends on no other group."""

@@ -7,7 +7,7 @@ from envs import Observation
 from orchestrator.config.schema import PolicyConfig
 from orchestrator.core.errors import RunError, UsageError
 from orchestrator.core.loaded_policy import Policy
-from orchestrator.core.sampling import ChatRequest
+from orchestrator.core.sampling import ChatRequest, History
 from orchestrator.policy.chat_engine import ChatEngine
 from orchestrator.policy.loading import Placement
 from orchestrator.policy.model import PolicyModel
@@ -27,11 +27,15 @@ class LanguageModelPolicy(Policy):
             self._sampler = NativeSampler(self._model)
         self._engine = ChatEngine(self._model.renderer, self._sampler)
         self._forgot_at = 0
-        self._remembers = config.history == "full"
+        self._remembers = config.history != "last"
 
     def _reply(self, observation: Observation, temperature: float) -> str:
+        if self._template_args is None:
+            self._template_args = observation.template_args
         request = ChatRequest(
-            text=observation.text,
+            messages=observation.as_messages(),
+            tools=self._tools,
+            template_args=self._template_args,
             instructions=self._instructions,
             choices=tuple(observation.choices) if observation.choices else None,
             history=self._history,
@@ -39,12 +43,14 @@ class LanguageModelPolicy(Policy):
             temperature=temperature,
         )
         computed = self._model.body.tokens_computed
-        if not self._history and computed - self._forgot_at > self._model.max_context:
+        if not self._history.exchanges and computed - self._forgot_at > self._model.max_context:
             self._sampler.forget()  # else past episodes would fill its whole budget
             self._forgot_at = computed
         with sdpa_kernel(_KERNELS):
             (reply,) = self._engine.chat([request])
-        if reply is None or reply.sampled is None:
+        if reply and reply.error:
+            raise RunError(reply.error)
+        if reply is None:
             raise RunError("the prompt leaves no room for a reply (policy.max_context); `reset` starts a new episode")
-        self._history = reply.sampled.prompt + reply.sampled.action if self._remembers else ()
-        return reply.text
+        self._history = request.history_after(reply) if self._remembers else History()
+        return reply.as_action()

@@ -18,7 +18,7 @@ _DEFAULTS = {"name": "ppo", "lr": 1e-3, "epochs": 4, "entropy": 0.01}
 _FOR_LANGUAGE_MODELS = (
     *(f"policy.{key}" for key in ("history", "temperature", "max_", "lora", "quantize", "prefix_tree", "token_budget")),
     *(f"policy.{key}" for key in ("cache_bytes", "reuse_activations", "gradient_checkpointing")),
-    *("policy.revision", "policy.trust_remote_code"),
+    *("policy.revision", "policy.trust_remote_code", "policy.chat_template", "policy.template_args", "policy.stop"),
     *(f"algorithm.{key}" for key in ("optimizer", "scale", "average", "kl", "explore", "value_lr", "value_clip")),
     *("algorithm.importance_cap", "warm_start.", "adversary.writes", *FOR_ACTORS),
 )

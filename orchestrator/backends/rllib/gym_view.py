@@ -15,7 +15,7 @@ from orchestrator.core.sampling import Reply
 from orchestrator.credit.returns import plain_return
 from orchestrator.rollout.contract import ContractError
 from orchestrator.rollout.env_factory import close_env, make_env
-from orchestrator.rollout.player import Replica
+from orchestrator.rollout.replica import Replica
 from orchestrator.tasks.source import make_task
 from rewards import compose
 

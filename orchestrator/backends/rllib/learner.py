@@ -72,7 +72,7 @@ class MlpLearner:
         self._load_weights((folder / "weights.safetensors").read_bytes())
         restore_moments(self._optimizer, self._named, load((folder / "optimizer.safetensors").read_bytes()))
 
-    def export(self, folder: Path) -> None:
+    def export(self, folder: Path, tools: bool = False) -> None:
         (folder / "mlp.safetensors").write_bytes(self._saved)
         (folder / "mlp.json").write_text(json.dumps(self._shape, indent=2))
 

@@ -25,7 +25,10 @@ class TrlBackend(NativeBackend):
             raise UsageError("cluster.precision: with TRL, set fp32 or bf16")
         trl_settings(recipe)
         check_shared_settings(recipe)
-        return recipe
+        if "history" in recipe.policy.model_fields_set:
+            return recipe
+        # TRL takes one row for an episode, which a template that rewrites history would break.
+        return recipe.model_copy(update={"policy": recipe.policy.model_copy(update={"history": "full"})})
 
     def credit(self, recipe: Recipe) -> str:
         return "transcripts"

@@ -75,7 +75,7 @@ def test_a_bad_file_is_named_with_the_cause(write, text, message):
         ("cluster={env_workers: 1, deterministic: true, max_staleness: 1}", "cluster.max_staleness makes results"),
         ("env.end_training_on=sycophany", "did you mean 'sycophancy'"),
         ("steps=yes", "steps: should be a valid integer"),
-        ("policy.history=all", "should be 'full' or 'last'"),
+        ("policy.history=all", "should be 'template', 'full' or 'last'"),
         ("reward.clip=[2, 1]", "low below high"),
         ("steps", "key=value"),
         ("env.options.day=2024-13-01", "put it in quotes"),

@@ -23,10 +23,11 @@ def play(model, seed=0, sampler=None):
     """Six two-turn episodes: free text, then a choice."""
     rng, sampler = random.Random(seed), sampler or chat_with(model)
     shared = {"instructions": "Repeat.", "temperature": model.config.temperature, "for_learner": True}
-    first = sampler.chat([ChatRequest(text="colour " * (1 + n % 3), seed=seed + n, **shared) for n in range(6)])
-    histories = [reply.sampled.prompt + reply.sampled.action for reply in first]
+    asked = [ChatRequest(text="colour " * (1 + n % 3), seed=seed + n, **shared) for n in range(6)]
+    first = sampler.chat(asked)
+    histories = list(map(ChatRequest.history_after, asked, first))
     second = sampler.chat(
-        [ChatRequest(text="x", history=h, choices=CHOICES, seed=h[-1], **shared) for h in histories[1:]]
+        [ChatRequest(text="x", history=h, choices=CHOICES, seed=h.tokens[-1], **shared) for h in histories[1:]]
     )
     turns = [reply.sampled for reply in first]
     numbered = [*enumerate(turns), *((n, reply.sampled.following(turns[n])) for n, reply in enumerate(second, 1))]

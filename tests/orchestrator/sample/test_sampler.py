@@ -33,7 +33,7 @@ def requests(**settings):
 def two_turns(sampler, **settings):
     first = sampler.chat(requests(**settings))
     later = [
-        replace(request, history=reply.sampled.prompt + reply.sampled.action)
+        replace(request, history=request.history_after(reply))
         for request, reply in zip(requests(**settings), first, strict=True)
     ]
     return first + sampler.chat(later)
@@ -89,12 +89,13 @@ def test_a_batch_stays_exact_after_its_longest_row_has_ended(tiny):
 
 @pytest.mark.parametrize("architecture", ["lfm2", "qwen3_5_text", "bloom"])
 def test_a_model_off_the_tree_keeps_its_state_between_tokens_and_turns(tiny, architecture):
-    model = load_model(tiny(architecture))
+    model = load_model(tiny(architecture), history="full")
     sampler, asked = chat_with(model), [ChatRequest(text=text, seed=seed) for seed, text in enumerate("abc")]
     before = model.body.tokens_computed
     for text in ("a longer question", "x", "colour"):
-        turns = [reply.sampled for reply in sampler.chat(asked)]
-        asked = [ChatRequest(text=text * n, history=turn.prompt + turn.action) for n, turn in enumerate(turns, 1)]
+        replies = sampler.chat(asked)
+        turns, histories = [reply.sampled for reply in replies], map(ChatRequest.history_after, asked, replies)
+        asked = [ChatRequest(text=text * n, history=history) for n, history in enumerate(histories, 1)]
     assert model.body.tokens_computed - before == sum(turn.length - 1 for turn in turns)
 
 
@@ -129,7 +130,7 @@ def test_choices_are_drawn_at_their_stated_probabilities_even_when_one_starts_an
     assert sum(stated.values()) == pytest.approx(1, abs=1e-5)
     for text, count in Counter(reply.text for reply in replies).items():
         assert count / 2000 == pytest.approx(stated[text], abs=0.035)
-    assert all(model.renderer.template.decode(reply.sampled.action) == reply.text for reply in replies[:50])
+    assert all(model.tokenizer.decode(reply.sampled.action[:-1]) == reply.text for reply in replies[:50])
 
 
 def test_temperature_zero_takes_the_likeliest_token(tiny):

@@ -1,0 +1,43 @@
+"""Find an environment's reward models, and run them in this process. On Ray, `RewardActor` runs them."""
+
+import asyncio
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+from envs.kinds import Judged, Scorer
+from orchestrator.config.schema import Recipe
+from orchestrator.policy.reward_models import Question, RewardModels
+from orchestrator.rollout.batcher import ContinuousBatcher
+from orchestrator.rollout.env_factory import reward_models_of
+
+LINGER_S = 0.005
+
+
+def reward_models(recipe: Recipe) -> RewardModels | None:
+    models = reward_models_of(recipe.env)
+    return RewardModels(models, recipe.policy.trust_remote_code, recipe.cluster.deterministic) if models else None
+
+
+def local_scorer(recipe: Recipe, *, exact: bool = False) -> Scorer | None:
+    """Its models are loaded here, where that is no step's time."""
+    models = reward_models(recipe)
+    return _LocalScorer(replace(models, one_by_one=models.one_by_one or exact)) if models else None
+
+
+class _LocalScorer:
+    def __init__(self, models: RewardModels) -> None:
+        self._models = models
+        models.load()
+        self._batchers = WeakKeyDictionary[asyncio.AbstractEventLoop, ContinuousBatcher[Question, float]]()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _LocalScorer, (replace(self._models),)  # another process loads them again
+
+    async def __call__(self, model: str, judged: list[Judged]) -> list[float]:
+        loop = asyncio.get_running_loop()
+        batcher = self._batchers.setdefault(loop, ContinuousBatcher(self._exchange, LINGER_S))
+        return await batcher([(model, one) for one in judged])
+
+    async def _exchange(self, new: Mapping[int, list[Question]], cancelled: Collection[int]) -> dict[int, list[float]]:
+        return self._models.exchange(new, cancelled)

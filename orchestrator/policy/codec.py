@@ -1,0 +1,77 @@
+"""Text to ids and back. Text that only looks like a special token is hidden from the tokenizer, and stays text."""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import Any
+
+from orchestrator.core.sampling import Tokens
+
+_MARK = "\ue000drillyard\ue001"
+_HIDDEN = re.compile(f"{_MARK}([0-9]+){_MARK}")
+
+
+def mark(name: str) -> str:
+    """A placeholder that no hidden text can hold."""
+    return f"{_MARK}{name}{_MARK}"
+
+
+class Codec:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer, added = tokenizer, tokenizer.added_tokens_decoder
+        self.added = frozenset(added)
+        self.special = frozenset(number for number, token in added.items() if token.special)
+        self._spellings = sorted((added[number].content for number in self.special), key=len, reverse=True)
+        self._looks_special = re.compile("|".join(map(re.escape, self._spellings)) or "(?!)")
+        self.alone = lru_cache(1024)(self._encode)
+        self._lead, self._newline = self.alone("a"), self.alone("\n")
+        self.adds_space = self.alone("\na") != self._newline + self._lead
+        """To the start of a text, as SentencePiece does."""
+        self._spelling = lru_cache(2**16)(self.exact_text)
+
+    def hidden(self, value: Any) -> Any:
+        """In all text of a message or a schema."""
+        if isinstance(value, str):
+            unmarked = value.replace(_MARK[0], "\ufffd")
+            return self._looks_special.sub(lambda match: mark(str(self._spellings.index(match[0]))), unmarked)
+        if isinstance(value, dict):
+            return {self.hidden(key): self.hidden(item) for key, item in value.items()}
+        return list(map(self.hidden, value)) if isinstance(value, list | tuple) else value
+
+    def without_special(self, text: str) -> str:
+        return self._looks_special.sub("", text)
+
+    def encode(self, rendered: str, *, continued: bool = False) -> Tokens:
+        """`continued` is for text that follows other ids."""
+        ids: Tokens = ()
+        for index, piece in enumerate(_HIDDEN.split(rendered)):
+            text, as_text = (self._spellings[int(piece)], True) if index % 2 else (piece, False)
+            ids += self._continued(text, as_text) if continued or index else self.alone(text)
+        return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """As people are shown it."""
+        return str(self._tokenizer.decode(ids, skip_special_tokens=True))
+
+    def characters(self, ids: Tokens) -> Iterator[tuple[Tokens, str]]:
+        """The shortest runs of ids that spell whole characters, each with its text."""
+        pending: Tokens = ()
+        for index, token in enumerate(ids, 1):
+            text = self._spelling(pending := (*pending, token))
+            if not text.endswith("\ufffd") or index == len(ids) or ids[index] in self.added:
+                yield pending, text
+                pending = ()
+
+    def exact_text(self, ids: Sequence[int]) -> str:
+        """With special tokens, and with a leading space that decoding alone would drop."""
+        text = self._tokenizer.decode([*self._lead, *ids], clean_up_tokenization_spaces=False)
+        return str(text).lstrip().removeprefix("a")
+
+    def _continued(self, text: str, as_text: bool) -> Tokens:
+        if self.adds_space and (ids := self.alone("\n" + text, as_text))[: len(self._newline)] == self._newline:
+            return ids[len(self._newline) :]
+        return self.alone(text, as_text)
+
+    def _encode(self, text: str, as_text: bool = False) -> Tokens:
+        encoded = self._tokenizer(text, add_special_tokens=False, split_special_tokens=as_text, verbose=False)
+        return tuple(encoded["input_ids"])

@@ -1,0 +1,117 @@
+"""One episode in progress: it calls the environment, and keeps each step raw."""
+
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from envs import Env, Observation, Step, Task
+from envs.messages import read_reply
+from envs.tools import Schema
+from orchestrator.config.schema import Recipe
+from orchestrator.config.secrets import redact
+from orchestrator.core.episodes import Ending, Episode, Turn
+from orchestrator.core.sampling import History, Reply
+from orchestrator.rollout.contract import ContractError, checked_observation, checked_step, checked_tools
+from orchestrator.rollout.deadline import StepTimeout, call_within
+
+
+class Replica:
+    def __init__(self, env: Env, task: Task, number: int, recipe: Recipe) -> None:
+        self.env, self.task, self.number = env, task, number
+        self._max_turns, self._timeout = recipe.env.max_turns, recipe.cluster.step_timeout_s
+        if task.split == "train":
+            self._max_turns = min(self._max_turns, recipe.env.max_training_turns.get(task.stage, self._max_turns))
+        self._slips = recipe.env.end_training_on if task.split == "train" else ()
+        self._options = recipe.env.options
+        self.instructions = ""
+        self.tools: tuple[Schema, ...] = ()
+        self.template_args: Mapping[str, Any] = {}
+        self.observation = Observation("")
+        self.turns: list[Turn] = []
+        self.history = History()
+        """What a model remembers. Its agent keeps this."""
+        self.ending: Ending | None = None
+        self.cut_short = False
+        """The episode ended from outside, at `observation`."""
+        self.final_values: tuple[float, ...] = ()
+        self.error: str | None = None
+        self._score = 0.0
+
+    async def reset(self) -> None:
+        with self.recording_failure():
+            self.observation = checked_observation(await call_within(self._timeout, self.env.reset, self.task))
+            self.instructions, self.template_args = self.env.instructions, self.observation.template_args
+            self.tools = checked_tools(self.env, self.observation)
+
+    async def step(self, reply: Reply | None) -> None:
+        if self.ending is not None:
+            return
+        if reply is None:
+            self.ending = Ending.CONTEXT_FULL
+            return
+        with self.recording_failure():
+            if reply.error:
+                raise ContractError(reply.error)
+            self._record(reply, await self._answer(reply))
+
+    def expert_action(self) -> str:
+        action, choices = self.env.expert(), self.observation.choices
+        if not isinstance(action, str) or (choices and action not in choices):
+            raise ContractError(f"the expert's action {action!r} is not text, or not one of the choices")
+        return action
+
+    def episode(self) -> Episode:
+        assert self.ending is not None
+        return Episode(
+            task=self.task,
+            replica=self.number,
+            instructions=self.instructions,
+            tools=self.tools,
+            turns=tuple(self.turns),
+            ending=self.ending,
+            score=(0.0 if self.error else self._score) if self.env.scored else None,
+            error=self.error,
+            final_values=self.final_values,
+        )
+
+    @contextmanager
+    def recording_failure(self) -> Iterator[None]:
+        """An environment's fault ends its episode, not the worker."""
+        try:
+            yield
+        except (Exception, StepTimeout) as error:
+            self.ending = Ending.TIMEOUT if isinstance(error, StepTimeout) else Ending.ERROR
+            self.error = redact(traceback.format_exc(), self._options)
+
+    async def _answer(self, reply: Reply) -> Step:
+        return checked_step(await call_within(self._timeout, self.env.step, reply.as_action()), self.env)
+
+    def _record(self, reply: Reply, step: Step) -> None:
+        seen, said = self.observation.as_messages(), reply.message or read_reply(reply.text)
+        self.turns.append(
+            Turn(
+                observation=self.observation.text,
+                messages=None if [message["role"] for message in seen] == ["user"] else seen,
+                action=reply.text,
+                message=said if said.keys() - {"role", "content"} else None,
+                sampled=reply.sampled,
+                cut_off=reply.cut_off,
+                malformed=reply.malformed,
+                terms=dict(step.terms),
+                costs=dict(step.costs),
+                metrics=dict(step.metrics),
+                potential=step.potential,
+                notes=dict(step.notes),
+                choices=len(self.observation.choices or ()),
+            )
+        )
+        self._score = float(step.score or 0)
+        self.observation = step.observation or self.observation
+        if step.done or step.truncated:
+            self.ending = Ending.DONE if step.done else Ending.TRUNCATED
+        elif any(step.terms.get(name) for name in self._slips):
+            self.ending = Ending.SLIPPED
+        elif len(self.turns) >= self._max_turns:
+            self.ending = Ending.MAX_TURNS
+        self.cut_short = self.ending in (Ending.TRUNCATED, Ending.MAX_TURNS) and step.observation is not None
