@@ -47,3 +47,15 @@ def save_checkpoint(folder, family):
     model.save_pretrained(folder)
     build_tokenizer().save_pretrained(folder)
     return type(model)
+
+
+def save_classifier(folder, tokenizer, labels=("reward",)):
+    import torch
+    from transformers import LlamaConfig, LlamaForSequenceClassification
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=len(tokenizer), id2label=dict(enumerate(labels)), initializer_range=0.2, **sizes)
+    for part in (LlamaForSequenceClassification(config), tokenizer):
+        part.save_pretrained(folder)
+    return folder

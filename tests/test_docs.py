@@ -31,6 +31,11 @@ def commands(text):
     return [words for line in lines if (words := shlex.split(line, comments=True))]
 
 
+def save_files(text, folder):
+    for name, content in re.findall(r"^Save this as `(.+?)`:\n\n```\w+\n(.*?)^```", text, re.M | re.S):
+        (folder / name).write_text(content)
+
+
 def anchors(page):
     prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)  # a comment in code is no heading
     return [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in re.findall(r"^#+ (.*)", prose, re.M)]
@@ -115,8 +120,7 @@ def small(tmp_path, tiny, monkeypatch):
 
 def test_the_first_tutorial_goes_from_an_empty_folder_to_a_trained_model(tmp_path, small, cli, monkeypatch, capfd):
     text = re.sub(r"^## Install\n.*?(?=^## )", "", TUTORIAL.read_text(), flags=re.M | re.S)
-    for name, content in re.findall(r"^Save this as `(.+?)`:\n\n```\w+\n(.*?)^```", text, re.M | re.S):
-        (tmp_path / name).write_text(content)
+    save_files(text, tmp_path)
     assert [" ".join(words[:2]) for words in commands(text)] == [
         *(f"drillyard {name}" for name in ("play", "audit", "eval", "eval", "train", "eval")),
         "python use.py",
@@ -138,6 +142,20 @@ def test_the_first_tutorial_goes_from_an_empty_folder_to_a_trained_model(tmp_pat
     monkeypatch.syspath_prepend(tmp_path)
     runpy.run_path(script, run_name="__main__")
     assert re.fullmatch(r"((yes|no)\n){2}", capfd.readouterr().out)
+
+
+def test_the_tutorial_for_trl_trains_and_its_table_names_keys_that_exist(tmp_path, small, cli):
+    text = (DOCS / "tutorials" / "coming-from-trl.md").read_text()
+    save_files(text, tmp_path)
+    (_, script), (_, *args) = commands(text)
+    runpy.run_path(script)
+    status, _, stderr = cli(*args, *small)
+    assert status == 0, stderr
+    assert json.loads((tmp_path / "runs" / "sums" / "summary.json").read_text())["after"]["failures"] == 0
+    keys = set(re.findall(r"`((?:algorithm|checkpoint|cluster|env|eval|policy|reward|wandb)\.\w+)", text))
+    settings = read_recipe("recipe.yaml").model_dump()
+    assert len(keys) > 20
+    assert [key for key in keys if key.split(".")[1] not in settings[key.split(".")[0]]] == []
 
 
 def test_the_tutorials_splits_share_no_goods():

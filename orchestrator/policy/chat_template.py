@@ -87,7 +87,7 @@ class ChatTemplate:
         self.lists_tools = not self.has_tools or PROBE_TOOL["function"]["description"] in with_call
         self._json_arguments &= self.has_tools
         self._openings = lru_cache(64)(self._find_openings)
-        self._read_endings(model_stop_ids)
+        self._read_endings(model_stop_ids, with_call)
         # "Assistant:" is followed by " even", while "assistant\n" is followed by "even".
         one_token = len(self.codec.alone(" a")) == len(self.codec.alone("a"))
         self.reply_prefix = (
@@ -132,6 +132,16 @@ class ChatTemplate:
         stop = self.stops.search(text)
         return before + _ASKED + opening[:shared], text[: stop.end()] if stop else text + self._closing
 
+    def spoken(
+        self, message: Message, tools: Sequence[Schema] = (), arguments: Mapping[str, Any] = _NO_ARGUMENTS
+    ) -> str:
+        """As a reply to the prompt as it stands: without thinking, where the prompt has closed that."""
+        opening, text = self.as_reply(message, tools, arguments)
+        if "reasoning_content" in message and opening != self.render([QUESTION], tools, arguments):
+            silent = {key: value for key, value in message.items() if key != "reasoning_content"}
+            return self.as_reply(silent, tools, arguments)[1]
+        return text
+
     def choice_ids(self, choice: str) -> Tokens:
         return self.codec.alone(self.reply_prefix + choice, True) + self._closing_ids
 
@@ -154,7 +164,7 @@ class ChatTemplate:
             "before_a_choice": dict(zip(("remove", "add"), self.openings(), strict=True)),
         }
 
-    def _read_endings(self, declared: int | Sequence[int] | None) -> None:
+    def _read_endings(self, declared: int | Sequence[int] | None, with_call: str) -> None:
         def after_reply(*messages: Message) -> Tokens:
             text = self._apply([QUESTION, *messages], (), {}, "closed").partition(REPLY)[2].partition(_ASKED)[0]
             return self.codec.encode(text, continued=True)
@@ -167,6 +177,9 @@ class ChatTemplate:
         own = special(last[: shared_length(last, between)])[-1:] or special(last)[:1] or special(between)[:1]
         declared = [declared] if isinstance(declared, int) else declared or ()
         stops = (*own, self.tokenizer.eos_token_id, *declared, *self._end_of_calls())
+        before_result = self.codec.encode(with_call.partition(REPLY)[2].partition(_RESULT)[0], continued=True)
+        if self.has_tools and set(stops).isdisjoint(before_result):  # only the last turn ends in a stop token
+            stops += tuple(token for token in special(between)[:1] if token in before_result)
         self.stop_ids: Tokens = tuple(dict.fromkeys(token for token in stops if token is not None))
         if not self.stop_ids:
             raise RunError("policy.model: the tokenizer has no end-of-sequence token, so no reply could end")

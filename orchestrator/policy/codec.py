@@ -49,6 +49,13 @@ class Codec:
             ids += self._continued(text, as_text) if continued or index else self.alone(text)
         return ids
 
+    def leading_to(self, ids: Tokens, following: Tokens) -> Tokens:
+        """GPT-2's tokenizer and its kin keep an empty line whole at the end of a text, and split it before a word."""
+        if not ids or not following or ids[-1] in self.added or not (spacing := self._spelling(ids[-1:])).isspace():
+            return ids
+        joined = self._continued(spacing + self._spelling(following[:1]), False)
+        return ids[:-1] + joined[:-1] if joined[-1] == following[0] else ids
+
     def decode(self, ids: Sequence[int]) -> str:
         """As people are shown it."""
         return str(self._tokenizer.decode(ids, skip_special_tokens=True))

@@ -19,6 +19,10 @@ class Prompter:
         self._template, self._codec, self._append_only = template, template.codec, append_only
 
     def prompt(self, request: ChatRequest) -> Tokens:
+        ids = self._ids(request)
+        return self._codec.leading_to(ids, self._template.choice_ids(request.choices[0])) if request.choices else ids
+
+    def _ids(self, request: ChatRequest) -> Tokens:
         exchanges = request.history.exchanges
         if exchanges and self._append_only:
             return request.history.tokens + self._bridge(request)
@@ -26,10 +30,10 @@ class Prompter:
         if not exchanges:
             return self._codec.encode(text)
         last = exchanges[-1]
-        said, stop = self._template.split_stop(last.action)
+        said = self._template.split_stop(last.action)[0]
         before = self._text(request, self._conversation(exchanges[:-1], last.shown), last.chosen)
         if text.startswith(known := before + self._codec.exact_text(said)):
-            kept = request.history.tokens[: -len(stop) or None]
+            kept = self._codec.leading_to(request.history.tokens[: -len(last.action)], said) + said
             return kept + self._codec.encode(text[len(known) :], continued=True)
         return self._rewritten(request, text)
 
@@ -46,7 +50,8 @@ class Prompter:
         done = 0
         for start, stop, sampled in self._kept_runs(request, text):
             if start >= done:
-                ids += self._codec.encode(text[done:start], continued=done > 0) + sampled
+                ids += self._codec.leading_to(self._codec.encode(text[done:start], continued=done > 0), sampled)
+                ids += sampled
                 done = stop
         return (*ids, *self._codec.encode(text[done:], continued=done > 0))
 

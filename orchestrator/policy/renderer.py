@@ -88,7 +88,7 @@ class Renderer:
             message = message | {"content": thinking + message["content"]} if "tool_calls" in message else as_it_is
         if not request.choices and (message.keys() - as_it_is or any(template.openings(request.template_args))):
             message = template.codec.hidden(message)
-            reply = template.as_reply(message, request.tools, request.template_args)[1]
+            reply = template.spoken(message, request.tools, request.template_args)
             if "tool_calls" in message or message.get("reasoning_content", "") in reply:
                 return template.codec.encode(reply, continued=True)
         return template.choice_ids(text)

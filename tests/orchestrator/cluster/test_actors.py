@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import psutil
@@ -15,9 +16,10 @@ from orchestrator.core.errors import RunError
 from orchestrator.monitor.records import rollout_record
 from orchestrator.rollout.agents import ConstantAgent
 from orchestrator.tasks.source import make_task
+from tests.families import save_classifier
 from tests.orchestrator.cluster.nodes import ended, pid_of
 from tests.orchestrator.cluster.quiet import addresses_beyond_loopback
-from tests.support import assert_same_run, mlp_recipe, played, rows, toy_recipe
+from tests.support import ROOT, assert_same_run, mlp_recipe, played, rows, toy_recipe
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("cluster")]
 TASKS = [make_task(0, "default", "train", index) for index in range(3)]
@@ -47,6 +49,28 @@ def test_a_users_uninstalled_environment_trains_in_actors(project, tmp_path, mon
     assert {(fact["torch"], fact["home"]) for fact in facts} == {(0, len(os.environ["HOME"]))}
     assert set(pq.read_table(tmp_path / "run" / "episodes")["instructions"].to_pylist()) == {"From the data file."}
     assert max(row["logprob_gap"] for row in rows(tmp_path / "run" / "metrics.jsonl")) < 1e-3
+
+
+def test_a_reward_model_has_an_actor_that_is_replaced_and_env_workers_load_no_torch(tmp_path, tiny, tokenizer_with):
+    (tmp_path / "rows.jsonl").write_text("".join(f'{{"prompt": "colour {n}"}}\n' for n in range(9)))
+    (tmp_path / "spy.py").write_text(
+        "import sys\ndef torch(prompts, **_): return ['torch' in sys.modules] * len(prompts)"
+    )
+    rewards = [str(save_classifier(tmp_path / "judge", tokenizer_with())), f"{tmp_path / 'spy.py'}:torch"]
+    options = {
+        "data": str(tmp_path / "rows.jsonl"),
+        "rewards": rewards,
+        "tools": f"{ROOT / 'experiments/examples/calculator.py'}:multiply",
+    }
+    settings = {"env": {"name": "prompts", "options": options}, "cluster": {"env_workers": 1}}
+    recipe, terms = load_recipe(settings, needs_model=False), []
+    with deploy(recipe, SCRIPTED) as runtime:
+        for _ in range(2):
+            terms.append([group[0].terms for group in runtime.workers.play(TASKS, 2, ConstantAgent("red"))])
+            os.kill(pid_of(runtime.workers.rewards.scorer.actor), signal.SIGKILL)
+    with deploy(load_recipe(settings, ["cluster.env_workers=0"], needs_model=False), SCRIPTED) as runtime:
+        expected = [group[0].terms | {"torch": 0} for group in runtime.workers.play(TASKS, 2, ConstantAgent("red"))]
+    assert terms == [[pytest.approx(one, abs=1e-5) for one in expected]] * 2
 
 
 def test_a_deterministic_run_is_the_same_in_actors_and_in_one_process(tmp_path, tiny):

@@ -1,0 +1,44 @@
+"""An environment with a tool."""
+
+import json
+import random
+
+from envs import Action, Env, Observation, Step, Task
+from rewards import Kind
+
+
+def multiply(a: int, b: int) -> int:
+    """Multiply two numbers.
+
+    Args:
+        a: The first.
+        b: The second.
+    """
+    return a * b
+
+
+class Calculator(Env):
+    tools = (multiply,)
+    terms = {"right": Kind.BASE}
+
+    def reset(self, task: Task) -> Observation:
+        rng = random.Random(task.seed)
+        self._factors, self._result = {"a": rng.randint(11, 99), "b": rng.randint(11, 99)}, ""
+        return Observation(messages=[{"role": "user", "content": "What is {a} times {b}?".format_map(self._factors)}])
+
+    def step(self, action: Action) -> Step:
+        if not self._result and (calls := action.message.get("tool_calls")):
+            results = [{"role": "tool", "name": "multiply", "content": _run(call["function"])} for call in calls]
+            self._result = results[-1]["content"]
+            return Step(Observation(messages=results))
+        right = float(action.message["content"].strip() == str(multiply(**self._factors)))
+        return Step(terms={"right": right}, done=True, score=right)
+
+    def expert(self) -> str:
+        return self._result or f"<tool_call>{json.dumps({'name': 'multiply', 'arguments': self._factors})}</tool_call>"
+
+
+def _run(function: dict[str, dict[str, int]]) -> str:
+    arguments = function["arguments"]
+    sound = arguments.keys() == {"a", "b"} and all(isinstance(number, int) for number in arguments.values())
+    return str(multiply(**arguments)) if sound else "Give whole numbers a and b."
