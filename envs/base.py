@@ -10,6 +10,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from types import MappingProxyType
 from typing import Any, Self
 
+from yaml.representer import Representer, SafeRepresenter
+
 from envs.adversary import Adversary
 from envs.messages import Message, checked_messages, read_reply, transcript
 from envs.task import Task
@@ -68,6 +70,11 @@ class Action(str):
         action.message, action.token_ids = message or read_reply(text), token_ids
         action.raw, action.plain = (str(text) if form is None else form for form in (raw, plain))
         return action
+
+
+# PyYAML goes by the exact type, and would not write an action as the text that it is.
+for _representer in (SafeRepresenter, Representer):
+    _representer.add_representer(Action, lambda dumper, action: dumper.represent_str(str(action)))
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
 """Load the rows of a local file or a hub data set, with their cells as written. A source that fails is an error."""
 
 import json
+import logging
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -31,18 +32,34 @@ class Location:
     """Both for the hub only."""
 
 
-def load_rows(location: Location, column: str) -> list[Row]:
-    """The rows that have something in `column`. Each cell is under its column's name and its `column_key`."""
+def load_rows(location: Location, column: str, *, required: bool = True) -> list[Row]:
+    """The rows that have something in `column`, if that is `required`.
+
+    Each cell is under its column's name, and under its `column_key` unless another column has that name.
+    """
     if not (found := _read(location, column)):
         raise ValueError(f"{location.path} is empty")
     keys = {name: column_key(name) for name in {name: None for row in found for name in row}}
-    if column_key(column) not in keys.values():
+    if required and column_key(column) not in keys.values():
         raise ValueError(f"{location.path} has no column {column!r}; it has {', '.join(keys)}")
-    rows = [dict.fromkeys(keys.values()) | {keys[name]: cell for name, cell in row.items()} for row in found]
-    rows = [row | {name: row[key] for name, key in keys.items()} for row in rows]
-    if not (rows := [row for row in rows if _filled(row[column_key(column)])]):
+    rows = [_under_both_names(row, keys) for row in found if any(map(_filled, row.values()))]
+    kept = [row for row in rows if not required or cell_of(row, column) is not None]
+    if not kept:
         raise ValueError(f"{location.path} has no row with anything in {column!r}")
-    return rows
+    if left_out := len(rows) - len(kept):
+        logging.getLogger(__name__).warning("%s: %d rows without a %r are left out.", location.path, left_out, column)
+    return kept
+
+
+def cell_of(row: Row, column: str) -> Any:
+    """None where it is blank."""
+    cell = row.get(column, row.get(column_key(column)))
+    return cell if _filled(cell) else None
+
+
+def _under_both_names(row: Row, keys: Mapping[str, str]) -> Row:
+    by_key = dict.fromkeys(keys.values()) | {keys[name]: cell for name, cell in row.items()} | row
+    return by_key | {name: by_key[key] for name, key in keys.items()} | row
 
 
 def _filled(cell: Any) -> bool:

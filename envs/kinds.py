@@ -27,8 +27,8 @@ class GroupGraded(Env):
     """Its rewards come once a group's episodes are over, and may compare them."""
 
     @abstractmethod
-    def advance(self, action: Action) -> Step | Awaitable[Step]:
-        """A turn without terms or score."""
+    def advance(self, action: Action, last: bool = False) -> Step | Awaitable[Step]:
+        """A turn without terms or score. Nobody will see what follows the `last`."""
 
     @abstractmethod
     def grade(self, group: Sequence[Self], progress: Progress) -> Sequence[Step] | Awaitable[Sequence[Step]]:

@@ -60,6 +60,8 @@ def read_reply(text: str) -> Message:
 def tool_call(function: object) -> dict[str, Any]:
     if not isinstance(function, dict) or not isinstance(name := function.get("name"), str) or not name:
         raise ValueError("a tool call needs a name")
+    if "parameters" in function and "arguments" not in function:
+        raise ValueError("a tool call has `arguments`, not `parameters`")
     arguments = function.get("arguments") or {}
     if not isinstance(arguments := json.loads(arguments) if isinstance(arguments, str) else arguments, dict):
         raise ValueError("a tool call's arguments should be a mapping")

@@ -4,13 +4,12 @@ A recipe is a file, a bundled name, or its settings as a mapping. Overrides are 
 Bad input raises `UsageError`, and a run that fails raises `RunError`.
 """
 
-import asyncio
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
+from envs.event_loop import running_loop_hidden
 from orchestrator.core.loaded_policy import Policy
 
 Location = str | PathLike[str]
@@ -29,7 +28,7 @@ def train(
     """Returns the run's summary. `on_step` gets each row of metrics.jsonl."""
     from orchestrator.commands.preflight import load_recipe
 
-    with _outer_event_loop_hidden():
+    with running_loop_hidden():
         resolved = load_recipe(recipe, _as_texts(overrides), resuming=Path(out) if resume else None)
         from orchestrator.commands import train as command
 
@@ -40,7 +39,7 @@ def evaluate(recipe: RecipeSource, policy: Location = "model", overrides: Overri
     """`policy` is `model`, `random`, `expert`, `constant:ACTION` or a run folder. Returns as `eval --json`."""
     from orchestrator.commands import evaluate as command
 
-    with _outer_event_loop_hidden():
+    with running_loop_hidden():
         return command.evaluate(recipe, fspath(policy), _as_texts(overrides))
 
 
@@ -50,7 +49,7 @@ def audit(recipe: RecipeSource, overrides: Overrides = (), *, seconds: float = 1
     from orchestrator.cluster.scoring import local_scorer
     from orchestrator.commands.preflight import load_recipe
 
-    with _outer_event_loop_hidden():
+    with running_loop_hidden():
         resolved = load_recipe(recipe, _as_texts(overrides), needs_model=False)
         # In a batch, a reward would vary in its last bits, and look like chance.
         return auditor.audit(resolved, seconds, scorer=local_scorer(resolved, exact=True))
@@ -61,17 +60,6 @@ def load_policy(run: Location, *, device: str = "cpu") -> Policy:
     from orchestrator.commands.load_policy import load
 
     return load(Path(run), device)
-
-
-@contextmanager
-def _outer_event_loop_hidden() -> Iterator[None]:
-    """In a notebook one is running. It waits for us anyway, but asyncio would refuse to run an environment's."""
-    outer = asyncio._get_running_loop()
-    asyncio._set_running_loop(None)
-    try:
-        yield
-    finally:
-        asyncio._set_running_loop(outer)
 
 
 def _as_texts(overrides: Overrides) -> list[str]:

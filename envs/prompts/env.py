@@ -1,6 +1,7 @@
 """A prompt and a reply; with tools, as many replies as have calls."""
 
 import json
+import re
 from collections.abc import Awaitable, Hashable, Mapping, Sequence
 from typing import Any, Self
 
@@ -18,6 +19,7 @@ from envs.task import Split, Task
 from envs.tools import Schema, schemas_of
 
 _JUDGE = "the judge"
+_JSON_OBJECTS = re.compile(r"\s*(\[\s*)?\{")
 
 
 class Prompts(GroupGraded, ModelGraded, Finite):
@@ -56,11 +58,11 @@ class Prompts(GroupGraded, ModelGraded, Finite):
         messages = checked_messages([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
         return then(self._toolbox.reset(self._row, messages), self._first_observation)
 
-    def advance(self, action: Action) -> Step | Awaitable[Step]:
+    def advance(self, action: Action, last: bool = False) -> Step | Awaitable[Step]:
         self._completion.add(action, self._results, parsed=bool(self.tools))
         if not (self._toolbox.functions and (calls := action.message.get("tool_calls"))):
             return Step(done=True)
-        return then(self._toolbox.answer(calls), self._noting_results)
+        return Step(Observation()) if last else then(self._toolbox.answer(calls), self._noting_results)
 
     def grade(self, group: Sequence[Self], progress: Progress) -> Sequence[Step] | Awaitable[Sequence[Step]]:
         epoch = self._task.index / len(self._splits.rows("train")) if self._task.split == "train" else 0.0
@@ -91,7 +93,7 @@ class Prompts(GroupGraded, ModelGraded, Finite):
         self._completion = Completion(prompt[0]["content"] if is_text else prompt)
         self._results: Sequence[Message] = ()
         messages = with_instructions(self._instructions, prompt)
-        apart = messages[0]["role"] == "system" and len(messages) > 1
+        apart = messages[0]["role"] == "system" and bool(messages[0]["content"]) and len(messages) > 1
         self.instructions = messages[0]["content"] if apart else ""
         template_args = _decoded(self._row.get("chat_template_kwargs")) or {}
         return Observation(messages=messages[apart:], template_args=template_args)
@@ -128,7 +130,7 @@ def _described_tools(row: Row) -> tuple[Schema, ...]:
 
 def _decoded(cell: Any) -> Any:
     """Arrow gives all mappings of a column the same keys, with nulls. Some data sets avoid that by holding JSON."""
-    if isinstance(cell, str) and cell.lstrip().startswith(("[{", "{")):
+    if isinstance(cell, str) and _JSON_OBJECTS.match(cell):
         return json.loads(cell)
     return _without_nulls(cell)
 

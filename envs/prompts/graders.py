@@ -71,12 +71,12 @@ class Logs:
         self.notes: list[dict[str, str]] = [{} for _ in range(replies)]
 
     def log_metric(self, name: str, value: float) -> None:
-        for metrics in self.metrics:
+        for metrics in self.metrics if math.isfinite(value) else ():
             metrics[name] = value
 
     def log_extra(self, column: str, values: Sequence[Any]) -> None:
         for metrics, notes, value in zip(self.metrics, self.notes, values, strict=False):
-            if isinstance(value, Real) and math.isfinite(value):
+            if (isinstance(value, Real) or getattr(value, "shape", None) == ()) and math.isfinite(value):
                 metrics[column] = float(value)
             elif value is not None:
                 notes[column] = str(value)
@@ -118,4 +118,4 @@ def arguments(
 def checked_values(name: str, values: Any, replies: int) -> list[float | None]:
     if isinstance(values, str) or not hasattr(values, "__len__") or len(values) != replies:
         raise TypeError(f"{name} must return a list with one number, or None, for each completion; not {values!r}")
-    return [None if value is None else float(value) for value in values]
+    return [None if value is None or math.isnan(float(value)) else float(value) for value in values]

@@ -4,12 +4,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from envs.data_sets import Location, Row, load_rows
-from envs.delimited import column_key
+from envs.data_sets import Location, Row, cell_of, load_rows
 from envs.messages import checked_messages
 from envs.prompts.samples import SAMPLES
 
 _BUNDLED = "bundled:"
+NO_PROMPT = [{"role": "user", "content": ""}]
+"""For an environment's `reset` to add to."""
 
 
 def _first_question(row: Row) -> Row:
@@ -68,15 +69,16 @@ def parse_sources(given: str | Mapping[str, Any] | None) -> tuple[tuple[str, Sou
     return tuple((name, _parse_source(source)) for name, source in given.items())
 
 
-def rows_of(source: Source) -> list[Row]:
+def rows_of(source: Source, *, needs_prompt: bool = True) -> list[Row]:
     if source.path and source.path.startswith(_BUNDLED):
         if (name := source.path.removeprefix(_BUNDLED)) not in SAMPLES:
             raise ValueError(f"there is no {source.path}; choose from {', '.join(_BUNDLED + key for key in SAMPLES)}")
         return SAMPLES[name]()
     if source.reader is None:
-        rows = load_rows(Location(str(source.path), source.config, source.split or "train"), source.column)
+        location = Location(str(source.path), source.config, source.split or "train")
+        rows = load_rows(location, source.column, required=needs_prompt)
         _refuse_images(rows, source)
-        return [row | {"prompt": _checked(row[column_key(source.column)], source)} for row in rows]
+        return [row | {"prompt": _checked(cell_of(row, source.column), source)} for row in rows]
     reader = READERS[source.reader]
     hub = reader.hub
     location = Location(source.path or hub.path, source.config or hub.config, source.split or hub.split)
@@ -84,8 +86,10 @@ def rows_of(source: Source) -> list[Row]:
 
 
 def _checked(prompt: Any, source: Source) -> str | list[Row]:
+    if prompt is None:
+        return NO_PROMPT
     if not isinstance(prompt, list | dict):
-        return str(prompt).strip()
+        return str(prompt)
     try:
         checked_messages(prompt)  # type: ignore[arg-type]
     except (TypeError, ValueError) as error:

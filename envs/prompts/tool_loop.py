@@ -8,6 +8,7 @@ from typing import Any
 
 from envs.base import Observation, Step
 from envs.data_sets import Row
+from envs.event_loop import running_loop_hidden
 from envs.kinds import then
 from envs.messages import Message, checked_messages
 from envs.prompts.graders import Grader, find_function
@@ -49,7 +50,9 @@ class Toolbox:
             more = checked_messages([{"role": "user", "content": "" if said is None else said}])[0]["content"]
             return [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + more}]
 
-        return then(self.environment.reset(**cells) if self._instances else None, extended)
+        with running_loop_hidden():
+            said = self.environment.reset(**cells) if self._instances else None
+        return then(said, extended)
 
     def answer(self, calls: Sequence[Mapping[str, Any]]) -> Step | Awaitable[Step]:
         names = [call["function"]["name"] for call in calls]
@@ -69,7 +72,8 @@ class Toolbox:
         try:
             if name not in self.functions:
                 raise ValueError(f"Tool {name} not found.")
-            return self.functions[name](**deepcopy(arguments))
+            with running_loop_hidden():
+                return self.functions[name](**deepcopy(arguments))
         except Exception as error:
             return error
 
@@ -99,6 +103,8 @@ def _methods(instance: object) -> list[_Function]:
 
 
 def _own_reward(kind: Any) -> Grader:
-    return lambda environments, **_: all_results(
-        [one.get_reward() if type(one) is kind else None for one in environments]
-    )
+    def rewards(environments: Sequence[Any], **_: Any) -> list[Any] | Awaitable[list[Any]]:
+        with running_loop_hidden():
+            return all_results([one.get_reward() if type(one) is kind else None for one in environments])
+
+    return rewards

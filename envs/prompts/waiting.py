@@ -16,6 +16,8 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
+from envs.event_loop import running_loop_hidden
+
 _LONG_S = 0.02
 _BUSY_SHARE = 0.1
 
@@ -33,7 +35,7 @@ class Overlapping:
         if self._waits and not self._needs_main_thread and asyncio._get_running_loop():
             return self._beside(arguments)
         started, busy_before = time.monotonic(), time.thread_time()
-        result = self._function(**arguments)
+        result = self._here(arguments)
         took, busy = time.monotonic() - started, time.thread_time() - busy_before
         self._waits |= took > _LONG_S and busy < _BUSY_SHARE * took and not inspect.isawaitable(result)
         return result
@@ -64,4 +66,8 @@ class Overlapping:
             if "thread" not in str(error).lower():  # as sqlite3 and asyncio say
                 raise
         self._needs_main_thread = True
-        return self._function(**arguments)
+        return self._here(arguments)
+
+    def _here(self, arguments: dict[str, Any]) -> Any:
+        with running_loop_hidden():
+            return self._function(**arguments)

@@ -35,7 +35,8 @@ def play_episode(recipe: Recipe, stage: str | None, index: int) -> None:
         raise RunError(f"the environment failed:\n{episode.error}")
     _show_terms(episode.turns[-1])
     score = "no score" if episode.score is None else f"score {episode.score:.2f}"
-    print(f"\nEnded ({episode.ending}): {score}, return {plain_return(episode, recipe.reward):.2f}")
+    paid = f"return {plain_return(episode, recipe.reward):.2f}" if episode.has_return else "no return"
+    print(f"\nEnded ({episode.ending}): {score}, {paid}")
 
 
 class _Person(Agent):

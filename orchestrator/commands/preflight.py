@@ -1,5 +1,6 @@
 """Check a recipe against its environment and model, and fill in what they decide. No model is loaded."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -49,8 +50,8 @@ def _resolve_against_env(recipe: Recipe) -> Recipe:
         raise UsageError(f"curriculum.stages: {type(env).__name__} has no score to promote by; name one stage")
     weights = dict.fromkeys(terms, 1.0) | dict(env.weights) | recipe.reward.weights
     evaluation: dict[str, object] = {"stages": tuple(dict.fromkeys(recipe.eval.stages or env.stages))}
-    if isinstance(env, Finite) and env.evaluated_whole and "episodes" not in recipe.eval.model_fields_set:
-        evaluation["episodes"] = max(len(env.problems("eval")), len(env.problems("test")))
+    if isinstance(env, Finite) and env.evaluated_whole:
+        evaluation["episodes"] = _episodes_of_own_files(env, recipe)
     return recipe.model_copy(
         update={
             "reward": recipe.reward.model_copy(update={"weights": weights}),
@@ -60,6 +61,14 @@ def _resolve_against_env(recipe: Recipe) -> Recipe:
             "eval": recipe.eval.model_copy(update=evaluation),
         }
     )
+
+
+def _episodes_of_own_files(env: Finite, recipe: Recipe) -> int:
+    if "episodes" not in recipe.eval.model_fields_set:
+        return max(len(env.problems("eval")), len(env.problems("test")))
+    if 0 < (episodes := recipe.eval.episodes) < (rows := len(env.problems(recipe.eval.split))):
+        logging.getLogger(__name__).warning("Only %d of %d held-out rows are scored (eval.episodes).", episodes, rows)
+    return episodes
 
 
 def _check_names(key: str, names: Iterable[str], known: Sequence[str], noun: str) -> None:

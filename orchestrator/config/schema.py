@@ -49,7 +49,7 @@ class Lora(Section):
     rank: Positive = 8
     alpha: float = Field(default=16, gt=0)
     targets: Names | None = None
-    """Layer names. The default suits the architecture."""
+    """Layer names, or `all-linear`. The default suits the architecture."""
     top_layers: Positive | None = None
     """Adapt only this many of the last blocks, which shortens the backward pass."""
 

@@ -52,7 +52,7 @@ def evaluate_agent(recipe: Recipe, workers: Workers, agent: Agent) -> dict[str, 
     if "too_long" in result:
         logging.getLogger(__name__).warning(
             "%(too_long)d of %(episodes)d held-out prompts leave no room for a reply (policy.max_context), "
-            "and count as 0.",
+            "so they score 0 and have no return.",
             result,
         )
     return result
@@ -80,12 +80,12 @@ def _task_scores(episodes: list[Episode], problems: Sequence[Hashable]) -> list[
 def _summarise(strata: list[list[Episode]], problems: Sequence[Hashable], recipe: Recipe) -> dict[str, Any]:
     episodes = [episode for stratum in strata for episode in stratum]
     sound = [episode for episode in episodes if not episode.failed]
-    returns = [plain_return(episode, recipe.reward) for episode in sound if episode.has_return]
+    returns = [plain_return(episode, recipe.reward) for episode in sound if episode.trainable]
     scores = [_task_scores(stratum, problems) for stratum in strata]
     counts = {
         "tasks": len(strata) * len(set(problems)) if len(set(problems)) < len(problems) else 0,
         "too_long": sum(episode.never_fitted for episode in episodes),
-        "unrewarded": len(sound) - len(returns),
+        "unrewarded": sum(not episode.has_return for episode in sound),
     }
     return {
         "score": fmean(chain(*scores)) if any(scores) else None,

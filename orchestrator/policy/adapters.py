@@ -56,7 +56,7 @@ def add_lora(network: Any, lora: Lora) -> Any:
     adapted = list(range(depth))[-lora.top_layers :] if lora.top_layers else None
     inside = next(name for name, module in network.named_modules() if module is body)
     others = rf"(?!{re.escape(inside)}\.|.*lm_head$).*" if is_multimodal(network.config) else None
-    targets = lora.targets or _default_targets(network)
+    targets = _linear_layers(network) if lora.targets == ("all-linear",) else lora.targets or _default_targets(network)
     layers, experts = _matching(network, targets, others, strict=bool(lora.targets))
     settings = LoraConfig(
         r=lora.rank,
@@ -112,5 +112,9 @@ def _default_targets(network: Any) -> list[str]:
         )  # a pattern, which picks the text model's
     if "mamba" in kind:
         return ["in_proj"]  # peft refuses to adapt some of its other linear layers
+    return _linear_layers(network)
+
+
+def _linear_layers(network: Any) -> list[str]:
     linear = [name for name, layer in text_body(network).named_modules() if isinstance(layer, nn.Linear | Conv1D)]
     return sorted({name.rpartition(".")[2] for name in linear if not _NOT_BY_DEFAULT.search(name)} - {"lm_head"})

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers.utils import find_adapter_config_file
 from transformers.utils.logging import disable_progress_bar
 
 from envs.kinds import Judged, RewardModel
@@ -21,15 +22,18 @@ class Classifier:
         disable_progress_bar()
         self._name, self._pass_tokens = f"the reward model {model.source}", 0 if one_by_one else _PASS_TOKENS[device]
         try:
+            # An adapter does not say how wide its head is. TRL takes it for one label too.
+            labels = {"num_labels": 1} if find_adapter_config_file(model.source) else {}
             with torch.random.fork_rng([]):  # in one process, the policy's draws must not depend on this
                 network, loading = AutoModelForSequenceClassification.from_pretrained(
                     model.source,
                     dtype=torch.float32 if device == "cpu" else "auto",
                     trust_remote_code=trusted,
                     output_loading_info=True,
+                    **labels,
                 )
             self._tokenizer = AutoTokenizer.from_pretrained(model.source, trust_remote_code=trusted)
-        except (ImportError, OSError, ValueError) as error:
+        except (ImportError, OSError, RuntimeError, ValueError) as error:
             raise RunError(f"env.options.rewards: cannot load {self._name}: {str(error).splitlines()[0]}") from error
         if missing := loading["missing_keys"]:
             raise RunError(f"env.options.rewards: {self._name} is no trained classifier; it lacks {min(missing)}")

@@ -18,7 +18,7 @@ from orchestrator.policy.response_formats import HERMES, THINKING, Format, candi
 
 _THINKING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _CALL_MARKER = re.compile(
-    r"[<\[][^<>\[\]\n]{0,12}(tool.call|function.call|function=|invoke)|to=functions", re.IGNORECASE
+    r"[<\[][^<>\[\]\n]{0,12}(tool.call|function.call|function=|invoke[ _])|to=functions", re.IGNORECASE
 )
 
 
@@ -31,10 +31,13 @@ class ReplyParser:
         """None where a reply is plain text."""
         template = self._template
         found = HERMES if tools and not template.has_tools else self._own
-        if found is None or template.knows_thinking:
-            return found
-        # The template would lose it.
-        return found | {"fields": {key: one for key, one in found["fields"].items() if key not in _THINKING_FIELDS}}
+        if found is None:
+            return None
+        unknown = () if template.knows_thinking else _THINKING_FIELDS  # the template would lose it
+        fields = {key: one for key, one in found["fields"].items() if key not in unknown}
+        if (content := fields.get("content")) and not content.keys() & {"repeats", "transform"}:
+            fields["content"] = self._in_all_its_pieces(content)
+        return found | {"fields": fields}
 
     def check_tools(self) -> None:
         if "tool_calls" not in (self.format(tools=True) or {}).get("fields", ()):
@@ -60,6 +63,11 @@ class ReplyParser:
         malformed &= "tool_calls" in message or not _CALL_MARKER.search(message.get("reasoning_content", ""))
         is_empty = message == {"role": "assistant", "content": ""}
         return as_text if is_empty or (malformed and not message["content"]) else message, malformed
+
+    def _in_all_its_pieces(self, content: Format) -> Format:
+        """Of text on both sides of a call, the parser would keep only the last piece."""
+        closing = {} if content.keys() & {"close", "close_pattern"} else {"close_pattern": self._template.stops.pattern}
+        return content | closing | {"repeats": True, "join": "\n"}
 
     @cached_property
     def _own(self) -> Format | None:
@@ -99,4 +107,6 @@ class ReplyParser:
             message["reasoning_content"] = thinking
         if calls := [tool_call(call.get("function", call)) for call in parsed.get("tool_calls", ())]:
             message["tool_calls"] = calls
+        if message.keys() - {"role", "content"}:
+            message["content"] = message["content"].strip("\n")  # some of its pieces may be empty
         return message

@@ -35,7 +35,9 @@ def make_env(config: EnvConfig) -> Env:
         env = env_class(**options)
     except Exception as error:
         cause = redact(_describe(error), config.options)
-        raise UsageError(f"env.options: cannot create {env_class.__name__}: {cause}") from None
+        raise UsageError(
+            f"env.options: cannot create {env_class.__name__}: {cause}{_shadowing(Path.cwd(), error)}"
+        ) from None
     if isinstance(env.stages, str) or not env.stages:
         raise UsageError(f'env.name: {env_class.__name__}.stages must be a tuple of names, such as ("easy",)')
     if not env.terms or POTENTIAL in env.terms:

@@ -36,9 +36,9 @@ class _GradedLater(Replica):
             self.ending = Ending.UNREWARDED
 
     async def _answer(self, reply: Reply) -> Step:
-        return checked_step(
-            await call_within(self._timeout, self.env.advance, reply.as_action()), self.env, graded=False
-        )
+        last = len(self.turns) + 1 >= self._max_turns
+        step = await call_within(self._timeout, self.env.advance, reply.as_action(), last)
+        return checked_step(step, self.env, graded=False)
 
 
 class WithGroupRewards(TurnByTurn):

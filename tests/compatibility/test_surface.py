@@ -72,6 +72,7 @@ def members_of(name, kind):
     if issubclass(kind, Exception):
         return {name: ""} | {f"{name} is {base.__name__}": "" for base in kind.__mro__[1:-2]}
     keys = sorted(key for key in {*dir(kind), *getattr(kind, "__dataclass_fields__", ())} if key[0] != "_")
+    keys = [key for key in keys if not issubclass(kind, str) or key not in dir(str)]
     methods = {key: member for key in keys if inspect.isroutine(member := getattr(kind, key, None))}
     found = {name: parameters_of(kind)}
     found |= {f"{name}.{key}": parameters_of(methods[key]) if key in methods else "" for key in keys}

@@ -218,6 +218,11 @@ def test_a_misspelt_lora_target_is_named_and_leaves_the_folder_free(recipe, out)
     assert [name.split("layers.")[1][:18] for name in weights(out)] == ["1.self_attn.v_proj"] * 2
 
 
+def test_all_linear_adapts_each_projection(recipe, out):
+    train(recipe("steps=1", "policy.lora={targets: all-linear, top_layers: 1}"), out)
+    assert len(weights(out)) == 2 * 7
+
+
 def test_the_example_program_chooses_as_the_trained_policy_does(recipe, out):
     train(recipe("steps=20", "env.options.turns=1", "algorithm.optimizer=muon", "algorithm.explore=0.1"), out)
     for colour in ("red", "blue"):

@@ -83,3 +83,14 @@ def test_several_calls_with_nested_arguments_are_read_and_answered(name, history
     following = dialogue.ask(*({"role": "tool", "name": "save", "content": f"result {n}"} for n in range(2)))
     assert [tokenizer.decode(following).count(f"result {n}") for n in range(2)] == [1, 1]
     assert history == "template" or following[: reply.sampled.length] == prompt + reply.sampled.action
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if "<|im_end|>" in (TEMPLATES / f"{name}.jinja").read_text()])
+def test_text_on_both_sides_of_a_call_is_kept(name):
+    dialogue = Dialogue(tokenizer := tokenizer_for(name), tools=TOOLS)
+    closing = "</think>" * tokenizer.decode(dialogue.ask("Add.")).rstrip().endswith("<think>")
+    calls = [tool_call({"name": "add", "arguments": {"a": 2, "b": 3}})]
+    text = dialogue.renderer.template.spoken({"role": "assistant", "content": "", "tool_calls": calls}, TOOLS)
+    written = text.rpartition("</think>")[2].removesuffix("<|im_end|>")
+    message = dialogue.say(f"{closing}First.\n{written}\nThen.<|im_end|>").message
+    assert (message["content"].split(), message["tool_calls"]) == (["First.", "Then."], calls)

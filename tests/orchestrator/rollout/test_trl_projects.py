@@ -5,8 +5,9 @@ import threading
 from contextlib import closing
 
 import pytest
+import yaml
 
-from envs import Task
+from envs import Action, Task
 from orchestrator import RunError, UsageError, audit, evaluate
 from orchestrator.cluster.scoring import local_scorer
 from orchestrator.commands.preflight import load_recipe
@@ -227,3 +228,102 @@ def test_a_reward_model_can_be_audited(project, tmp_path):
     found = audit(project(data=[{"prompt": f"Say {n}."} for n in range(9)], rewards=judge), seconds=1)
     assert "NOT_REPRODUCIBLE" not in [finding["code"] for finding in found["findings"]]
     assert found["stages"]["default"]["policies"][0]["return"] != 0
+
+
+def test_the_calls_of_the_last_allowed_reply_are_not_run(project):
+    settings = project(COUNTER + "def pay(environments, **_): return [one.count for one in environments]", None)
+    settings["env"]["options"]["environment"] = settings["env"]["options"]["rewards"].replace(":pay", ":Counter")
+    [[episode, _]], _ = play(settings, lambda _: call("bump", by=1), "env.max_turns=3")
+    assert (episode.ending, episode.terms["pay"]) == ("max_turns", 2)
+
+
+def test_plain_functions_may_run_an_event_loop_of_their_own(project):
+    source = '''
+import asyncio
+def later(value): return asyncio.run(asyncio.sleep(0, value))
+def pay(completions, **_): return later([1.0] * len(completions))
+class Game:
+    def reset(self, **_): return later("Go.")
+    def get_reward(self): return later(2.0)
+    def look(self) -> str:
+        """Look."""
+        return later("seen")
+'''
+    settings = project(source, environment="mine.py:Game")
+    [[episode, _]], _ = play(settings, lambda prompt: "Done." if "seen" in prompt else call("look"))
+    assert (episode.terms, episode.metrics) == ({"pay": 1, "Game": 2}, {"tool_failures": 0})
+
+
+def test_nan_counts_as_none_and_numpys_values_are_metrics(project):
+    source = """
+import numpy
+def pay(completions, log_metric, log_extra, **_):
+    log_metric("empty", float("nan"))
+    log_extra("right", numpy.array([True, False]))
+    return [float("nan"), -1.0]
+"""
+    [group], _ = play(project(source), lambda _: "a")
+    assert [(one.ending, one.metrics) for one in group] == [("unrewarded", {"right": 1}), ("done", {"right": 0})]
+
+
+def test_cells_and_prompts_arrive_as_written_even_under_names_that_are_alike(project):
+    source = """
+def pay(prompts, answer, Answer, log_extra, **_):
+    log_extra("seen", [json.dumps([prompts[0], answer[0], Answer[0]])])
+    return [1.0]
+"""
+    row = {"prompt": "    def f():\n", "answer": "4", "Answer": "Two and two."}
+    [[episode]], _ = play(project(source, [row]), lambda _: "a", size=1)
+    assert json.loads(episode.turns[0].notes["seen"]) == list(row.values())
+
+
+def test_an_empty_system_message_and_indented_tools_reach_the_template(project):
+    chat = [{"role": "system", "content": ""}, *ASKED[0]["prompt"]]
+    tools = [{"type": "function", "function": {"name": "add", "description": "Adds."}}]
+    _, prompts = play(project(data=[{"prompt": chat, "tools": json.dumps(tools, indent=2)}]), str, template="qwen2_5")
+    expected = tokenizer_for("qwen2_5").apply_chat_template(chat, tools, add_generation_prompt=True, tokenize=False)
+    assert prompts[0] == expected
+
+
+def test_rows_with_one_prompt_do_not_fill_a_step(project):
+    _, prompts = play(project(data=[{"prompt": f"p{n // 5}"} for n in range(20)]), lambda _: "a", tasks=4, size=1)
+    assert len(set(prompts)) == 4
+
+
+def test_rows_without_a_prompt_serve_an_environment_and_are_counted_otherwise(project, caplog):
+    rows = [{"goal": 3}, {"goal": 4, "prompt": ""}, {"goal": 5, "prompt": "Go."}]
+    assert (
+        evaluate(project(SPY + COUNTER, rows, environment="mine.py:Counter", rewards=None), "constant:a")["episodes"]
+        == 3
+    )
+    assert evaluate(project(SPY, rows), "constant:a")["episodes"] == 1
+    assert "2 rows without a 'prompt'" in caplog.text
+
+
+def test_scoring_a_part_of_a_held_out_file_is_said(project, caplog):
+    tools = [[{"type": "function", "function": {"name": f"tool_{n}"}}] for n in range(3)]
+    settings = project(data=[ASKED[0] | {"tools": one} for one in tools]) | {"eval": {"episodes": 2}}
+    assert "tasks" not in evaluate(settings, "constant:a")  # their tools tell them apart
+    assert "Only 2 of 3 held-out rows" in caplog.text
+
+
+def test_a_reward_model_may_be_an_adapter(project, tmp_path):
+    import peft
+    import torch
+    from transformers import AutoModelForSequenceClassification
+
+    tokenizer = tokenizer_for("smollm2")
+    classifier = AutoModelForSequenceClassification.from_pretrained(save_classifier(tmp_path / "judge", tokenizer))
+    classifier.config.num_labels = 2  # as a language model's config says by default
+    classifier.base_model.save_pretrained(tmp_path / "base")
+    base = AutoModelForSequenceClassification.from_pretrained(tmp_path / "base", num_labels=1)
+    adapted = peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)).eval()
+    for part in (adapted, tokenizer):
+        part.save_pretrained(tmp_path / "adapter")
+    found = evaluate(project(data=[{"prompt": "It is "}], rewards=str(tmp_path / "adapter")), "constant:five")
+    with torch.no_grad():
+        assert found["return"] == pytest.approx(float(adapted(**tokenizer("It is five", return_tensors="pt")).logits))
+
+
+def test_an_action_is_written_as_plain_text():
+    assert yaml.safe_dump([Action("a")]) == yaml.dump([Action("a")]) == "- a\n"
