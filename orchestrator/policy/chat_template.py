@@ -177,9 +177,10 @@ class ChatTemplate:
         own = special(last[: shared_length(last, between)])[-1:] or special(last)[:1] or special(between)[:1]
         declared = [declared] if isinstance(declared, int) else declared or ()
         stops = (*own, self.tokenizer.eos_token_id, *declared, *self._end_of_calls())
-        before_result = self.codec.encode(with_call.partition(REPLY)[2].partition(_RESULT)[0], continued=True)
-        if self.has_tools and set(stops).isdisjoint(before_result):  # only the last turn ends in a stop token
-            stops += tuple(token for token in special(between)[:1] if token in before_result)
+        before_result = with_call.partition(REPLY)[2].partition(_RESULT)[0]
+        after_call = self.codec.encode(before_result, continued=True) if self.has_tools else between
+        if set(stops).isdisjoint(after_call):  # only the last turn ends in a stop token
+            stops += tuple(token for token in special(between)[:1] if token in after_call)
         self.stop_ids: Tokens = tuple(dict.fromkeys(token for token in stops if token is not None))
         if not self.stop_ids:
             raise RunError("policy.model: the tokenizer has no end-of-sequence token, so no reply could end")
