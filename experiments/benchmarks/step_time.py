@@ -10,6 +10,7 @@ import argparse
 import os
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -136,7 +137,8 @@ def main() -> None:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is built
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder)
-        prepare_model(model)
+        with ProcessPoolExecutor(1) as apart:  # a driver holds no model
+            apart.submit(prepare_model, model).result()
         for name in args.job:
             ours = time_ours(name, model, 1 + args.steps, args.precision)
             _report(name, "drillyard", ours)

@@ -101,5 +101,9 @@ def cut(ends: Indices, budget: int) -> list[range]:
             stop += 1
             while stop < start + budget and ends[stop - 1] >= stop:
                 stop += 1
+            # A long branch would stay in memory with the trunk, until all its siblings are through.
+            branch = start + int(np.argmax(ends[start:stop] == ends[stop - 1]))
+            if start < branch <= stop - budget // 2:
+                stop = branch
         runs.append(range(start, stop))
     return runs
