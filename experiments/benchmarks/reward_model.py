@@ -1,6 +1,6 @@
 """Train one project with a reward model here and in TRL's GRPOTrainer (on a CPU, without vLLM), on the same prompts.
 
-    python -m experiments.benchmarks.reward_model [--seeds 0 1 2] [--steps 20]
+    python -m experiments.benchmarks.reward_model [--seeds 0 1 2] [--steps 15]
 
 distilgpt2 continues the openings of reviews, and a sentiment classifier pays for its logit of POSITIVE. Both sides
 have the same batch, LoRA, learning rate and precision. A run's time is that of its own process, from start to saved
@@ -122,7 +122,7 @@ _TRAINERS = {"drillyard": train_ours, "trl": train_trl}
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=15)
     parser.add_argument("--only", choices=_TRAINERS, help="train this side into --out, and measure nothing")
     parser.add_argument("--out", type=Path)
     args = parser.parse_args()

@@ -35,7 +35,7 @@ class TreeDecoder:
         if cursor := self._running.pop(sequence, None):
             self._trie.release(cursor)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def advance(self, sequences: Sequence[LiveSequence]) -> Ready:
         for sequence, cursor in list(self._running.items()):
             if cursor.root != self._is_long(sequence):

@@ -55,6 +55,11 @@ def test_runs_hold_every_node_once_and_only_a_chain_stays_open(rows, budget):
         assert part.ends[run].max() < run.stop or (np.diff(part.positions[run]) == 1).all()
 
 
+def test_a_long_branch_does_not_stay_open_with_its_trunk():
+    _, part = ordered([(0,) * 4 + (branch,) * 32 for branch in (1, 2)])
+    assert cut(part.ends, 32) == [range(4), range(4, 36), range(36, 68)]
+
+
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 @pytest.mark.parametrize("window", [None, 150])
 def test_flex_attention_gets_the_same_mask_and_skips_the_blocks_of_other_branches(window):
