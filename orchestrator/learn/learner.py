@@ -171,7 +171,12 @@ class NativeLearner:
 
     def _loss(self, hidden: Tensor, part: Slice, totals: _Totals) -> Tensor:
         config = self._config
-        logprobs, entropy, regularizers = self._scored(hidden, part)
+        distributions = self._distributions(hidden, part)
+        logprobs = distributions[part.rows, part.columns]
+        entropy = losses.entropy(distributions if config.entropy else distributions.detach())[part.rows]
+        regularizers = -config.entropy * entropy
+        if part.allowed is not None:
+            regularizers = regularizers - config.explore * distributions.mean(dim=-1)[part.rows]
         if part.start_logprobs is None:
             part.start_logprobs = logprobs.detach() if self._stale else part.sampled_logprobs
         importance = (part.start_logprobs - part.sampled_logprobs).exp().clamp(max=config.importance_cap)
@@ -189,21 +194,6 @@ class NativeLearner:
             totals[name] += (values.detach() * part.shares).sum()
         totals["logprob_gap"] = drift.abs().max().clamp(min=totals["logprob_gap"])
         return (loss * part.shares).sum()
-
-    def _scored(self, hidden: Tensor, part: Slice) -> tuple[Tensor, Tensor, Tensor | float]:
-        """Each token's log-probability, its distribution's entropy, and the losses on that whole distribution."""
-        config, model = self._config, self._model
-        if part.allowed is None and not config.entropy:
-            logprobs, entropy = model.head.of_tokens(
-                hidden[part.spots], part.rows, part.columns, model.config.temperature
-            )
-            return logprobs, entropy[part.rows], 0.0
-        distributions = self._distributions(hidden, part)
-        entropy = losses.entropy(distributions if config.entropy else distributions.detach())[part.rows]
-        regularizers = -config.entropy * entropy
-        if part.allowed is not None:
-            regularizers = regularizers - config.explore * distributions.mean(dim=-1)[part.rows]
-        return distributions[part.rows, part.columns], entropy, regularizers
 
     def _distributions(self, hidden: Tensor, part: Slice) -> Tensor:
         return self._model.head.logprobs(hidden[part.spots], part.allowed, self._model.config.temperature)
