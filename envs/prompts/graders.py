@@ -75,8 +75,9 @@ class Logs:
             metrics[name] = value
 
     def log_extra(self, column: str, values: Sequence[Any]) -> None:
-        for metrics, notes, value in zip(self.metrics, self.notes, values, strict=False):
-            if (isinstance(value, Real) or getattr(value, "shape", None) == ()) and math.isfinite(value):
+        for metrics, notes, given in zip(self.metrics, self.notes, values, strict=False):
+            value = given.item() if getattr(given, "shape", None) == () else given
+            if isinstance(value, Real) and math.isfinite(value):
                 metrics[column] = float(value)
             elif value is not None:
                 notes[column] = str(value)

@@ -260,10 +260,12 @@ import numpy
 def pay(completions, log_metric, log_extra, **_):
     log_metric("empty", float("nan"))
     log_extra("right", numpy.array([True, False]))
+    log_extra("word", numpy.array(["yes", "no"]))
     return [float("nan"), -1.0]
 """
     [group], _ = play(project(source), lambda _: "a")
     assert [(one.ending, one.metrics) for one in group] == [("unrewarded", {"right": 1}), ("done", {"right": 0})]
+    assert [one.turns[-1].notes for one in group] == [{"word": "yes"}, {"word": "no"}]
 
 
 def test_cells_and_prompts_arrive_as_written_even_under_names_that_are_alike(project):
