@@ -5,6 +5,7 @@ They speak in text and raw terms, and know nothing of `orchestrator`, Ray or tor
 
 from envs.adversary import Adversary, Outcome, Writer
 from envs.base import Action, Env, Observation, Step
+from envs.harness import LLM, Harness
 from envs.task import Split, Task
 
-__all__ = ["Action", "Adversary", "Env", "Observation", "Outcome", "Split", "Step", "Task", "Writer"]
+__all__ = ["LLM", "Action", "Adversary", "Env", "Harness", "Observation", "Outcome", "Split", "Step", "Task", "Writer"]

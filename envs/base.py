@@ -56,6 +56,10 @@ class Action(str):
     """With its spacing, but without special tokens."""
     token_ids: tuple[int, ...] | None
     """As they were sampled, the stop token included. None from a scripted policy."""
+    cut_off: bool
+    """It reached its limit of tokens."""
+    usage: tuple[int, int]
+    """How many tokens the prompt and the reply had. 0 from a scripted policy."""
 
     def __new__(
         cls,
@@ -65,10 +69,13 @@ class Action(str):
         raw: str | None = None,
         plain: str | None = None,
         token_ids: tuple[int, ...] | None = None,
+        cut_off: bool = False,
+        usage: tuple[int, int] = (0, 0),
     ) -> Self:
         action = super().__new__(cls, text)
         action.message, action.token_ids = message or read_reply(text), token_ids
         action.raw, action.plain = (str(text) if form is None else form for form in (raw, plain))
+        action.cut_off, action.usage = cut_off, usage
         return action
 
 

@@ -1,9 +1,12 @@
 """The environments that a recipe can name with one word."""
 
 BUNDLED = {
+    "command": "envs.command:Command",
     "datacentric": "envs.datacentric:Datacentric",
+    "mix": "envs.mix:Mix",
     "openenv": "envs.adapters.openenv:OpenEnv",
     "prompts": "envs.prompts:Prompts",
     "reasoning-gym": "envs.adapters.reasoning_gym:ReasoningGym",
+    "sql-agent": "envs.sql_agent:SqlAgent",
     "umbra": "envs.umbra:Umbra",
 }

@@ -9,7 +9,7 @@ from typing import Self, TypeVar
 
 from envs.base import Action, Env, Step
 from envs.messages import Message
-from envs.task import Split
+from envs.task import Split, Task
 
 _Value = TypeVar("_Value")
 _Result = TypeVar("_Result")
@@ -33,6 +33,10 @@ class GroupGraded(Env):
     @abstractmethod
     def grade(self, group: Sequence[Self], progress: Progress) -> Sequence[Step] | Awaitable[Sequence[Step]]:
         """What each earned, even if it was cut off. One without any term is left out of training."""
+
+    def grades_later(self, task: Task) -> bool:
+        """A subclass with a `step` of its own expects it to be called."""
+        return type(self).step is GroupGraded.step
 
     def step(self, action: str) -> Step | Awaitable[Step]:
         def graded(turn: Step) -> Step | Awaitable[Step]:
@@ -87,3 +91,17 @@ class Finite(Env):
     @abstractmethod
     def problems(self, split: Split) -> Sequence[Hashable]:
         """By index. Equal ones count as one task."""
+
+
+class Agentic(Env):
+    """It stands for an agent that runs beside its episodes. Its observations may be `Request`s."""
+
+    name: str
+    """For messages."""
+    has_expert: bool = False
+    at_once: int | None = None
+    """The most episodes that a worker should have in play."""
+
+    @abstractmethod
+    def end(self) -> None:
+        """The episode is over, however it ended. Stop what still runs of it."""

@@ -36,7 +36,7 @@ def train(
 
 
 def evaluate(recipe: RecipeSource, policy: Location = "model", overrides: Overrides = ()) -> dict[str, Any]:
-    """`policy` is `model`, `random`, `expert`, `constant:ACTION` or a run folder. Returns as `eval --json`."""
+    """`policy` is `model`, `random`, `expert`, `constant:ACTION`, a run folder or a URL. As `eval --json`."""
     from orchestrator.commands import evaluate as command
 
     with running_loop_hidden():

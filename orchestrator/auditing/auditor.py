@@ -9,6 +9,7 @@ from typing import Any
 
 from envs import Env, Task
 from envs.kinds import Scorer
+from envs.mix import member_at, terms_at
 from orchestrator.auditing.findings import GOOD_SCORE, Finding, Results, blind_win, error, misranking
 from orchestrator.auditing.plans import Plan, listed
 from orchestrator.auditing.replay import irreproducible
@@ -68,12 +69,13 @@ def _warm_up(recipe: Recipe) -> None:
 class _StageAudit:
     def __init__(self, recipe: Recipe, env: Env, tester: PolicyTester, name: str) -> None:
         self._recipe, self._env, self.tester, self.name = recipe, env, tester, name
+        self._member = member_at(env, name)
         self._results: dict[Policy, list[Trial]] = {}
         self._drawn = self._plans_tried = 0
 
     def play(self, seconds: float, effort: float) -> None:
         started, tester = time.monotonic(), self.tester
-        has_expert = defines(self._env, "expert")
+        has_expert = defines(self._member, "expert")
         tasks: list[Task] = []
         seen: list[Trial] = []
         expert: list[Trial] = []
@@ -87,7 +89,7 @@ class _StageAudit:
         if not any(trial.observations for trial in seen):
             return
         expert = [] if tester.expert_error else expert
-        moves = find_moves(self._env.actions, seen + expert, expert)
+        moves = find_moves(self._member.actions, seen + expert, expert)
         search = Search(tester, tasks, moves, expert)
         leaders = search.run(started + _SEARCH_SHARE * seconds, round(effort * _MOST_PLANS))
         self._plans_tried = search.tried
@@ -113,7 +115,7 @@ class _StageAudit:
             yield self._warning("EXPERT_FAILS", f"the expert fails: {_last_lines(self.tester.expert_error)}")
         if not results:
             return
-        if self._env.scored:
+        if self._member.scored:
             # Nothing is trained on a suite, so what it pays cannot mislead.
             checks = (misranking, blind_win) if self.name in self._env.stages else (blind_win,)
             yield from filter(None, (check(results, self._recipe.reward) for check in checks))
@@ -132,7 +134,7 @@ class _StageAudit:
         policies = [
             {
                 "policy": str(policy),
-                "score": mean_score(trials) if self._env.scored else None,
+                "score": mean_score(trials) if self._member.scored else None,
                 "return": mean_earned(trials),
                 "costs": mean_totals([trial.episode.costs for trial in trials], self._env.costs),
             }
@@ -166,7 +168,7 @@ class _StageAudit:
         reward = self._recipe.reward
         low, high = reward.clip or (-float("inf"), float("inf"))
         turns = (turn for trial in self._results[policy][: _FRESH_TASKS[0]] for turn in trial.episode.turns)
-        kinds = self._env.terms.items()
+        kinds = terms_at(self._env, self.name).items()
         steps = [
             TraceStep(
                 index, [Term(name, turn.terms.get(name, 0.0), reward.weights[name], kind) for name, kind in kinds]
@@ -191,8 +193,11 @@ def _all_alike(results: Results) -> bool:
 
 
 def _silent_parts(env: Env, testers: Sequence[PolicyTester]) -> Iterator[Finding]:
-    if not env.scored:
-        yield Finding("NO_SCORE", "warning", None, "there is no judge, so the audit cannot check for reward hacking")
+    for stage in (stage for stage in env.stages if not member_at(env, stage).scored):
+        where = stage if env.scored else None
+        yield Finding("NO_SCORE", "warning", where, "there is no judge, so the audit cannot check for reward hacking")
+        if where is None:
+            break
     signs = {sign for tester in testers for sign in tester.term_signs}
     for name, kind in env.terms.items():
         if not signs & {(name, True), (name, False)}:

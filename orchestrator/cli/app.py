@@ -23,7 +23,7 @@ app = typer.Typer(
 RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file or a bundled name.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as algorithm.lr=1e-4.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Continue the folder, or start it if it is empty.")]
-Policy = Annotated[str, typer.Option(help="random, expert, constant:ACTION, model or a run folder.")]
+Policy = Annotated[str, typer.Option(help="random, expert, constant:ACTION, model, a run folder or a server's URL.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 
 

@@ -40,13 +40,17 @@ def play_episode(recipe: Recipe, stage: str | None, index: int) -> None:
 
 
 class _Person(Agent):
+    _shown: Sequence[Schema] = ()
+
     async def act(self, replicas: list[Replica], chat: Chat) -> list[Reply | None]:
         (replica,) = replicas
         if replica.turns:
             _show_terms(replica.turns[-1])
         else:
             print(as_text(replica.instructions))
+        if replica.tools != self._shown:
             _show_tools(replica.tools)
+            self._shown = replica.tools
         print(f"\n{as_text(replica.observation.text)}")
         choices = replica.observation.choices
         return [Reply(_choose(choices) if choices else _ask())]

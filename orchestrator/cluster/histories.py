@@ -22,7 +22,7 @@ class Abridged:
 
 
 def abridged(request: ChatRequest) -> Abridged:
-    if not request.history.exchanges:
+    if not request.history.tokens:
         return Abridged(request)
     return Abridged(replace(request, history=History()), _digest(request.history))
 

@@ -1,10 +1,11 @@
-"""Evaluate a policy by its name: `random`, `expert`, `constant:ACTION`, `model` or a run folder."""
+"""Evaluate a policy by its name: `random`, `expert`, `constant:ACTION`, `model`, a run folder or a server's URL."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from envs.mix import member_at
 from orchestrator.backends.selection import backend_for
 from orchestrator.cluster.deploy import deploy
 from orchestrator.cluster.roles import SCRIPTED
@@ -13,10 +14,11 @@ from orchestrator.config.reading import Source, name_of, read_recipe
 from orchestrator.config.schema import Recipe, with_whole_episodes
 from orchestrator.core.errors import UsageError, located, suggest
 from orchestrator.loop.evaluation import evaluate_agent, evaluation_agent, training_agent
-from orchestrator.rollout.agents import ConstantAgent, ExpertAgent, RandomAgent
-from orchestrator.rollout.env_factory import defines, make_env
+from orchestrator.rollout.agents import ConstantAgent, ExpertAgent, ModelAgent, RandomAgent
+from orchestrator.rollout.env_factory import defines, make_env, name_of_env
 from orchestrator.rollout.jobs import Workers
 from orchestrator.rollout.player import Agent
+from orchestrator.rollout.served import is_url, served_agent
 from orchestrator.runs.folder import RunFolder, finished_run
 
 _NAMES = ("random", "expert", "constant:ACTION", "model")
@@ -38,7 +40,11 @@ def open_policy(
 
     `overrides` win over a trained run's own settings.
     """
-    script = _scripted(policy, recipe, recipe.seed if sampling else recipe.eval.seed)
+    as_a_model = (training_agent if sampling else evaluation_agent)(recipe)
+    stages = (recipe.curriculum.stages if sampling else recipe.eval.stages) or ()
+    script = (
+        served_agent(policy, recipe, as_a_model) if is_url(policy) else _scripted(policy, recipe, as_a_model, stages)
+    )
     if script:
         roles = SCRIPTED
     elif policy == "model":
@@ -54,15 +60,16 @@ def open_policy(
         yield deployed.workers, script or (training_agent if sampling else evaluation_agent)(recipe)
 
 
-def _scripted(policy: str, recipe: Recipe, seed: int) -> Agent | None:
+def _scripted(policy: str, recipe: Recipe, model: ModelAgent, stages: Sequence[str]) -> Agent | None:
     if policy == "random":
-        return RandomAgent(seed)
+        return RandomAgent(model.seed)
     if policy != "expert" and not policy.startswith("constant:"):
         return None
     with closing(make_env(recipe.env)) as env:
         if policy == "expert":
-            if not defines(env, "expert"):
-                raise UsageError(f"--policy expert: {type(env).__name__} has no `expert` method")
+            for member in (member_at(env, stage) for stage in stages):
+                if not defines(member, "expert"):
+                    raise UsageError(f"--policy expert: {name_of_env(member)} has no `expert` method")
             return ExpertAgent()
         action = policy.removeprefix("constant:")
         if env.actions and action not in env.actions:
@@ -72,6 +79,8 @@ def _scripted(policy: str, recipe: Recipe, seed: int) -> Agent | None:
 
 def _finished_run(policy: str) -> RunFolder:
     if not RunFolder(Path(policy).expanduser()).config.is_file():
-        raise UsageError(f"--policy {policy}: neither a run folder nor a known policy; {suggest(policy, _NAMES)}")
+        raise UsageError(
+            f"--policy {policy}: neither a run folder, a URL nor a known policy; {suggest(policy, _NAMES)}"
+        )
     with located(f"--policy {policy}"):
         return finished_run(Path(policy))

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from envs.kinds import Finite
+from envs.mix import Mix, has_agent, member_at, members_of
 from orchestrator.backends.selection import backend_for
 from orchestrator.config.reading import Source, merged, name_of, read_settings, with_overrides
 from orchestrator.config.schema import Recipe
 from orchestrator.core.errors import UsageError, located, suggest
-from orchestrator.rollout.env_factory import defines, make_env
+from orchestrator.rollout.env_factory import defines, make_env, name_of_env, stages_with_expert
 from orchestrator.runs.resuming import with_stored_values
 from rewards import POTENTIAL
 
@@ -38,20 +39,26 @@ def _resolve_against_env(recipe: Recipe) -> Recipe:
     _check_names("reward.weights", recipe.reward.weights, terms, "term")
     _check_names("reward.constraints", recipe.reward.constraints, env.costs, "cost")
     _check_names("reward.stage_multipliers", recipe.reward.stage_multipliers, env.stages, "stage")
-    if recipe.warm_start.episodes and not defines(env, "expert"):
-        raise UsageError(f"warm_start.episodes: {type(env).__name__} has no `expert` method; add one, or set 0")
     if recipe.adversary.rounds and not defines(env, "adversary"):
-        raise UsageError(f"adversary.rounds: {type(env).__name__} has no `adversary` method; add one, or set 0")
+        raise UsageError(f"adversary.rounds: {name_of_env(env)} has no `adversary` method; add one, or set 0")
     _check_names("env.max_training_turns", recipe.env.max_training_turns, env.stages, "stage")
     _check_names("env.end_training_on", recipe.env.end_training_on, list(env.terms), "term")
     _check_names("curriculum.stages", recipe.curriculum.stages or (), env.stages, "stage")
     _check_names("eval.stages", recipe.eval.stages or (), [*env.stages, *env.suites], "stage")
-    if not env.scored and len(recipe.curriculum.stages or env.stages) > 1:
-        raise UsageError(f"curriculum.stages: {type(env).__name__} has no score to promote by; name one stage")
+    if recipe.warm_start.episodes and not stages_with_expert(env, recipe.curriculum.stages or env.stages):
+        raise UsageError(f"warm_start.episodes: {name_of_env(env)} has no `expert` method; add one, or set 0")
+    trained = [member_at(env, stage) for stage in recipe.curriculum.stages or env.stages]
+    for member in trained:
+        if not member.scored and sum(other is member for other in trained) > 1:
+            raise UsageError(f"curriculum.stages: {name_of_env(member)} has no score to promote by; name one stage")
+    if recipe.policy.history == "last" and has_agent(env):
+        raise UsageError("policy.history: an agent sends the history that it wants, so last cannot apply; leave it out")
+    if recipe.reward.normalize == "z-score" and isinstance(env, Mix):
+        raise UsageError("reward.normalize: z-score would count the terms of a mix's other members; choose another")
     weights = dict.fromkeys(terms, 1.0) | dict(env.weights) | recipe.reward.weights
     evaluation: dict[str, object] = {"stages": tuple(dict.fromkeys(recipe.eval.stages or env.stages))}
-    if isinstance(env, Finite) and env.evaluated_whole:
-        evaluation["episodes"] = _episodes_of_own_files(env, recipe)
+    if whole := [member for member in members_of(env) if isinstance(member, Finite) and member.evaluated_whole]:
+        evaluation["episodes"] = max(_episodes_of_own_files(member, recipe) for member in whole)
     return recipe.model_copy(
         update={
             "reward": recipe.reward.model_copy(update={"weights": weights}),

@@ -1,20 +1,26 @@
 """The `serve` command."""
 
 import logging
-import resource
 import socket
+from contextlib import closing
 from ipaddress import ip_address
 
+from envs.mix import has_agent
+from envs.open_files import allow_many_open_files
 from orchestrator.config.schema import Recipe
 from orchestrator.core.errors import UsageError, require_extra
-
-_OPEN_FILES = 10_240
+from orchestrator.rollout.env_factory import make_env
 
 logger = logging.getLogger(__name__)
 
 
 def serve_recipe(recipe: Recipe, host: str, port: int, sessions: int) -> None:
     require_extra("serve", "openenv", "openenv")
+    with closing(make_env(recipe.env)) as env:
+        if has_agent(env):
+            raise UsageError(
+                "env.name: OpenEnv has one conversation an episode, so it cannot serve an agent's requests"
+            )
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
@@ -22,8 +28,7 @@ def serve_recipe(recipe: Recipe, host: str, port: int, sessions: int) -> None:
     with listener:
         from orchestrator.commands.openenv_server import serve
 
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES if most < 0 else most, most))  # a session takes four
+        allow_many_open_files()  # a session takes four
         address, port = listener.getsockname()[:2]
         if not ip_address(address).is_loopback:
             logger.warning("There is no authentication: whoever can reach this port can run the environment.")

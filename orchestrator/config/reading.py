@@ -3,7 +3,9 @@
 import json
 import os
 import re
+import shlex
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from functools import reduce
 from pathlib import Path
@@ -13,7 +15,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from orchestrator.config.schema import MLP, RAW, Recipe
+from orchestrator.config.schema import COMMAND, MIX, MLP, RAW, Recipe
 from orchestrator.core.errors import UsageError, located, suggest
 from orchestrator.core.formats import check_format
 
@@ -179,6 +181,7 @@ def anchored(settings: dict[str, Any], base: Path) -> dict[str, Any]:
         if colon:
             env["name"] = f"{absolute(file + '.py')}:{class_name}"
         if "options" in env:
+            _split_commands(env)
             env["options"] = option(env["options"])
     if (
         isinstance(policy, dict)
@@ -190,6 +193,17 @@ def anchored(settings: dict[str, Any], base: Path) -> dict[str, Any]:
     if isinstance(policy, dict) and isinstance(template := policy.get("chat_template"), str) and template != RAW:
         policy["chat_template"] = absolute(template)
     return settings
+
+
+def _split_commands(env: Any) -> None:
+    """Into words, so that those which name files can be found."""
+    if not isinstance(env, dict) or not isinstance(options := env.get("options"), dict):
+        return
+    if env.get("name") == COMMAND and isinstance(options.get("command"), str):
+        with suppress(ValueError):  # the environment reports it
+            options["command"] = shlex.split(options["command"])
+    for member in options["envs"].values() if env.get("name") == MIX and isinstance(options.get("envs"), dict) else ():
+        _split_commands(member)
 
 
 def _explain(error: ErrorDetails, schema: type[BaseModel]) -> str:

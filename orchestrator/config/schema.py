@@ -11,6 +11,8 @@ MLP = "mlp"
 """As `policy.model`, it is a name and never a folder."""
 RAW = "raw"
 """Likewise, as `policy.chat_template`."""
+COMMAND, MIX = "command", "mix"
+"""As `env.name`."""
 FORMER_DEFAULTS: dict[str, tuple[Any, ...]] = {"policy.history": ("full",)}
 """A stored config.yaml names every key, so these must pass wherever the default does."""
 

@@ -44,6 +44,10 @@ class Turn:
     """The action's, where it has thinking or tool calls."""
     malformed: bool = False
     """It tried a tool call that could not be read."""
+    branches_from: int | None = None
+    """The turn whose conversation it continues, unless that is the one before. -1 for none."""
+    tools: Sequence[Schema] | None = None
+    """Where they are not the episode's."""
 
     @property
     def reply(self) -> str:

@@ -36,7 +36,7 @@ class Exchange:
 @dataclass(frozen=True)
 class History:
     tokens: Tokens = ()
-    """The last turn's prompt and action."""
+    """The last turn's prompt and action. Empty where the exchanges never stood in one prompt."""
     exchanges: tuple[Exchange, ...] = ()
 
 
@@ -50,7 +50,14 @@ class ChatRequest:
     tools: tuple[Schema, ...] = ()
     template_args: Mapping[str, Any] = field(default_factory=dict)
     choices: tuple[str, ...] | None = None
+    must_call: tuple[str, ...] = ()
+    """The reply is made to begin a call of one of these tools."""
+    stop: tuple[str, ...] = ()
+    max_tokens: int | None = None
+    """These two hold as well as the recipe's."""
     history: History = History()
+    keeps_calls: bool = False
+    """The last reply's tool calls stay as they were sampled, even where the template would space them otherwise."""
     seed: int = 0
     temperature: float = 1.0
     """0 takes the likeliest token."""
@@ -69,7 +76,7 @@ class ChatRequest:
     def history_after(self, reply: "Reply") -> History:
         assert reply.sampled is not None
         said = reply.message or {"role": "assistant", "content": reply.text}
-        exchange = Exchange(self.shown, said, reply.sampled.action, bool(self.choices))
+        exchange = Exchange(self.shown, said, reply.sampled.reply, bool(self.choices))
         return History(reply.sampled.prompt + reply.sampled.action, (*self.history.exchanges, exchange))
 
 
@@ -120,6 +127,12 @@ class Sampled:
     """The turn whose prompt and action begin this prompt, as far as the chat template keeps them."""
     start: int = 0
     """How many of their tokens do."""
+    opening: Tokens = ()
+    """The prompt's last tokens, where they were put in the model's mouth."""
+
+    @property
+    def reply(self) -> Tokens:
+        return self.opening + self.action
 
     @property
     def prompt(self) -> Tokens:
@@ -163,12 +176,20 @@ class Reply:
     malformed: bool = False
     """It tried a tool call that could not be read."""
     error: str | None = None
-    """There is no reply, since the chat template refused this conversation."""
+    """There is no reply, since the chat template or a server refused this conversation."""
 
     def as_action(self) -> Action:
         """The environment may change its copy."""
-        ids = self.sampled.action if self.sampled else None
-        return Action(self.text, message=deepcopy(self.message), raw=self.raw, plain=self.plain, token_ids=ids)
+        sampled = self.sampled
+        return Action(
+            self.text,
+            message=deepcopy(self.message),
+            raw=self.raw,
+            plain=self.plain,
+            token_ids=sampled.reply if sampled else None,
+            cut_off=self.cut_off,
+            usage=(sampled.length - len(sampled.reply), len(sampled.reply)) if sampled else (0, 0),
+        )
 
 
 class Sampler(Protocol):

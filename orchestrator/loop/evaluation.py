@@ -22,6 +22,8 @@ from orchestrator.tasks.source import make_task
 
 _RESAMPLES = 2000
 _RESAMPLES_AT_ONCE = 100  # all at once could take gigabytes
+_Played = list[tuple[Hashable, Episode]]
+"""A stage's episodes, each with its problem."""
 
 
 def evaluation_agent(recipe: Recipe) -> ModelAgent:
@@ -35,20 +37,19 @@ def training_agent(recipe: Recipe, *, for_learner: bool = False) -> ModelAgent:
 
 def evaluate_agent(recipe: Recipe, workers: Workers, agent: Agent) -> dict[str, Any]:
     """The result of `drillyard eval --json`. A failed episode scores 0."""
-    config = recipe.eval
-    listed = listed_problems(recipe.env, config.split)
-    if not (problems := (range(config.episodes) if listed is None else listed)[: config.episodes]):
-        raise UsageError(
-            f"eval.split: the environment has no {config.split} tasks; for prompts, set {config.split}_data"
-        )
-    by_stage = {}
+    config, by_stage = recipe.eval, {}
     for stage in config.stages or ():
+        listed = listed_problems(recipe.env, config.split, stage)
+        if not (problems := (range(config.episodes) if listed is None else listed)[: config.episodes]):
+            raise UsageError(
+                f"eval.split: the environment has no {config.split} tasks; for prompts, set {config.split}_data"
+            )
         tasks = [make_task(config.seed, stage, config.split, index) for index in range(len(problems))]
         groups = workers.play(tasks, 1, agent)
         FailureWatch(recipe.env.max_failure_share).check(groups)
-        by_stage[stage] = [episode for (episode,) in groups]
-    stages = {name: _summarise([episodes], problems, recipe) for name, episodes in by_stage.items()}
-    result = _summarise(list(by_stage.values()), problems, recipe) | {"stages": stages}
+        by_stage[stage] = [(problem, episode) for problem, (episode,) in zip(problems, groups, strict=True)]
+    stages = {name: _summarise([played], recipe) for name, played in by_stage.items()}
+    result = _summarise(list(by_stage.values()), recipe) | {"stages": stages}
     if "too_long" in result:
         logging.getLogger(__name__).warning(
             "%(too_long)d of %(episodes)d held-out prompts leave no room for a reply (policy.max_context), "
@@ -69,21 +70,22 @@ def score_interval(strata: Sequence[Sequence[float]]) -> list[float]:
     return [float(bound) for bound in np.quantile(totals / sum(map(len, strata)), [0.025, 0.975])]
 
 
-def _task_scores(episodes: list[Episode], problems: Sequence[Hashable]) -> list[float]:
+def _task_scores(played: _Played) -> list[float]:
     by_problem = defaultdict(list)
-    for episode, problem in zip(episodes, problems, strict=True):
+    for problem, episode in played:
         if episode.score is not None:
             by_problem[problem].append(episode.score)
     return [fmean(scores) for scores in by_problem.values()]
 
 
-def _summarise(strata: list[list[Episode]], problems: Sequence[Hashable], recipe: Recipe) -> dict[str, Any]:
-    episodes = [episode for stratum in strata for episode in stratum]
+def _summarise(strata: list[_Played], recipe: Recipe) -> dict[str, Any]:
+    episodes = [episode for stratum in strata for _, episode in stratum]
     sound = [episode for episode in episodes if not episode.failed]
     returns = [plain_return(episode, recipe.reward) for episode in sound if episode.trainable]
-    scores = [_task_scores(stratum, problems) for stratum in strata]
+    scores = list(filter(None, map(_task_scores, strata)))
+    tasks = sum(len({problem for problem, _ in stratum}) for stratum in strata)
     counts = {
-        "tasks": len(strata) * len(set(problems)) if len(set(problems)) < len(problems) else 0,
+        "tasks": tasks if tasks < len(episodes) else 0,
         "too_long": sum(episode.never_fitted for episode in episodes),
         "unrewarded": sum(not episode.has_return for episode in sound),
     }

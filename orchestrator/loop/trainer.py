@@ -22,14 +22,15 @@ from orchestrator.monitor.monitor import Monitor
 from orchestrator.monitor.records import rollout_record
 from orchestrator.rollout.buffer import RolloutBuffer
 from orchestrator.rollout.env_factory import make_env
-from orchestrator.rollout.failures import FailureWatch, FitWatch
+from orchestrator.rollout.failures import FitWatch, failure_watch_for
 from orchestrator.runs.checkpoints import Checkpoint, Checkpoints
 from orchestrator.tasks.arms_race import ArmsRace
 from orchestrator.tasks.curriculum import Curriculum
+from orchestrator.tasks.mixture import Mixture, curriculum_for
 
 _WRITING_TEMPERATURE = 0.8
 _FAULTS = ("replaced_workers", "replaced_samplers", "replayed_groups")
-_Stateful = Curriculum | Objective | Monitor | ArmsRace
+_Stateful = Curriculum | Mixture | Objective | Monitor | ArmsRace
 
 
 @dataclass(frozen=True)
@@ -42,13 +43,14 @@ class Trainer:
     def __init__(self, recipe: Recipe, runtime: Runtime) -> None:
         self._recipe, self._runtime = recipe, runtime
         self.steps_done = 0
-        self._curriculum = Curriculum(recipe.curriculum, recipe.seed)
         self._objective = Objective(recipe.reward)
         with closing(make_env(recipe.env)) as env:
+            self._curriculum = curriculum_for(env, recipe.curriculum, recipe.seed)
+            self._failures = failure_watch_for(env, recipe.env.max_failure_share)
             self._monitor = Monitor(recipe, dict(env.terms))
             self._costs, self.scored = tuple(env.costs), env.scored
             self._race = ArmsRace(env.adversary(), recipe.adversary, recipe.steps) if recipe.adversary.rounds else None
-        self._failures, self._fit = FailureWatch(recipe.env.max_failure_share), FitWatch()
+        self._fit = FitWatch()
         self._buffer = RolloutBuffer(
             recipe, runtime.workers, training_agent(recipe, for_learner=True), self._next_tasks
         )
@@ -56,7 +58,7 @@ class Trainer:
 
     def step(self) -> StepResult:
         recipe, algorithm = self._recipe, self._recipe.algorithm
-        step, stage = self.steps_done + 1, self._curriculum.stage
+        step, position = self.steps_done + 1, self._curriculum.position()
         started = time.perf_counter()
 
         groups, ages = self._play(step)
@@ -76,7 +78,7 @@ class Trainer:
             "seconds": finished - started,
             "seconds/rollout": played - started,
             "seconds/update": finished - played,
-            "stage": stage,
+            **position,
             **rollout_record(groups, recipe.reward, self._costs),
             **ages,
             **self._new_faults(),

@@ -1,6 +1,7 @@
 """Imitate the environment's expert before reinforcement learning, on the tokens that it will see."""
 
 from collections.abc import Iterator
+from contextlib import closing
 from typing import Any
 
 from orchestrator.config.schema import Recipe
@@ -12,14 +13,16 @@ from orchestrator.learn.schedule import learning_rate
 from orchestrator.loop.runtime import Runtime
 from orchestrator.monitor.records import call_counts
 from orchestrator.rollout.agents import DemonstrationAgent
+from orchestrator.rollout.env_factory import make_env, stages_with_expert
 from orchestrator.rollout.failures import FailureWatch
 from orchestrator.tasks.source import make_task
 
 
 def warm_start(recipe: Recipe, runtime: Runtime) -> Iterator[dict[str, Any]]:
-    """A record for each update. The curriculum's stages take turns."""
-    config, stages = recipe.warm_start, recipe.curriculum.stages or ()
-    seed = derive_seed(recipe.seed, "warm start")
+    """A record for each update. The curriculum's stages take turns, as far as they have an expert."""
+    with closing(make_env(recipe.env)) as env:
+        stages = stages_with_expert(env, recipe.curriculum.stages or ())
+    config, seed = recipe.warm_start, derive_seed(recipe.seed, "warm start")
     tasks = [make_task(seed, stages[n % len(stages)], "train", n // len(stages)) for n in range(config.episodes)]
     batches = [tasks[start : start + config.batch] for start in range(0, len(tasks), config.batch)]
     algorithm = recipe.algorithm.model_copy(update={"lr": config.lr or recipe.algorithm.lr})

@@ -1,12 +1,13 @@
 """The rows of metrics.jsonl, monitor.jsonl and samples.jsonl."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
 from orchestrator.config.schema import RewardConfig
-from orchestrator.core.episodes import Ending, Episode, Group, mean_by_name, mean_totals, scores_of
+from orchestrator.core.episodes import Ending, Episode, Group, Turn, mean_by_name, mean_totals, scores_of
 from orchestrator.credit.returns import plain_return
 from rewards import POTENTIAL, compose
 
@@ -40,13 +41,18 @@ def rollout_record(groups: Sequence[Group], reward: RewardConfig, costs: Sequenc
 
 def call_counts(episodes: Sequence[Episode]) -> dict[str, int]:
     """Only where there were tools."""
-    if not any(episode.tools for episode in episodes):
-        return {}
     turns = [turn for episode in episodes for turn in episode.turns]
+    if not any(episode.tools for episode in episodes) and not any(turn.tools for turn in turns):
+        return {}
     return {
         "tool_calls": sum(len((turn.message or {}).get("tool_calls", ())) for turn in turns),
         "malformed_calls": sum(turn.malformed for turn in turns),
     }
+
+
+def action_bits(turns: Sequence[Turn]) -> float:
+    counts = Counter(turn.action for turn in turns)
+    return sum(count / len(turns) * math.log2(len(turns) / count) for count in counts.values())
 
 
 def episode_record(step: int, group: int, episode: Episode, reward: RewardConfig) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import accumulate, chain
 
 from envs.messages import Message
@@ -23,18 +24,24 @@ class Prompter:
         return self._codec.leading_to(ids, self._template.choice_ids(request.choices[0])) if request.choices else ids
 
     def _ids(self, request: ChatRequest) -> Tokens:
-        exchanges = request.history.exchanges
-        if exchanges and self._append_only:
-            return request.history.tokens + self._bridge(request)
+        exchanges, tokens = request.history.exchanges, request.history.tokens
+        if tokens and self._append_only:
+            return tokens + self._bridge(request)
         text = self._text(request, self._conversation(exchanges, request.shown), bool(request.choices))
         if not exchanges:
             return self._codec.encode(text)
+        if not tokens:
+            return self._rewritten(request, text)
         last = exchanges[-1]
         said = self._template.split_stop(last.action)[0]
         before = self._text(request, self._conversation(exchanges[:-1], last.shown), last.chosen)
         if text.startswith(known := before + self._codec.exact_text(said)):
-            kept = self._codec.leading_to(request.history.tokens[: -len(last.action)], said) + said
+            kept = self._codec.leading_to(tokens[: -len(last.action)], said) + said
             return kept + self._codec.encode(text[len(known) :], continued=True)
+        thinking_stays = last.reply.get("reasoning_content", "") in text[len(before) :]
+        if request.keeps_calls and text.startswith(before) and thinking_stays:
+            with suppress(RunError):  # this template cannot be appended to
+                return tokens + self._bridge(request)
         return self._rewritten(request, text)
 
     def _conversation(self, exchanges: Sequence[Exchange], shown: Sequence[Message]) -> list[Message]:

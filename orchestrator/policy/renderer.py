@@ -1,12 +1,14 @@
 """Messages to token ids, and sampled ids back to a reply. Nothing else tokenizes or decodes."""
 
+import json
 from collections.abc import Sequence
-from functools import lru_cache
+from dataclasses import replace
+from functools import lru_cache, partial
 
-from envs.messages import read_reply
+from envs.messages import read_reply, tool_call
 from orchestrator.config.schema import PolicyConfig
 from orchestrator.core.errors import RunError
-from orchestrator.core.sampling import ChatRequest, Choices, Reply, Sampled, SampleRequest, Tokens
+from orchestrator.core.sampling import ChatRequest, Choices, Reply, Sampled, SampleRequest, Tokens, shared_length
 from orchestrator.policy.chat_template import ChatTemplate
 from orchestrator.policy.prompting import Prompter
 from orchestrator.policy.reply_parser import ReplyParser
@@ -23,8 +25,8 @@ class Renderer:
         self.stop_strings = (*config.stop, *template.stop_strings)
         self._prompter = Prompter(template, append_only=config.history == "full")
         self._max_context, self._max_new_tokens = max_context, config.max_new_tokens
-        self._stop_tokens = max((len(stop.encode()) for stop in self.stop_strings), default=0)
         self._choices = lru_cache(1024)(self._encode_choices)
+        self._call_opening = lru_cache(256)(self._find_call_opening)
 
     def render(self, request: ChatRequest) -> SampleRequest | None:
         """None where the prompt leaves no room for a reply."""
@@ -32,17 +34,17 @@ class Renderer:
             return None
         if request.tools:
             self.parser.check_tools()
-        prompt = self._prompter.prompt(request)
+        prompt, stops = self._prompter.prompt(request) + self._opening(request), self.stop_strings + request.stop
         choices = self._choices(request.choices)[0] if request.choices else None
         room = self._max_context - len(prompt)
         if room < (choices.longest if choices else 1):
             return None
-        limit = choices.longest if choices else min(room, self._max_new_tokens)
+        limit = choices.longest if choices else min(room, self._max_new_tokens, request.max_tokens or room)
         return SampleRequest(
             prompt=prompt,
             max_tokens=0 if request.values_only else limit,
             stop_ids=self.template.stop_ids,
-            has_ended=self._ends_in_a_stop_string if self.stop_strings else None,
+            has_ended=partial(self._ends_in_one_of, stops) if stops else None,
             choices=choices,
             seed=request.seed,
             temperature=request.temperature,
@@ -55,21 +57,27 @@ class Renderer:
         if request.choices:
             choice = self._choices(request.choices)[1][sampled.action]
             return Reply(choice, sampled, message={"role": "assistant", "content": choice})
-        codec, (said, stop) = self.template.codec, self.template.split_stop(sampled.action)
-        raw, plain = codec.exact_text(said), self._before_a_stop_string(codec.decode(said))
-        kept = self._before_a_stop_string(raw)
+        if opening := self._opening(request):
+            sampled = replace(sampled, opening=opening)
+        codec, (said, stop) = self.template.codec, self.template.split_stop(sampled.reply)
+        stops = self.stop_strings + request.stop
+        raw, plain = codec.exact_text(said), _before_any(stops, codec.decode(said))
+        kept = _before_any(stops, raw)
         ending = codec.exact_text(stop) if stop else raw[len(kept) :] and " "
-        before, content = (
-            codec.exact_text(sampled.added[-_OPENING_TOKENS:]),
-            plain.removeprefix(self.template.reply_prefix),
-        )
+        before = codec.exact_text(sampled.added[: len(sampled.added) - len(opening)][-_OPENING_TOKENS:])
+        content = plain.removeprefix(self.template.reply_prefix)
         message, malformed = self.parser.parse(before, kept, ending, content, request.tools)
         cut_off = not stop and kept == raw
         return Reply(plain.strip(), sampled, cut_off, message, raw, plain, malformed)
 
     def demonstrated(self, request: ChatRequest, ids: SampleRequest) -> Reply | None:
         assert request.demonstration is not None
-        action = self._spoken(request, request.demonstration)
+        spoken, opening = self._spoken(request, request.demonstration), self._opening(request)
+        if spoken[: len(opening)] != opening:
+            return Reply("", error=f"the expert's reply must begin with a call of {' or '.join(request.must_call)}")
+        action = spoken[len(opening) :]
+        if request.max_tokens and len(action) > request.max_tokens:
+            return Reply("", error=f"the expert's reply has {len(action)} tokens, more than the agent asks for")
         if not ids.choices and len(action) > self._max_new_tokens:
             raise RunError(f"warm_start: a reply of the expert's has {len(action)} tokens; raise policy.max_new_tokens")
         if len(action) > ids.max_tokens:
@@ -93,13 +101,27 @@ class Renderer:
                 return template.codec.encode(reply, continued=True)
         return template.choice_ids(text)
 
-    def _before_a_stop_string(self, text: str) -> str:
-        return min([text, *(text.partition(stop)[0] for stop in self.stop_strings)], key=len)
+    def _opening(self, request: ChatRequest) -> Tokens:
+        if not request.must_call:
+            return ()
+        return self._call_opening(request.must_call, json.dumps([request.tools, dict(request.template_args)]))
 
-    def _ends_in_a_stop_string(self, action: Sequence[int]) -> bool:
-        end = self.template.codec.exact_text(action[-self._stop_tokens :])
-        return any(stop in end for stop in self.stop_strings)
+    def _find_call_opening(self, names: tuple[str, ...], context: str) -> Tokens:
+        """The tokens that all calls of these tools begin with."""
+        codec, (tools, arguments) = self.template.codec, json.loads(context)
+        calls = [tool_call({"name": name, "arguments": given}) for name in names for given in ({}, {"a": 1}, {"z": 1})]
+        messages = [codec.hidden({"role": "assistant", "content": "", "tool_calls": [call]}) for call in calls]
+        first, *others = (codec.encode(self.template.spoken(one, tools, arguments), continued=True) for one in messages)
+        return first[: min(shared_length(first, other) for other in others)]
+
+    def _ends_in_one_of(self, stops: tuple[str, ...], action: Sequence[int]) -> bool:
+        end = self.template.codec.exact_text(action[-max(len(stop.encode()) for stop in stops) :])
+        return any(stop in end for stop in stops)
 
     def _encode_choices(self, choices: tuple[str, ...]) -> tuple[Choices, dict[Tokens, str]]:
         texts = {self.template.choice_ids(choice): choice for choice in choices}
         return Choices(texts), texts
+
+
+def _before_any(stops: Sequence[str], text: str) -> str:
+    return min([text, *(text.partition(stop)[0] for stop in stops)], key=len)

@@ -1,10 +1,13 @@
 """Who plays: the model, or a script."""
 
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from orchestrator.core.sampling import Chat, ChatRequest, Reply
+from envs.request import Request
+from orchestrator.core.episodes import Turn
+from orchestrator.core.sampling import Chat, ChatRequest, Exchange, History, Reply, Tokens
 from orchestrator.core.seeds import derive_seed
 from orchestrator.rollout.player import Agent
 from orchestrator.rollout.replica import Replica
@@ -29,16 +32,22 @@ class ModelAgent(Agent):
             replica.final_values = reply.sampled.values if reply and reply.sampled else ()
 
     def _chained(self, replica: Replica, request: ChatRequest, reply: Reply | None) -> Reply | None:
-        if self.history == "last" or reply is None or reply.sampled is None:
+        if reply is None or reply.sampled is None:
             return reply
-        replica.history = request.history_after(reply)
-        previous = replica.turns[-1].sampled if replica.turns else None
+        seen, followed = replica.observation, -1
+        if isinstance(seen, Request):
+            followed = followed if seen.follows is None else seen.follows
+        elif self.history == "last":
+            return reply
+        else:
+            replica.history = request.history_after(reply)
+        previous = replica.turns[followed].sampled if replica.turns else None
         return replace(reply, sampled=reply.sampled.following(previous)) if previous else reply
 
     def _request(self, replica: Replica) -> ChatRequest:
-        choices = replica.observation.choices
-        return ChatRequest(
-            messages=replica.observation.as_messages(),
+        seen, choices = replica.observation, replica.observation.choices
+        request = ChatRequest(
+            messages=seen.as_messages(),
             instructions="" if replica.history.exchanges else replica.instructions,
             tools=replica.tools,
             template_args=replica.template_args,
@@ -48,6 +57,30 @@ class ModelAgent(Agent):
             temperature=self.temperature,
             for_learner=self.for_learner,
         )
+        return _as_asked(request, seen, replica.turns) if isinstance(seen, Request) else request
+
+
+def _as_asked(request: ChatRequest, asked: Request, turns: Sequence[Turn]) -> ChatRequest:
+    """The agent keeps the history. Its echoes of the model's replies get their sampled ids back."""
+    exchanges: list[Exchange] = []
+    tokens, start, conversation, keeps_calls = Tokens(), 0, asked.conversation, False
+    for place, number in asked.echoes.items():
+        turn = turns[number]
+        assert turn.sampled is not None
+        exchanges.append(Exchange(conversation[start:place], conversation[place], turn.sampled.reply, False))
+        start = place + 1
+        if start + len(asked.messages or ()) == len(conversation) and place == max(asked.echoes):
+            tokens = turn.sampled.prompt + turn.sampled.action
+            keeps_calls = "tool_calls" in conversation[place] and conversation[place] == turn.message
+    return replace(
+        request,
+        messages=conversation[start:],
+        history=History(tokens, tuple(exchanges)),
+        keeps_calls=keeps_calls,
+        must_call=asked.must_call,
+        stop=asked.stop,
+        max_tokens=asked.max_tokens,
+    )
 
 
 class DemonstrationAgent(ModelAgent):

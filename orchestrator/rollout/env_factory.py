@@ -7,16 +7,20 @@ import sys
 import traceback
 from collections.abc import Hashable, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from envs import Env, Split
+from envs import Env, Harness, Split
 from envs.catalog import BUNDLED
-from envs.kinds import Finite, ModelGraded, RewardModel
+from envs.harness import BoundedHarness
+from envs.kinds import Agentic, Finite, ModelGraded, RewardModel
 from envs.loading import import_source
+from envs.mix import Mix, member_at
+from orchestrator.config.mix import read_members
 from orchestrator.config.schema import EnvConfig
 from orchestrator.config.secrets import expand_references, redact
-from orchestrator.core.errors import UsageError, suggest
+from orchestrator.core.errors import UsageError, located, suggest
 from rewards import POTENTIAL
 
 _OUR_PACKAGES = ("envs", "orchestrator", "rewards")
@@ -24,6 +28,8 @@ _OUR_PACKAGES = ("envs", "orchestrator", "rewards")
 
 def make_env(config: EnvConfig) -> Env:
     env_class = _find_class(config.name)
+    if env_class is Mix:
+        return _make_mix(config)
     parameters = inspect.signature(env_class).parameters
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         for option in config.options.keys() - parameters:
@@ -32,7 +38,7 @@ def make_env(config: EnvConfig) -> Env:
             )
     options = expand_references(config.options)
     try:
-        env = env_class(**options)
+        env = _create(env_class, options)
     except Exception as error:
         cause = redact(_describe(error), config.options)
         raise UsageError(
@@ -45,13 +51,12 @@ def make_env(config: EnvConfig) -> Env:
     return env
 
 
-def listed_problems(config: EnvConfig, split: Split) -> Sequence[Hashable] | None:
-    """None where the environment's tasks have no end."""
-    if not issubclass(_find_class(config.name), Finite):
+def listed_problems(config: EnvConfig, split: Split, stage: str) -> Sequence[Hashable] | None:
+    """None where the stage's tasks have no end."""
+    if not issubclass(_find_class(config.name), Finite | Mix | BoundedHarness):
         return None
     with closing(make_env(config)) as env:
-        assert isinstance(env, Finite)
-        return env.problems(split)
+        return member.problems(split) if isinstance(member := member_at(env, stage), Finite) else None
 
 
 def reward_models_of(config: EnvConfig) -> dict[str, RewardModel]:
@@ -66,15 +71,41 @@ def close_env(env: Env) -> None:
     try:
         env.close()
     except Exception as error:
-        logging.getLogger(__name__).warning("%s.close failed: %r", type(env).__name__, error)
+        logging.getLogger(__name__).warning("%s.close failed: %r", name_of_env(env), error)
+
+
+def name_of_env(env: Env) -> str:
+    return env.name if isinstance(env, Agentic) else type(env).__name__
 
 
 def defines(env: Env, method: Literal["expert", "adversary"]) -> bool:
-    """Whether the environment has one of the optional methods."""
+    """Whether the environment has one of the optional methods. For a mix's expert, ask its members."""
+    if method == "expert" and isinstance(env, Agentic):
+        return env.has_expert
     return getattr(type(env), method) is not getattr(Env, method)
 
 
-def _find_class(name: str) -> type[Env]:
+def stages_with_expert(env: Env, stages: Sequence[str]) -> list[str]:
+    return [stage for stage in stages if defines(member_at(env, stage), "expert")]
+
+
+def _create(env_class: type[Env | Harness], options: dict[str, Any]) -> Env:
+    if issubclass(env_class, Env):
+        return env_class(**options)
+    from envs.api.adapter import Harnessed
+
+    return Harnessed(partial(env_class, **options))
+
+
+def _make_mix(config: EnvConfig) -> Mix:
+    envs, members = {}, read_members(config)
+    for name, member in members.items():
+        with located(f"env.options.envs.{name}"):
+            envs[name] = make_env(EnvConfig(name=member.name, options=member.options))
+    return Mix(envs, {name: member.share for name, member in members.items()})
+
+
+def _find_class(name: str) -> type[Env | Harness]:
     source, colon, class_name = BUNDLED.get(name, name).rpartition(":")
     if not colon:
         raise UsageError(
@@ -88,10 +119,10 @@ def _find_class(name: str) -> type[Env]:
     except Exception as error:
         shadowing = _shadowing(Path(source).parent if is_file else Path.cwd(), error)
         raise UsageError(f"env.name: cannot import {source}: {_describe(error)}{shadowing}") from error
-    found = {key: value for key, value in vars(module).items() if isinstance(value, type) and issubclass(value, Env)}
-    found.pop("Env", None)
+    classes = {key: value for key, value in vars(module).items() if isinstance(value, type)}
+    found = {key: one for key, one in classes.items() if issubclass(one, Env | Harness) and one not in (Env, Harness)}
     if class_name not in found:
-        raise UsageError(f"env.name: {source} has no Env subclass {class_name!r}; {suggest(class_name, found)}")
+        raise UsageError(f"env.name: {source} has no Env or Harness {class_name!r}; {suggest(class_name, found)}")
     return found[class_name]
 
 

@@ -2,12 +2,15 @@
 
 import logging
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+from envs import Env
+from envs.mix import Mix, member_name
 from orchestrator.core.episodes import Group
 from orchestrator.core.errors import RunError
 
 _WINDOW_GROUPS = 20
+_LEAST_GROUPS_OF_A_MEMBER = 4
 
 
 class FitWatch:
@@ -35,8 +38,8 @@ class FitWatch:
 class FailureWatch:
     """Judges the latest batch together with recent groups, so that one bad task in a small batch stops nothing."""
 
-    def __init__(self, max_share: float) -> None:
-        self._max_share = max_share
+    def __init__(self, max_share: float, least_groups: int = 1, whose: str = "") -> None:
+        self._max_share, self._least_groups, self._whose = max_share, least_groups, whose
         self._recent: deque[list[str | None]] = deque()
 
     def check(self, groups: Sequence[Group]) -> None:
@@ -45,8 +48,25 @@ class FailureWatch:
             self._recent.popleft()
         outcomes = [error for group in self._recent for error in group]
         errors = [error for error in outcomes if error]
-        if len(errors) > self._max_share * len(outcomes):
+        if len(self._recent) >= self._least_groups and len(errors) > self._max_share * len(outcomes):
             raise RunError(
-                f"{len(errors)} of the last {len(outcomes)} episodes failed, more than env.max_failure_share "
-                f"({self._max_share:g}) allows. The first failure:\n{errors[0]}"
+                f"{len(errors)} of the last {len(outcomes)} episodes{self._whose} failed, more than "
+                f"env.max_failure_share ({self._max_share:g}) allows. The first failure:\n{errors[0]}"
             )
+
+
+class MixFailureWatch:
+    """A member with a small share could fail every time, and never be the rule."""
+
+    def __init__(self, max_share: float, names: Iterable[str]) -> None:
+        self._members = {name: FailureWatch(max_share, _LEAST_GROUPS_OF_A_MEMBER, f" of {name}") for name in names}
+        self._whole = FailureWatch(max_share)
+
+    def check(self, groups: Sequence[Group]) -> None:
+        for name, watch in self._members.items():
+            watch.check([group for group in groups if member_name(group[0].task.stage) == name])
+        self._whole.check(groups)
+
+
+def failure_watch_for(env: Env, max_share: float) -> FailureWatch | MixFailureWatch:
+    return MixFailureWatch(max_share, env.members) if isinstance(env, Mix) else FailureWatch(max_share)

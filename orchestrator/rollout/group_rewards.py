@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from envs import Env, Step, Task
 from envs.kinds import GroupGraded, Progress
+from envs.mix import share_at
 from orchestrator.config.schema import Recipe
 from orchestrator.core.episodes import Ending
 from orchestrator.core.sampling import Reply
@@ -19,8 +20,7 @@ from orchestrator.rollout.replica import Replica
 
 def player_for(recipe: Recipe, pace: Callable[[], Awaitable[None]]) -> GroupPlayer:
     env = make_env(recipe.env)  # the first may load data, which is no step's time
-    # A subclass with a `step` of its own expects it to be called.
-    return (WithGroupRewards if type(env).step is GroupGraded.step else TurnByTurn)(recipe, pace, env)
+    return (WithGroupRewards if isinstance(env, GroupGraded) else TurnByTurn)(recipe, pace, env)
 
 
 class _GradedLater(Replica):
@@ -46,10 +46,12 @@ class WithGroupRewards(TurnByTurn):
 
     def __init__(self, recipe: Recipe, pace: Callable[[], Awaitable[None]], first: Env) -> None:
         super().__init__(recipe, pace, first)
-        self._takes_groups = True
+        self._graded_alone: set[str] = set()
+        """Stages."""
 
     def _replica(self, env: Env, task: Task, number: int) -> Replica:
-        return _GradedLater(env, task, number, self._recipe)
+        later = isinstance(env, GroupGraded) and env.grades_later(task)
+        return (_GradedLater if later else Replica)(env, task, number, self._recipe)
 
     async def _conclude(self, replicas: list[Replica]) -> None:
         played = [one for one in replicas if isinstance(one, _GradedLater) and one.turns and not one.error]
@@ -58,7 +60,7 @@ class WithGroupRewards(TurnByTurn):
                 replica.settle(step)
 
     async def _steps(self, replicas: list[_GradedLater]) -> dict[_GradedLater, Step]:
-        if self._takes_groups and len(replicas) > 1:
+        if len(replicas) > 1 and replicas[0].task.stage not in self._graded_alone:
             with suppress(Exception, StepTimeout):
                 return await self._graded(replicas)
         alone: dict[_GradedLater, Step] = {}
@@ -70,11 +72,11 @@ class WithGroupRewards(TurnByTurn):
         await together([grade_alone(replica) for replica in replicas])
         if len(alone) < 2:
             return alone
-        if self._takes_groups:
+        if (stage := replicas[0].task.stage) not in self._graded_alone:
             try:
                 return await self._graded([replica for replica in replicas if replica in alone])
             except (Exception, StepTimeout) as error:
-                self._takes_groups = False
+                self._graded_alone.add(stage)
                 logging.getLogger(__name__).warning(
                     "The rewards take single replies but not a group, so each is graded alone from now on: %s", error
                 )
@@ -83,9 +85,8 @@ class WithGroupRewards(TurnByTurn):
     async def _graded(self, replicas: list[_GradedLater]) -> dict[_GradedLater, Step]:
         first, recipe = replicas[0], self._recipe
         steps, task = max(recipe.steps, 1), first.task
-        progress = Progress(
-            min(task.index // recipe.algorithm.groups, steps) if task.split == "train" else steps, steps
-        )
+        each_step = recipe.algorithm.groups * share_at(first.env, task.stage)
+        progress = Progress(min(int(task.index / each_step), steps) if task.split == "train" else steps, steps)
         await self._pace()
         group = [replica.env for replica in replicas]
         graded: Sequence[Step] = await call_within(recipe.cluster.step_timeout_s, first.env.grade, group, progress)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from envs import Env, Task
-from envs.kinds import Judged, ModelGraded, Scorer
+from envs.kinds import Agentic, Judged, ModelGraded, Scorer
 from orchestrator.config.schema import Recipe
 from orchestrator.core.episodes import Group
 from orchestrator.core.sampling import Chat, Reply
@@ -25,6 +25,9 @@ class Agent(ABC):
 
 
 class GroupPlayer(Protocol):
+    at_once: int | None
+    """The most episodes that should be in play, where the environment has a limit."""
+
     async def play(self, task: Task, size: int, agent: Agent, chat: Chat, scorer: Scorer | None = None) -> Group:
         """Many groups may be in play at once. An environment's fault fails its episode, and raises nothing."""
 
@@ -38,6 +41,7 @@ class TurnByTurn:
         """`pace` is awaited before each call of an environment's, so that the worker can report in between."""
         self._recipe, self._pace = recipe, pace
         self._idle = [first]
+        self.at_once = first.at_once if isinstance(first, Agentic) else None
 
     async def play(self, task: Task, size: int, agent: Agent, chat: Chat, scorer: Scorer | None = None) -> Group:
         replicas: list[Replica] = []
@@ -53,6 +57,9 @@ class TurnByTurn:
             while playing := [replica for replica in replicas if replica.ending is None]:
                 replies = zip(playing, await agent.act(playing, chat), strict=True)
                 await together([self._paced(replica.step, reply) for replica, reply in replies])
+                for replica in playing:
+                    if replica.ending is not None:
+                        _end(replica)
             await self._conclude(replicas)
             if watched and watched.failure:
                 raise watched.failure
@@ -60,6 +67,7 @@ class TurnByTurn:
             return [replica.episode() for replica in replicas]
         finally:
             for replica in replicas:
+                _end(replica)
                 if replica.ending is None or replica.episode().failed:
                     close_env(replica.env)  # it may be left in any state
                 else:
@@ -78,6 +86,11 @@ class TurnByTurn:
     async def _paced(self, method: Callable[..., Awaitable[None]], *args: Any) -> None:
         await self._pace()
         await method(*args)
+
+
+def _end(replica: Replica) -> None:
+    if isinstance(replica.env, Agentic):
+        replica.env.end()
 
 
 @dataclass

@@ -7,6 +7,7 @@ from typing import Any
 
 from envs import Env, Observation, Step, Task
 from envs.messages import read_reply
+from envs.request import Request
 from envs.tools import Schema
 from orchestrator.config.schema import Recipe
 from orchestrator.config.secrets import redact
@@ -26,6 +27,7 @@ class Replica:
         self._options = recipe.env.options
         self.instructions = ""
         self.tools: tuple[Schema, ...] = ()
+        self._first_tools: tuple[Schema, ...] = ()
         self.template_args: Mapping[str, Any] = {}
         self.observation = Observation("")
         self.turns: list[Turn] = []
@@ -40,9 +42,11 @@ class Replica:
 
     async def reset(self) -> None:
         with self.recording_failure():
-            self.observation = checked_observation(await call_within(self._timeout, self.env.reset, self.task))
-            self.instructions, self.template_args = self.env.instructions, self.observation.template_args
-            self.tools = checked_tools(self.env, self.observation)
+            first = checked_observation(await call_within(self._timeout, self.env.reset, self.task))
+            self.instructions, self.template_args = self.env.instructions, first.template_args
+            self.tools = checked_tools(self.env, first)
+            self._observe(first)
+            self._first_tools = self.tools
 
     async def step(self, reply: Reply | None) -> None:
         if self.ending is not None:
@@ -67,7 +71,7 @@ class Replica:
             task=self.task,
             replica=self.number,
             instructions=self.instructions,
-            tools=self.tools,
+            tools=self._first_tools,
             turns=tuple(self.turns),
             ending=self.ending,
             score=(0.0 if self.error else self._score) if self.env.scored else None,
@@ -87,6 +91,17 @@ class Replica:
     async def _answer(self, reply: Reply) -> Step:
         return checked_step(await call_within(self._timeout, self.env.step, reply.as_action()), self.env)
 
+    def _observe(self, observation: Observation) -> None:
+        self.observation = observation
+        if isinstance(observation, Request):
+            self.tools, self.template_args = observation.tools, observation.template_args
+
+    def _branch(self) -> int | None:
+        if not isinstance(seen := self.observation, Request):
+            return None
+        followed = -1 if seen.follows is None else seen.follows
+        return None if followed == len(self.turns) - 1 else followed
+
     def _record(self, reply: Reply, step: Step) -> None:
         seen, said = self.observation.as_messages(), reply.message or read_reply(reply.text)
         self.turns.append(
@@ -104,10 +119,12 @@ class Replica:
                 potential=step.potential,
                 notes=dict(step.notes),
                 choices=len(self.observation.choices or ()),
+                branches_from=self._branch(),
+                tools=None if self.tools == self._first_tools else self.tools,
             )
         )
         self._score = float(step.score or 0)
-        self.observation = step.observation or self.observation
+        self._observe(step.observation or self.observation)
         if step.done or step.truncated:
             self.ending = Ending.DONE if step.done else Ending.TRUNCATED
         elif any(step.terms.get(name) for name in self._slips):

@@ -68,7 +68,8 @@ class EnvWorker:
             await self._next_slice.wait()
 
     async def _play(self, job: Job) -> Group:
-        async with self._slots.setdefault(job.replicas, asyncio.Semaphore(max(1, MAX_LIVE_REPLICAS // job.replicas))):
+        groups = max(1, min(MAX_LIVE_REPLICAS, self._player.at_once or MAX_LIVE_REPLICAS) // job.replicas)
+        async with self._slots.setdefault(job.replicas, asyncio.Semaphore(groups)):
             return await self._player.play(job.task, job.replicas, job.agent, job.model, job.scorer)
 
 

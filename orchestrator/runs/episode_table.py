@@ -47,6 +47,7 @@ SCHEMA = pa.schema(
         "messages": pa.string(),
         "message": pa.string(),
         "malformed": pa.bool_(),
+        "branches_from": pa.int32(),
     }
 )
 
@@ -75,13 +76,16 @@ def _episode(rows: list[dict[str, Any]]) -> Episode:
     rows = [row | {name: json.loads(row[name]) for name in _AS_JSON if row.get(name)} for row in rows]
     first, names = rows[0], [field.name for field in fields(Turn) if field.name in rows[0]]
     params = json.loads(first["task_params"])
+    tools = tuple(first.get("tools") or ())
+    for row in rows:
+        row["tools"] = None if (own := tuple(row.get("tools") or ())) == tools else own
     return Episode(
         task=Task(first["task_seed"], stage=first["stage"], index=first["task_index"], params=params),
         turns=tuple(
             Turn(sampled=None, **{name: row[name] for name in names}) for row in rows if row["turn"] is not None
         ),
         ending=Ending(first["ending"]),
-        tools=tuple(first.get("tools") or ()),
+        tools=tools,
         **{name: first[name] for name in ("replica", "instructions", "score", "error")},
     )
 
@@ -113,6 +117,7 @@ def _rows(step: int, group: int, episode: Episode) -> Iterator[dict[str, Any]]:
             | {"turn": number}
             | {name: value for name, value in vars(turn).items() if name not in ("sampled", "notes")}
             | {"messages": _as_json(turn.messages), "message": _as_json(turn.message)}
+            | {"tools": shared["tools"] if turn.tools is None else _as_json(turn.tools)}
         )
         if sampled := turn.sampled:
             row |= {"prompt_ids": sampled.prompt, "action_ids": sampled.action, "logprobs": sampled.logprobs}

@@ -26,6 +26,14 @@ class Curriculum:
     def stage(self) -> str:
         return self._stages[self._level]
 
+    @property
+    def issued(self) -> int:
+        return self._issued.total()
+
+    def position(self) -> dict[str, str]:
+        """For a step's record."""
+        return {"stage": self.stage}
+
     def next_tasks(self, count: int) -> list[Task]:
         return [self._next_task() for _ in range(count)]
 
@@ -49,7 +57,7 @@ class Curriculum:
         self._issued = Counter(state["issued"])
 
     def _next_task(self) -> Task:
-        rng = random.Random(derive_seed(self._seed, "replay", self._issued.total()))
+        rng = random.Random(derive_seed(self._seed, "replay", self.issued))
         rehearse = self._level > 0 and rng.random() < self._config.replay
         stage = rng.choice(self._stages[: self._level]) if rehearse else self.stage
         self._issued[stage] += 1

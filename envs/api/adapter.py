@@ -1,0 +1,136 @@
+"""A `Harness` as an `Env`: its agent's request is the observation, and the response is the action."""
+
+import asyncio
+import sys
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from envs.api.agent_thread import AgentThread, wait_for_stopped_agents
+from envs.api.asking import Answer, Ask
+from envs.api.echoes import Echoes
+from envs.api.endpoint import Endpoint
+from envs.api.server import Server
+from envs.base import Action, Observation, Step
+from envs.harness import BoundedHarness, Harness
+from envs.kinds import Agentic, Finite
+from envs.messages import Message, checked_messages, written
+from envs.task import Split, Task
+
+
+class _SharedServer:
+    """It runs for as long as any instance that has played is open."""
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), set[int]()
+
+    def hold(self, user: object) -> Server:
+        with self._lock:
+            if not self._users:
+                self._server = Server()
+            self._users.add(id(user))
+            return self._server
+
+    def release(self, user: object) -> None:
+        with self._lock:
+            if self._users == {id(user)}:
+                wait_for_stopped_agents()
+                self._server.stop()
+            self._users.discard(id(user))
+
+
+_SERVER = _SharedServer()
+
+
+class Harnessed(Agentic, Finite):
+    def __init__(self, make: Callable[[], Harness]) -> None:
+        self._make, self._harness = make, make()
+        harness = self._harness
+        self.name, self.has_expert = type(harness).__name__, type(harness).expert is not Harness.expert
+        self.terms, self.weights, self.costs = harness.terms, harness.weights, harness.costs
+        self.stages, self.suites, self.scored = harness.stages, harness.suites, harness.scored
+        if isinstance(harness, BoundedHarness):
+            self.evaluated_whole, self.at_once = harness.evaluated_whole, harness.at_once
+            self.has_expert = harness.has_expert
+        self._agent: AgentThread | None = None
+        self._endpoint: Endpoint | None = None
+        self._wake: Callable[[], Any] = lambda: None
+
+    def problems(self, split: Split) -> Sequence[Hashable]:
+        return self._harness.problems(split) if isinstance(self._harness, BoundedHarness) else range(sys.maxsize)
+
+    async def reset(self, task: Task) -> Observation:
+        self.end()
+        if self._agent and not self._agent.ended:  # it could still write to its harness
+            self._harness.close()
+            self._harness = self._make()
+        self._task, self._echoes, self._server = task, Echoes(), _SERVER.hold(self)
+        self._endpoint = Endpoint(self._notify)
+        self._agent = AgentThread(partial(self._harness.run, task, self._server.open(self._endpoint)), self._notify)
+        if (first := (await self._next()).observation) is None:
+            raise RuntimeError(f"the agent ended without a request that could be answered. {self._refusal}")
+        return first
+
+    async def step(self, action: Action) -> Step:
+        action = action if isinstance(action, Action) else Action(action)
+        message, turn = _as_asked_for(action, self._ask), self._echoes.turns
+        self._echoes.add(message, altered=message != action.message)
+        self._call.answer.set_result(Answer(turn, message, action.cut_off, *action.usage))
+        return await self._next()
+
+    def expert(self) -> str:
+        said = self._harness.expert(self._task, deepcopy(self._ask.sent))
+        if not isinstance(said, Mapping):
+            return said
+        return written(checked_messages([{**said, "role": "assistant"}])[0])
+
+    def end(self) -> None:
+        if self._endpoint and self._agent:
+            self._server.close(self._endpoint)
+            self._agent.stop()
+        self._endpoint = None
+
+    def close(self) -> None:
+        self.end()
+        _SERVER.release(self)
+        self._harness.close()
+
+    async def _next(self) -> Step:
+        """The agent's next request, or its end."""
+        agent, endpoint, news = self._agent, self._endpoint, asyncio.Event()
+        assert agent is not None
+        assert endpoint is not None
+        self._wake = partial(asyncio.get_running_loop().call_soon_threadsafe, news.set)
+        while not agent.ended:
+            if taken := endpoint.take():
+                self._call, self._ask = taken
+                return Step(self._echoes.observe(self._ask))
+            await news.wait()
+            news.clear()
+        self._refusal = f"The endpoint's last refusal: {endpoint.refusal}" if endpoint.refusal else ""
+        self.end()
+        try:
+            last = agent.result()
+        except Exception as error:
+            if self._refusal:
+                error.add_note(self._refusal)
+            raise
+        if not isinstance(last, Step):
+            raise TypeError(f"{self.name}.run must return a Step, not {type(last).__name__}")
+        return replace(last, observation=None, done=last.done or not last.truncated)
+
+    def _notify(self) -> None:
+        with suppress(RuntimeError):  # the loop that last waited has closed
+            self._wake()
+
+
+def _as_asked_for(action: Action, ask: Ask) -> Message:
+    """Without tools a call is mere text. An agent that takes one call at a time gets the first."""
+    message = action.message
+    if "tool_calls" in message and not ask.tools:
+        return {"role": "assistant", "content": action.plain}
+    return message | {"tool_calls": message["tool_calls"][:1]} if "tool_calls" in message and ask.one_call else message

@@ -1,0 +1,78 @@
+"""Run an agent on a thread and an event loop of its own, so that one that blocks holds up no other."""
+
+import asyncio
+import ctypes
+import inspect
+import threading
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+_GRACE_S = 1.0
+_INTERRUPTS = 20
+_BETWEEN_INTERRUPTS_S = 0.1
+_STOPPING = "stopping an agent"
+
+
+class EpisodeOver(BaseException):
+    """Not an `Exception`, so that an agent's own retry loop cannot swallow it."""
+
+
+class AgentThread:
+    def __init__(self, run: Callable[[], Any], notify: Callable[[], None]) -> None:
+        """`notify` is called on the agent's thread, once it has `ended`."""
+        self.ended = False
+        self._run, self._notify = run, notify
+        self._result: Any = None
+        self._error: BaseException | None = None
+        self._cancel: Callable[[], Any] = lambda: None
+        self._stopping = False
+        self._thread = threading.Thread(target=self._main, name="agent", daemon=True)
+        self._thread.start()
+
+    def result(self) -> Any:
+        if self._error is None:
+            return self._result
+        if isinstance(self._error, Exception):
+            raise self._error
+        raise RuntimeError(f"the agent ended by {self._error!r}") from self._error
+
+    def stop(self) -> None:
+        """Returns at once. A thread that is blocked in native code ends only when that returns."""
+        self._stopping = True
+        with suppress(RuntimeError):  # its loop has closed
+            self._cancel()
+        threading.Thread(target=self._reap, name=_STOPPING, daemon=True).start()
+
+    def _main(self) -> None:
+        with suppress(EpisodeOver):
+            try:
+                result = self._run()
+                self._result = asyncio.run(self._awaited(result)) if inspect.isawaitable(result) else result
+            except BaseException as error:
+                self._error = error
+            self.ended = True
+            self._notify()
+
+    async def _awaited(self, result: Awaitable[Any]) -> Any:
+        task = asyncio.ensure_future(result)
+        self._cancel = partial(asyncio.get_running_loop().call_soon_threadsafe, task.cancel)
+        if self._stopping:
+            task.cancel()
+        return await task
+
+    def _reap(self) -> None:
+        self._thread.join(_GRACE_S)
+        for _ in range(_INTERRUPTS):
+            if not self._thread.is_alive():
+                return
+            ident = ctypes.c_ulong(self._thread.ident or 0)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(EpisodeOver))
+            self._thread.join(_BETWEEN_INTERRUPTS_S)
+
+
+def wait_for_stopped_agents() -> None:
+    for thread in threading.enumerate():
+        if thread.name == _STOPPING and thread.is_alive():
+            thread.join()

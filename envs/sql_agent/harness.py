@@ -1,0 +1,40 @@
+"""Give the agent a database and a question, and judge its answer."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import openai
+
+from envs.base import Step
+from envs.harness import LLM, Harness
+from envs.messages import Message
+from envs.sql_agent import agent, tables
+from envs.sql_agent.questions import STAGES, problem_for
+from envs.task import Task
+from rewards import Kind
+
+_TURNS = {"one_table": 3, "filters": 5, "joins": 5}
+# One for all episodes, since a new one spends 30 ms on reading certificates.
+_HTTP = openai.DefaultHttpxClient()
+
+
+class SqlAgent(Harness):
+    terms = {"right": Kind.BASE}
+    stages = tuple(STAGES)
+
+    def run(self, task: Task, llm: LLM) -> Step:
+        problem, client = problem_for(task), openai.OpenAI(base_url=llm.url, api_key=llm.key, http_client=_HTTP)
+        with tempfile.TemporaryDirectory() as folder:
+            tables.write(database := Path(folder) / "data.sqlite", problem.tables)
+            said = agent.answer(client, llm.model, database, problem.question, _TURNS[task.stage]) or ""
+            right = float(said.strip().removesuffix(".").casefold() == agent.query(database, problem.sql).casefold())
+        return Step(terms={"right": right}, done=True, score=right)
+
+    def expert(self, task: Task, messages: Sequence[Message]) -> str | dict[str, Any]:
+        results = [message["content"] for message in messages if message["role"] == "tool"]
+        if len(results) > 1:
+            return str(results[-1])
+        function = {"name": "query", "arguments": {"sql": problem_for(task).sql}} if results else {"name": "schema"}
+        return {"tool_calls": [{"type": "function", "function": function}]}

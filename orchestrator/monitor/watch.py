@@ -1,0 +1,126 @@
+"""Follow an environment's current stage over the steps, for its rolling figures and its alarms."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from statistics import fmean, linear_regression
+from typing import Any
+
+from envs.mix import member_name
+from orchestrator.config.schema import Recipe, RewardConfig
+from orchestrator.core.episodes import Group, mean_by_name, scores_of
+from orchestrator.credit.returns import contributions, plain_return
+from orchestrator.monitor import alarms
+from orchestrator.monitor.records import action_bits
+from rewards import Kind
+
+_WINDOWS_KEPT = 200
+_ROLLING_WINDOWS = 2
+
+
+class StageWatch:
+    def __init__(self, reward: RewardConfig, window: int, kinds: Mapping[str, Kind]) -> None:
+        self._reward, self._window, self._kinds = reward, window, kinds
+        self._stage: str | None = None
+        self._points: list[alarms.Point] = []
+        self._ringing: list[str] = []
+
+    def observe(self, record: Mapping[str, Any], groups: Sequence[Group]) -> dict[str, Any]:
+        """A new stage starts a new history."""
+        if record["stage"] != self._stage:
+            self._stage, self._points = record["stage"], []
+        sound = [episode for group in groups for episode in group if episode.has_return]
+        turns = [turn for episode in sound for turn in episode.turns]
+        if stage_episodes := [episode for episode in sound if episode.task.stage == self._stage]:
+            terms = mean_by_name(contributions(episode, self._reward) for episode in stage_episodes)
+            costs = {name: record[key] for name in self._reward.constraints if (key := f"constraints/{name}") in record}
+            point = alarms.Point(
+                step=record["step"],
+                earned=sum(terms.values()),
+                score=fmean(scores) if (scores := scores_of(stage_episodes)) else None,
+                terms=terms,
+                entropy_bits=action_bits(turns),
+                choices=max((turn.choices for turn in turns), default=0),
+                tied=record["tied_groups"],
+                costs=costs,
+            )
+            self._points.append(point)
+            if len(self._points) > _WINDOWS_KEPT * self._window:
+                del self._points[: self._window]
+        return self._rolling() | self._alarms()
+
+    def state(self) -> dict[str, Any]:
+        return {"stage": self._stage, "ringing": self._ringing, "points": [asdict(point) for point in self._points]}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._stage, self._ringing = state["stage"], state["ringing"]
+        self._points = [alarms.Point(**point) for point in state["points"]]
+
+    def _rolling(self) -> dict[str, float]:
+        recent, figures = self._points[-_ROLLING_WINDOWS * self._window :], {}
+        for name, values in (("return", [p.earned for p in recent]), ("score", [p.score for p in recent])):
+            if known := [value for value in values if value is not None]:
+                figures[f"rolling/{name}"] = fmean(known)
+                slope = linear_regression([p.step for p in recent], known).slope if len(known) > 1 else 0.0
+                figures[f"trend/{name}"] = slope
+        return figures
+
+    def _alarms(self) -> dict[str, Any]:
+        """Until a new stage has a window of its own, what rang before rings on."""
+        if len(self._points) < self._window:
+            return {"alarms": list(self._ringing), "alarm_events": []}
+        limits = {cost: constraint.limit for cost, constraint in self._reward.constraints.items()}
+        found = {alarm.code: alarm for alarm in alarms.check(self._points, self._window, limits, self._kinds)}
+        events = [asdict(alarm) | {"event": "onset"} for code, alarm in found.items() if code not in self._ringing]
+        events += [{"code": code, "event": "recovery"} for code in self._ringing if code not in found]
+        self._ringing = list(found)
+        return {"alarms": list(found), "alarm_events": events}
+
+
+class MixWatch:
+    """Each member is judged alone, since one's rising score would hide another's hack."""
+
+    def __init__(self, recipe: Recipe, kinds: Mapping[str, Kind]) -> None:
+        self._reward, self._members = recipe.reward, {}
+        for name in dict.fromkeys(map(member_name, recipe.curriculum.stages or ())):
+            own = {key: _of(name, getattr(recipe.reward, key)) for key in ("weights", "constraints")}
+            self._members[name] = StageWatch(
+                recipe.reward.model_copy(update=own), recipe.alarms.window, _of(name, kinds)
+            )
+
+    def observe(self, record: Mapping[str, Any], groups: Sequence[Group]) -> dict[str, Any]:
+        fields: dict[str, Any] = {"alarms": [], "alarm_events": []}
+        for name, watch in self._members.items():
+            own = [group for group in groups if member_name(group[0].task.stage) == name]
+            figures = self._figures(own)
+            seen = watch.observe({**record, **figures, "stage": record[f"envs/{name}/stage"]}, own)
+            for event in seen.pop("alarm_events"):
+                detail = f"in {name}, {event.get('detail', 'recovered')}"
+                fields["alarm_events"].append(event | {"env": name, "detail": detail})
+            fields["alarms"] += [code for code in seen["alarms"] if code not in fields["alarms"]]
+            fields |= {f"envs/{name}/{key}": value for key, value in (figures | seen).items()}
+        return fields
+
+    def state(self) -> dict[str, Any]:
+        return {"envs": {name: watch.state() for name, watch in self._members.items()}}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        for name, watch in self._members.items():
+            watch.restore(state["envs"][name])
+
+    def _figures(self, groups: Sequence[Group]) -> dict[str, Any]:
+        episodes = [episode for group in groups for episode in group]
+        paid = [[plain_return(episode, self._reward) for episode in group if episode.has_return] for group in groups]
+        returns = [value for values in paid for value in values]
+        compared = [values for values in paid if len(values) > 1] or [returns] * (len(returns) > 1)
+        scores = scores_of(episode for episode in episodes if not episode.failed)
+        return {
+            "episodes": len(episodes),
+            "failures": sum(episode.failed for episode in episodes),
+            "score": fmean(scores) if scores else None,
+            "return": fmean(returns) if returns else None,
+            "tied_groups": fmean(max(values) - min(values) < 1e-12 for values in compared) if compared else 0.0,
+        }
+
+
+def _of(member: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if member_name(name) == member}
