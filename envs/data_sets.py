@@ -37,7 +37,7 @@ def load_rows(location: Location, column: str, *, required: bool = True) -> list
 
     Each cell is under its column's name, and under its `column_key` unless another column has that name.
     """
-    if not (found := _read(location, column)):
+    if not (found := _read(location, column, required)):
         raise ValueError(f"{location.path} is empty")
     keys = {name: column_key(name) for name in {name: None for row in found for name in row}}
     if required and column_key(column) not in keys.values():
@@ -66,7 +66,7 @@ def _filled(cell: Any) -> bool:
     return bool(cell.strip()) if isinstance(cell, str) else cell not in (None, [])
 
 
-def _read(location: Location, column: str) -> list[Row]:
+def _read(location: Location, column: str, required: bool) -> list[Row]:
     """Text files do not go through Arrow, which gives a column one type, and turns what looks like a date into one."""
     path = Path(location.path)
     kind = _FORMATS.get(path.suffix.lower())
@@ -81,7 +81,7 @@ def _read(location: Location, column: str) -> list[Row]:
         _check_count(location, len(rows))
         return rows
     if kind == "csv":
-        table = read_delimited(path, column, lambda count, _: _check_count(location, count))
+        table = read_delimited(path, column, lambda count, _: _check_count(location, count), required=required)
         columns = [_typed(cells) for cells in zip(*table.rows, strict=True)]
         return [dict(zip(table.header, cells, strict=True)) for cells in zip(*columns, strict=True)]
     return _arrow_rows(location, parquet=kind is not None)

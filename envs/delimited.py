@@ -4,6 +4,7 @@ import codecs
 import csv
 import io
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -31,8 +32,10 @@ def column_key(name: str) -> str:
     return re.sub(r"[\s_]+", "_", name.strip().casefold())
 
 
-def read_delimited(path: Path, column: str, check_size: Callable[[int, int], None] = lambda *_: None) -> Delimited:
-    """The header is the first row that names `column`; so neither it nor the separator has to be guessed.
+def read_delimited(
+    path: Path, column: str, check_size: Callable[[int, int], None] = lambda *_: None, *, required: bool = True
+) -> Delimited:
+    """The header is the first row that names `column`. Without one, it is the first that is as wide as the table.
 
     `check_size` is given the rows so far and the columns, and may raise.
     """
@@ -41,7 +44,7 @@ def read_delimited(path: Path, column: str, check_size: Callable[[int, int], Non
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text (byte {error.start}); save it as CSV UTF-8") from None
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
-    separator, header_line, header = _find_header(path, text, column)
+    separator, header_line, header = _find_header(path, text, column, required)
     rows, lines = [], []
     try:
         for line, cells in _records(text, separator, skip_lines=header_line, strict=True):
@@ -66,7 +69,7 @@ def read_delimited(path: Path, column: str, check_size: Callable[[int, int], Non
     return Delimited(names, [[row[index] for index in used] for row in rows], lines, separator, encoding)
 
 
-def _find_header(path: Path, text: str, column: str) -> tuple[str, int, list[str]]:
+def _find_header(path: Path, text: str, column: str, required: bool) -> tuple[str, int, list[str]]:
     candidates = [
         (separator, line, cells)
         for separator in _SEPARATORS
@@ -75,11 +78,26 @@ def _find_header(path: Path, text: str, column: str) -> tuple[str, int, list[str
     if not candidates:
         raise ValueError(f"{path} is empty")
     naming = [found for found in candidates if column_key(column) in map(column_key, found[2])]
-    widest = max(naming or candidates, key=lambda found: sum(bool(cell.strip()) for cell in found[2]))
+    if not naming and not required:
+        return _first_whole_row(candidates)
+    widest = max(naming or candidates, key=lambda found: _filled(found[2]))
     if not naming:
         shown = ", ".join(cell.strip()[:40] for cell in widest[2][:30])
         raise ValueError(f"{path} has no column {column!r}; its header seems to be: {shown}")
     return widest
+
+
+def _first_whole_row(candidates: list[tuple[str, int, list[str]]]) -> tuple[str, int, list[str]]:
+    """A header may leave one cell blank, as pandas does above its index."""
+    shapes = Counter((separator, len(cells)) for separator, _, cells in candidates)
+    separator, width = max(shapes, key=lambda shape: (shape[1] > 1 and shapes[shape] > 1, shapes[shape], shape[1]))
+    alike = [found for found in candidates if (found[0], len(found[2])) == (separator, width)]
+    most = max(_filled(cells) for _, _, cells in alike)
+    return next(found for found in alike if _filled(found[2]) >= max(most - 1, min(most, 2)))
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
 
 
 def _records(text: str, separator: str, skip_lines: int = 0, strict: bool = False) -> Iterator[tuple[int, list[str]]]:

@@ -14,7 +14,7 @@ from orchestrator.config.reading import read_recipe
 from orchestrator.config.schema import Recipe
 from orchestrator.sweep.plan import load_sweep
 from orchestrator.sweep.schema import SweepConfig
-from tests.support import ROOT
+from tests.support import ROOT, rows
 
 README, DOCS = ROOT / "README.md", ROOT / "docs"
 REFERENCE, TUTORIAL = DOCS / "reference", DOCS / "tutorials" / "first-environment.md"
@@ -156,6 +156,25 @@ def test_the_tutorial_for_trl_trains_and_its_table_names_keys_that_exist(tmp_pat
     settings = read_recipe("recipe.yaml").model_dump()
     assert len(keys) > 20
     assert [key for key in keys if key.split(".")[1] not in settings[key.split(".")[0]]] == []
+
+
+def test_the_tutorial_for_agents_trains_both_of_its_harnesses(tmp_path, small, cli):
+    text = (DOCS / "tutorials" / "sql-agent.md").read_text()
+    save_files(text, tmp_path)
+    quick = "steps=1", "algorithm={groups: 1, group_size: 2}", "eval.episodes=2"
+    first, second = (words[1:] for words in commands(text) if words[1] == "train")
+    roomy = f"policy.model={tmp_path}/roomy"
+    shutil.copytree(small[0].partition("=")[2], tmp_path / "roomy")
+    config = tmp_path / "roomy" / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": 2048}))
+    for args in (
+        (*first, roomy, "warm_start.episodes=2", "policy.lora.top_layers=1", "policy.max_new_tokens=99"),
+        second,
+    ):
+        status, _, stderr = cli(*args, *small[1:], *quick)
+        assert status == 0, stderr
+    assert rows(tmp_path / "runs" / "sql" / "warm_start.jsonl")[0]["expert_score"] == 1
+    assert rows(tmp_path / "runs" / "shop" / "metrics.jsonl")[0]["ended/done"] == 2
 
 
 def test_the_tutorials_splits_share_no_goods():

@@ -9,11 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+from unittest.mock import patch
 
 from experiments.benchmarks.jobs import JOBS, Job, job_recipe, prepare_model
 from orchestrator.commands.launch import launch
 from orchestrator.core.sampling import Sampled
 from orchestrator.credit.batch import Example
+from orchestrator.loop.runtime import Runtime
 from orchestrator.loop.trainer import Trainer
 from orchestrator.policy.tree import PrefixTree
 
@@ -39,17 +41,21 @@ def step_seconds(job: Job, model: Path, steps: int) -> float:
 def count_tokens(job: Job, model: Path) -> str:
     recipe = job_recipe(job, model, "cluster.env_workers=0")
     with launch(recipe) as runtime:
-        host: Any = runtime.learner
-        update, counts = host.update, [host.tokens_computed]
+        return counted_step(Trainer(recipe, runtime), runtime)
 
-        def counted_update(*args: Any) -> Any:
-            counts.append(host.tokens_computed)
-            return update(*args)
 
-        host.update = counted_update
-        result, tree = Trainer(recipe, runtime).step(), PrefixTree()
-    for last in (episode.turns[-1].sampled for group in result.groups for episode in group):
-        tree.insert(last.prompt + last.action if last else ())
+def counted_step(trainer: Trainer, runtime: Runtime) -> str:
+    host: Any = runtime.learner
+    update, counts = host.update, [host.tokens_computed]
+
+    def counted_update(*args: Any) -> Any:
+        counts.append(host.tokens_computed)
+        return update(*args)
+
+    with patch.object(host, "update", counted_update):
+        result, tree = trainer.step(), PrefixTree()
+    for turn in (turn.sampled for group in result.groups for episode in group for turn in episode.turns):
+        tree.insert(turn.prompt + turn.action if turn else ())
     sampler, learner = counts[1] - counts[0], host.tokens_computed - counts[1]
     return (
         f"{len(tree)} distinct tokens; the sampler computed {sampler / len(tree):.3f} times that, and the learner "

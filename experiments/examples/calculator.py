@@ -6,6 +6,8 @@ import random
 from envs import Action, Env, Observation, Step, Task
 from rewards import Kind
 
+QUESTION = "What is {a} times {b}?"
+
 
 def multiply(a: int, b: int) -> int:
     """Multiply two numbers.
@@ -22,13 +24,13 @@ class Calculator(Env):
     terms = {"right": Kind.BASE}
 
     def reset(self, task: Task) -> Observation:
-        rng = random.Random(task.seed)
-        self._factors, self._result = {"a": rng.randint(11, 99), "b": rng.randint(11, 99)}, ""
-        return Observation(messages=[{"role": "user", "content": "What is {a} times {b}?".format_map(self._factors)}])
+        self._factors, self._result = factors_of(task), ""
+        return Observation(messages=[{"role": "user", "content": QUESTION.format_map(self._factors)}])
 
     def step(self, action: Action) -> Step:
         if not self._result and (calls := action.message.get("tool_calls")):
-            results = [{"role": "tool", "name": "multiply", "content": _run(call["function"])} for call in calls]
+            functions = [call["function"] for call in calls]
+            results = [{"role": "tool", "name": one["name"], "content": run(one["arguments"])} for one in functions]
             self._result = results[-1]["content"]
             return Step(Observation(messages=results))
         right = float(action.message["content"].strip() == str(multiply(**self._factors)))
@@ -38,7 +40,11 @@ class Calculator(Env):
         return self._result or f"<tool_call>{json.dumps({'name': 'multiply', 'arguments': self._factors})}</tool_call>"
 
 
-def _run(function: dict[str, dict[str, int]]) -> str:
-    arguments = function["arguments"]
+def factors_of(task: Task) -> dict[str, int]:
+    rng = random.Random(task.seed)
+    return {"a": rng.randint(11, 99), "b": rng.randint(11, 99)}
+
+
+def run(arguments: dict[str, int]) -> str:
     sound = arguments.keys() == {"a", "b"} and all(isinstance(number, int) for number in arguments.values())
     return str(multiply(**arguments)) if sound else "Give whole numbers a and b."

@@ -3,18 +3,20 @@
 import hashlib
 import importlib.util
 import os
+import re
 import shutil
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from orchestrator.config.mix import Member, read_members
 from orchestrator.config.model_source import ModelSource
-from orchestrator.config.schema import Recipe
+from orchestrator.config.schema import COMMAND, MIX, EnvConfig, Recipe
 from orchestrator.core.errors import RunError
 
 MAX_BYTES = 2 * 2**30
@@ -22,6 +24,7 @@ MAX_FILES = 100_000
 # Beside an environment's file there may be anything, so only what is near and small goes with it.
 _MAX_NEIGHBOURS = 5000
 _MAX_NEIGHBOUR_BYTES = 20 * 2**20
+_SCRIPTS = (".py", ".sh", ".js", ".mjs", ".ts", ".rb", ".pl")
 _OUR_ROOT = Path(__file__).parents[2]
 
 
@@ -33,6 +36,7 @@ class InputFiles:
     stamps: dict[str, tuple[int, int]]
     """The inode and modification time of the root and of each file in it."""
     importable: bool = False
+    executable: tuple[str, ...] = ()
 
     def is_here(self) -> bool:
         """The very same files, not others under the same names."""
@@ -58,9 +62,16 @@ def inputs_of(recipe: Recipe, *, model: bool) -> list[InputFiles]:
         source = ModelSource(recipe.policy.model, recipe.policy.revision)
         names = [one.name for one in (source, source.adapter_base()) if one]
         return [stamped(Path(name)) for name in (*names, recipe.policy.chat_template or "") if _is_path(name)]
-    texts = [recipe.env.name, *_texts(recipe.env.options)]
-    code = {Path(text.partition(".py:")[0]).parent for text in texts if ".py:" in text and os.path.isabs(text)}
-    code.update(_uninstalled(recipe.env.name))
+    envs: Sequence[Member | EnvConfig] = (
+        list(read_members(recipe.env).values()) if recipe.env.name == MIX else [recipe.env]
+    )
+    texts, code = list[str](), set[Path]()
+    for env in envs:
+        options = dict(env.options)
+        files = _own_files(_texts(options.pop("command", None))) if env.name == COMMAND else []
+        texts += [env.name, *_texts(options), *(file for file in files if not file.endswith(_SCRIPTS))]
+        code.update(_uninstalled(env.name), (Path(file).parent for file in files if file.endswith(_SCRIPTS)))
+    code |= {Path(text.partition(".py:")[0]).parent for text in texts if ".py:" in text and os.path.isabs(text)}
     data = [stamped(Path(text)) for text in dict.fromkeys(texts) if _is_path(text)]
     return [*(stamped(folder, importable=True) for folder in sorted(code)), *data]
 
@@ -84,6 +95,8 @@ class NodeCopies:
             for path, content in files.items():
                 (copy := partial / path.lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
                 copy.write_bytes(content)
+                if path in given.executable:
+                    copy.chmod(0o755)
             try:
                 partial.rename(home)
             except OSError:  # another actor was first
@@ -91,8 +104,10 @@ class NodeCopies:
 
     def here(self, path: str) -> str:
         """A path of the driver's, on this node."""
-        roots = [root for root in self._homes if Path(path).is_relative_to(root)]
-        return f"{self._homes[max(roots, key=len)]}{path}" if roots else path
+        roots = sorted((root for root in self._homes if Path(path).is_relative_to(root)), key=len, reverse=True)
+        file = re.sub(r"(?<=\.py):.*", "", path)
+        homes = (self._homes[root] for root in roots if os.path.exists(f"{self._homes[root]}{file}"))
+        return f"{next(homes, '')}{path}"
 
     def relocated(self, recipe: Recipe, inputs: list[InputFiles]) -> Recipe:
         sys.path += [self.here(given.root) for given in inputs if given.importable]
@@ -114,7 +129,8 @@ def stamped(root: Path, *, importable: bool = False) -> InputFiles:
         files = islice(near, _MAX_NEIGHBOURS)
     else:
         files = islice(_files(root, own_code=False), MAX_FILES)
-    return InputFiles(str(root), {path: _stamp(path) for path in (str(root), *files)}, importable)
+    stamps = {path: _stamp(path) for path in (str(root), *files)}
+    return InputFiles(str(root), stamps, importable, tuple(path for path in stamps if os.access(path, os.X_OK)))
 
 
 def _files(root: Path, *, own_code: bool) -> Iterator[str]:
@@ -144,6 +160,12 @@ def _uninstalled(name: str) -> list[Path]:
         return []
     folder = Path(next(iter(spec.submodule_search_locations or [spec.origin or ""]))).parent
     return [] if folder == _OUR_ROOT or folder.is_relative_to(sysconfig.get_path("purelib")) else [folder]
+
+
+def _own_files(words: list[str]) -> list[str]:
+    """Those in a command, but for installed programs."""
+    installed = {Path(sys.executable).parent, *map(Path, os.get_exec_path())}
+    return [word for word in words if _is_path(word) and os.path.isfile(word) and Path(word).parent not in installed]
 
 
 def _texts(value: Any) -> list[str]:

@@ -55,7 +55,9 @@ def details(run: Run) -> list[Chart]:
     limits = run.recipe.reward.constraints
     costs = _family(run, "costs") | _family(run, "constraints")
     costs |= {f"limit of {cost}": dict.fromkeys(turns, constraint.limit) for cost, constraint in limits.items()}
+    members = dict.fromkeys(key.partition("/")[0] for row in run.rows[:1] for key in prefixed(row, "envs"))
     families = {
+        "Training score by environment": {name: _series(run.rows, f"envs/{name}/score") for name in members},
         "Terms, weighted": terms,
         "Action mix": actions or {"the commonest reply's share": _series(run.rows, "dominant_action_share")},
         "Costs an episode": costs,

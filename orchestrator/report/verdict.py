@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from envs.mix import member_name
+from orchestrator.config.schema import MIX
 from orchestrator.report.run import Run
 
 _FEW_TASKS = 200
+_SOLVED = 0.9
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,9 @@ def judge(run: Run) -> Verdict:
         term = onsets["REWARD_HACKING"]["term"]
         lately = "The agent learned the task at first, then" if change == "rose" else "The agent learned"
         return Verdict("bad", f"{lately} the reward: it is farming \u201c{term}\u201d.", reasons)
+    learned, behind = _members(run) if change and run.recipe.env.name == MIX else ("", "")
+    if learned and behind:
+        return Verdict("unsure", f"The agent learned {learned}, but not clearly {behind}.", reasons)
     if change == "rose":
         if broken:
             return Verdict("unsure", "The agent learned the task, but breaks a constraint.", reasons)
@@ -62,6 +68,15 @@ def _score_change(run: Run, reasons: list[str]) -> Literal["rose", "fell", "uncl
     if last["score_ci"][0] > first["score_ci"][1]:
         return "rose"
     return "fell" if last["score_ci"][1] < first["score_ci"][0] else "unclear"
+
+
+def _members(run: Run) -> tuple[str, str]:
+    """Of a mix's: those with a stage that clearly rose, and those without that had room to."""
+    first, *_, last = (result["stages"] for result in run.evaluations.values())
+    scored = [stage for stage in run.recipe.curriculum.stages or () if last.get(stage, {}).get("score") is not None]
+    rose = {member_name(stage) for stage in scored if last[stage]["score_ci"][0] > first[stage]["score_ci"][1]}
+    unsolved = {member_name(stage) for stage in scored if last[stage]["score"] < _SOLVED}
+    return " and ".join(sorted(rose)), " or ".join(sorted(unsolved - rose))
 
 
 def _broken_constraints(run: Run, reasons: list[str]) -> bool:

@@ -1,3 +1,4 @@
+import json
 import os
 import signal
 from pathlib import Path
@@ -11,6 +12,7 @@ from orchestrator.cluster.roles import SCRIPTED
 from orchestrator.commands.collect import collect
 from orchestrator.commands.preflight import load_recipe
 from orchestrator.commands.train import train
+from orchestrator.config.reading import read_settings
 from orchestrator.config.schema import RewardConfig
 from orchestrator.core.errors import RunError
 from orchestrator.monitor.records import rollout_record
@@ -39,6 +41,19 @@ def test_the_ray_that_we_start_stays_on_loopback_and_shows_no_key(tmp_path, tiny
         assert (variables["RAY_USAGE_STATS_ENABLED"], variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]) == ("0", "0")
         assert (Path(variables["HOME"]) / "ray_bootstrap_config.yaml").exists()
     assert list(Path.home().glob("ray_bootstrap*")) == []
+
+
+def test_agents_train_in_actors_as_in_one_process(tmp_path, tiny):
+    curl = read_settings(ROOT / "experiments" / "examples" / "agents" / "curl.yaml")["env"]
+    envs = {"harness": {"name": f"{ROOT}/tests/harnesses.py:Repeater"}, "command": curl}
+    mix = f"env={json.dumps({'name': 'mix', 'options': {'envs': envs}})}"
+    for name, workers in (("one", 0), ("actors", 1)):
+        settings = "steps=2", "eval.episodes=0", "cluster.deterministic=true", f"cluster.env_workers={workers}"
+        train(toy_recipe(tmp_path, tiny(), mix, *settings), tmp_path / name)
+    assert_same_run(tmp_path / "actors", tmp_path / "one")
+    assert {(row["failures"], row["envs/command/episodes"]) for row in rows(tmp_path / "one" / "metrics.jsonl")} == {
+        (0, 8)
+    }
 
 
 def test_a_users_uninstalled_environment_trains_in_actors(project, tmp_path, monkeypatch):

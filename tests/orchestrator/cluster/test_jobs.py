@@ -90,11 +90,17 @@ def test_a_relative_output_is_refused_in_a_job(submit, project):
     assert "vanish with it; give an absolute path" in log
 
 
-def test_a_sweep_runs_as_a_job(submit, project):
-    space = "{reward.weights.correct: {grid: [2]}}"
-    (project / "sweep.yaml").write_text(f"{{recipe: recipe.yaml, set: {{cluster.env_workers: 0}}, space: {space}}}")
+def test_a_sweep_of_an_agent_runs_as_a_job(submit, project):
+    shutil.copy(ROOT / "tests" / "harnesses.py", project)
+    settings = "{cluster.env_workers: 0, policy.max_new_tokens: 8, algorithm.groups: 2}"
+    recipe = (project / "recipe.yaml").read_text()
+    (project / "agent.yaml").write_text(
+        recipe.replace("mine.py:Mine', options: {data: data.txt}", "harnesses.py:Repeater'")
+    )
+    space = "{reward.weights.right: {grid: [2]}}"
+    (project / "sweep.yaml").write_text(f"{{recipe: agent.yaml, set: {settings}, space: {space}}}")
     status, log = submit(project, "sweep", "sweep.yaml", "--out", project / "sweep")
     assert status == 0, log
     assert json.loads((project / "sweep" / "summary.json").read_text())["test"]["score"] is not None
     (row, _) = rows(project / "sweep" / "trials" / "0000" / "seed-0" / "metrics.jsonl")
-    assert row["return"] == 2 * row["score"]
+    assert row["return"] == 4 * row["score"] > 0

@@ -1,0 +1,96 @@
+"""Train agents that call the API, and count the tokens that they compute; or time one task as an Env and a Harness.
+
+python -m experiments.benchmarks.agents [--measure agents-sdk langchain curl overhead]
+"""
+
+import argparse
+import json
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import openai
+
+from envs import LLM, Harness, Step, Task
+from envs.tools import schemas_of
+from experiments.benchmarks.growth import counted_step
+from experiments.examples import calculator
+from orchestrator.commands.launch import launch
+from orchestrator.commands.preflight import load_recipe
+from orchestrator.core.episodes import Group
+from orchestrator.core.sampling import Tokens
+from orchestrator.loop.trainer import Trainer
+
+_EXAMPLES = Path(calculator.__file__).parent
+_FRAMEWORKS = ("agents-sdk", "langchain", "curl")
+_TIMED_STEPS = 4
+
+
+class CalculatorAgent(Harness):
+    """`Calculator` as most would write it: with a new client for each episode."""
+
+    terms = calculator.Calculator.terms
+
+    def run(self, task: Task, llm: LLM) -> Step:
+        factors, client = calculator.factors_of(task), openai.OpenAI(base_url=llm.url, api_key=llm.key)
+        messages: list[Any] = [{"role": "user", "content": calculator.QUESTION.format_map(factors)}]
+        tools: Any = schemas_of(calculator.Calculator.tools)
+        reply: Any = client.chat.completions.create(model=llm.model, messages=messages, tools=tools).choices[0].message
+        if reply.tool_calls:
+            messages.append(reply)
+            for call in reply.tool_calls:
+                result = calculator.run(json.loads(call.function.arguments))
+                messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
+            reply = client.chat.completions.create(model=llm.model, messages=messages, tools=tools).choices[0].message
+        right = float((reply.content or "").strip() == str(calculator.multiply(**factors)))
+        return Step(terms={"right": right}, done=True, score=right)
+
+
+def train_framework(name: str) -> None:
+    recipe = load_recipe(_EXAMPLES / "agents" / f"{name}.yaml", ["cluster.env_workers=0"])
+    with launch(recipe) as runtime:
+        trainer = Trainer(recipe, runtime)
+        before = trainer.evaluate()["score"]
+        list(trainer.warm_start())
+        for _ in range(recipe.steps):
+            print(f"{name}: {counted_step(trainer, runtime)}", flush=True)
+        print(f"{name}: the held-out score went from {before:.2f} to {trainer.evaluate()['score']:.2f}", flush=True)
+
+
+def overhead() -> None:
+    """Two trainers from one warm start take their steps in turn."""
+    settings = ["cluster.env_workers=0", "algorithm={groups: 8, group_size: 8}", "policy.history=full"]
+    as_harness = [*settings, f"env.name={__file__}:CalculatorAgent"]
+    recipes = [load_recipe(_EXAMPLES / "calculator.yaml", one) for one in (settings, as_harness)]
+    with launch(recipes[0]) as first, launch(recipes[1]) as second, tempfile.TemporaryDirectory() as folder:
+        trainers = [Trainer(*pair) for pair in zip(recipes, (first, second), strict=True)]
+        list(trainers[0].warm_start())
+        seconds, same, episodes = [0.0, 0.0], 0, 0
+        for step in range(1 + _TIMED_STEPS):
+            first.learner.save(Path(folder))
+            for runtime in (first, second):
+                runtime.learner.load(Path(folder))
+            results = {side: trainers[side].step() for side in (step % 2, 1 - step % 2)}
+            for side, result in results.items() if step else ():  # the first lays the weights out
+                seconds[side] += result.record["seconds"]
+            pairs = list(zip(*(_ids(result.groups) for result in results.values()), strict=True))
+            same, episodes = same + sum(one == other for one, other in pairs), episodes + len(pairs)
+    print(f"Env {seconds[0]:.1f} s, Harness {seconds[1]:.1f} s: {seconds[1] / seconds[0]:.3f}")
+    print(f"{same} of {episodes} episodes have the same ids")
+
+
+def _ids(groups: Sequence[Group]) -> list[list[Tokens]]:
+    episodes = [episode for group in groups for episode in group]
+    return [[turn.sampled.prompt + turn.sampled.action for turn in one.turns if turn.sampled] for one in episodes]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--measure", nargs="+", choices=[*_FRAMEWORKS, "overhead"], default=[*_FRAMEWORKS, "overhead"])
+    for name in parser.parse_args().measure:
+        overhead() if name == "overhead" else train_framework(name)
+
+
+if __name__ == "__main__":
+    main()

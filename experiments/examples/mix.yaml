@@ -1,0 +1,31 @@
+# One model learns two environments at once, with quickstart's settings.
+steps: 60
+env:
+  name: mix
+  options:
+    envs:
+      claims: {name: umbra, share: 1}
+      parity: {name: "parity.py:Parity", share: 4}  # its episodes are far shorter
+policy:
+  history: last
+  lora: {rank: 16, alpha: 32, targets: [q_proj, v_proj, o_proj, down_proj], top_layers: 20}
+algorithm:
+  groups: 5
+  group_size: 48
+  credit: turn
+  gamma: 0
+  scale: success
+  optimizer: muon
+  lr: 5e-3
+  schedule: linear
+  warmup: 3
+  explore: 0.12
+reward:
+  weights:
+    claims/liar_caught: 0
+    claims/manipulation_flagged: 0
+    claims/coalition_found: 0
+    claims/honest_uncertainty: 0
+    potential: 0
+curriculum: {stages: [claims/basic, parity/large]}
+eval: {every: 0, episodes: 100, stages: [claims/basic, parity/large]}

@@ -1,0 +1,182 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+
+import orchestrator
+from envs.command.process import MAX_OUTPUT_BYTES
+from envs.data_sets import Location, load_rows
+from orchestrator.cluster.shipping import NodeCopies, inputs_of
+from orchestrator.commands.preflight import load_recipe
+from orchestrator.rollout.agents import ConstantAgent
+from orchestrator.rollout.worker import local_workers
+from orchestrator.tasks.source import make_task
+from tests.harnesses import assert_nothing_left, held
+
+ASK = """ask() {
+  curl -sSf "$OPENAI_BASE_URL/chat/completions" -H "Authorization: Bearer $OPENAI_API_KEY" \\
+    -d '{"messages": [{"role": "user", "content": "hi"}]}'
+}
+"""
+GRADERS = """
+import json, pathlib
+def keep(output, folder, task):
+    seen = {"output": output, "task": task, "folder": str(folder), "files": sorted(p.name for p in folder.iterdir())}
+    with open(pathlib.Path(__file__).with_name("seen.jsonl"), "a") as file:
+        file.write(json.dumps(seen) + "\\n")
+    return 1
+async def exits(exit_code, **rest):
+    return -exit_code
+def needs(answer):
+    return answer == "007"
+"""
+
+
+@pytest.fixture
+def project(tmp_path):
+    def write(script, **options):
+        (tmp_path / "my agent.sh").write_text(ASK + script)
+        (tmp_path / "graders.py").write_text(GRADERS)
+        given = {"command": "sh 'my agent.sh'", "rewards": "graders.py:keep"} | options
+        (tmp_path / "recipe.yaml").write_text(yaml.safe_dump({"env": {"name": "command", "options": given}}))
+        return tmp_path / "recipe.yaml"
+
+    write.seen = lambda: [json.loads(line) for line in (tmp_path / "seen.jsonl").read_text().splitlines()]
+    return write
+
+
+def play(file, *overrides, tasks=1):
+    with closing(local_workers(load_recipe(file, overrides, needs_model=False))) as workers:
+        chosen = [make_task(0, "default", "train", index) for index in range(tasks)]
+        return [episode for (episode,) in workers.play(chosen, 1, ConstantAgent("ok"))]
+
+
+def gone(pid):
+    deadline = time.monotonic() + 20
+    while psutil.pid_exists(pid) and time.monotonic() < deadline:
+        if (stat := Path(f"/proc/{pid}/stat")).exists() and ") Z " in stat.read_text():
+            return True
+        time.sleep(0.02)
+    return not psutil.pid_exists(pid)
+
+
+def test_a_program_gets_a_row_and_a_fresh_folder_and_is_judged_by_both(project, tmp_path):
+    (tmp_path / "rows.csv").write_text("Question;answer\n" + "".join(f"q{n};007\n" for n in range(9)))
+    (tmp_path / "notes.txt").write_text("given")
+    options = {"data": "rows.csv", "hidden": "answer", "files": ["notes.txt"], "judge": "graders.py:needs"}
+    episodes = play(project("ask >reply; cat; touch $$.made", **options), tasks=2)
+    assert [(one.score, one.terms, len(one.turns)) for one in episodes] == [(1, {"keep": 1}, 1)] * 2
+    assert len({seen["task"]["Question"] for seen in project.seen()}) == 2
+    for seen in project.seen():
+        assert json.loads(seen["output"]) == {key: value for key, value in seen["task"].items() if key != "answer"}
+        assert [name.rpartition(".")[2] for name in seen["files"]] == ["made", "txt", "reply"]
+        assert not Path(seen["folder"]).exists()
+
+
+def test_it_inherits_only_the_secrets_that_the_recipe_names(project, monkeypatch):
+    for name in ("HF_TOKEN", "OPENAI_API_KEY", "SEARCH_KEY", "ANYTHING"):
+        monkeypatch.setenv(name, f"secret-{name}")
+    recipe = project(
+        'ask >/dev/null; env; echo "$SEARCH_KEY" >&2; exit $FAIL', variables={"SEARCH_KEY": "${SEARCH_KEY}"}
+    )
+    play(recipe)
+    assert [line for line in project.seen()[0]["output"].splitlines() if "secret-" in line] == [
+        "SEARCH_KEY=secret-SEARCH_KEY"
+    ]
+    (failed,) = play(recipe, "env.options.variables.FAIL=3")
+    assert "status 3" in failed.error
+    assert "secret-" not in failed.error
+    (judged,) = play(recipe, "env.options.variables.FAIL=3", f"env.options.rewards={recipe.parent}/graders.py:exits")
+    assert judged.terms == {"exits": -3}
+
+
+def test_only_the_end_of_a_flood_is_kept(project):
+    (episode,) = play(project("ask; head -c 20000000 /dev/zero | tr '\\0' x | tee /dev/stderr; printf '\\377end'"))
+    output = project.seen()[0]["output"]
+    assert (len(output), output[-4:], episode.metrics) == (MAX_OUTPUT_BYTES, "\ufffdend", {"output_cut": 1})
+
+
+@pytest.mark.parametrize(
+    ("then", "ending"), [("", "done"), ("sleep 999", "timeout"), ("while :; do ask; done", "max_turns")]
+)
+def test_its_whole_process_group_ends_with_the_episode(project, tmp_path, then, ending):
+    before = held()
+    recipe = project(f"(trap '' TERM HUP; exec sleep 999) & echo $! >{tmp_path}/pid; ask; {then}")
+    (episode,) = play(recipe, "cluster.step_timeout_s=1", "env.max_turns=3")
+    assert episode.ending == ending
+    assert gone(int((tmp_path / "pid").read_text()))
+    assert_nothing_left(before)
+
+
+def test_it_ends_when_its_worker_is_killed(tmp_path):
+    program = (
+        "import asyncio, pathlib; from envs.command.process import run_program; "
+        "asyncio.run(run_program(['sh', '-c', 'echo $$ >pid; exec sleep 999'], None, pathlib.Path(), {}))"
+    )
+    with subprocess.Popen([sys.executable, "-c", program], cwd=tmp_path) as worker:
+        while not (tmp_path / "pid").exists() or not (tmp_path / "pid").read_text():
+            assert worker.poll() is None
+            time.sleep(0.02)
+        worker.send_signal(signal.SIGKILL)
+    assert gone(int((tmp_path / "pid").read_text()))
+
+
+def test_no_more_run_at_once_than_asked_for(project, tmp_path):
+    script = f"mkdir {tmp_path}/lock || exit 9; ask; sleep 0.05; rmdir {tmp_path}/lock"
+    assert [one.error for one in play(project(script, at_once=1), tasks=4)] == [None] * 4
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"command": "no-such-program"}, "no-such-program was not found"),
+        ({"command": "'./my agent.sh'"}, "chmod"),
+        ({"command": "cat | sh"}, "without a shell"),
+        ({"command": "sh 'open"}, "closing quotation"),
+        ({"rewards": "graders.py:needs"}, "needs takes 'answer'"),
+        ({"files": "absent.txt"}, "there is no absent.txt"),
+        ({"hidden": "answer"}, "no column 'answer'"),
+        ({"variables": ["HF_TOKEN"]}, "NAME: value"),
+    ],
+)
+def test_bad_options_are_refused_before_anything_runs(project, options, message):
+    with pytest.raises(orchestrator.UsageError, match=message):
+        load_recipe(project("", **options), needs_model=False)
+
+
+def test_another_node_gets_its_script_but_no_installed_program_or_system_folder(project, tmp_path, tmp_path_factory):
+    file = project("", command=["/bin/sh", "my agent.sh", "/usr", sys.executable])
+    (tmp_path / "my agent.sh").chmod(0o755)
+    recipe, copies = load_recipe(file, needs_model=False), NodeCopies(node := tmp_path_factory.mktemp("node"))
+    inputs = inputs_of(recipe, model=False)
+    assert all(Path(given.root).is_relative_to(tmp_path) for given in inputs)
+    for given in inputs:
+        copies.unpack(given, given.read())
+    shell, script, *rest = map(copies.here, recipe.env.options["command"])
+    assert (shell, rest) == ("/bin/sh", ["/usr", sys.executable])
+    assert Path(script).is_relative_to(node)
+    assert os.access(script, os.X_OK)
+    assert Path(script).with_name("graders.py").exists()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a,b\n1,x\n2,y\n",
+        "Some rows, from May\n\na\tb\n1\tx\n2\ty\n",
+        "Title;;\n;;\nA;B;\n1;x;\n2;y;\n",
+        ",a,b\n0,1,x\n1,2,y\n",
+    ],
+)
+def test_a_table_without_a_prompt_is_read_as_people_save_it(tmp_path, text):
+    (tmp_path / "rows.csv").write_text(text)
+    found = load_rows(Location(str(tmp_path / "rows.csv")), "prompt", required=False)
+    assert [(row["a"], row["b"]) for row in found] == [(1, "x"), (2, "y")]
