@@ -76,9 +76,10 @@ class Harnessed(Agentic, Finite):
         return first
 
     async def step(self, action: Action) -> Step:
-        action = action if isinstance(action, Action) else Action(action)
+        if not isinstance(action, Action) or action.token_ids is None:
+            action = _stopped(action if isinstance(action, Action) else Action(action), self._ask.stop)
         message, turn = _as_asked_for(action, self._ask), self._echoes.turns
-        self._echoes.add(message, altered=message != action.message)
+        self._echoes.add(message, altered="tool_calls" in message and message != action.message)
         self._call.answer.set_result(Answer(turn, message, action.cut_off, *action.usage))
         return await self._next()
 
@@ -90,8 +91,9 @@ class Harnessed(Agentic, Finite):
 
     def end(self) -> None:
         if self._endpoint and self._agent:
+            waiting = self._endpoint.awaited
             self._server.close(self._endpoint)
-            self._agent.stop()
+            self._agent.stop(told=waiting)
         self._endpoint = None
 
     def close(self) -> None:
@@ -126,6 +128,11 @@ class Harnessed(Agentic, Finite):
     def _notify(self) -> None:
         with suppress(RuntimeError):  # the loop that last waited has closed
             self._wake()
+
+
+def _stopped(scripted: Action, stops: Sequence[str]) -> Action:
+    before = [scripted.partition(stop)[0] for stop in stops if stop in scripted]
+    return Action(min(before, key=len)) if before else scripted
 
 
 def _as_asked_for(action: Action, ask: Ask) -> Message:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-_GRACE_S = 1.0
+_SILENT_GRACE_S, _CLEAN_UP_S = 1.0, 20.0
 _INTERRUPTS = 20
 _BETWEEN_INTERRUPTS_S = 0.1
 _STOPPING = "stopping an agent"
@@ -27,7 +27,7 @@ class AgentThread:
         self._result: Any = None
         self._error: BaseException | None = None
         self._cancel: Callable[[], Any] = lambda: None
-        self._stopping = False
+        self._stopping = self._is_async = False
         self._thread = threading.Thread(target=self._main, name="agent", daemon=True)
         self._thread.start()
 
@@ -38,12 +38,13 @@ class AgentThread:
             raise self._error
         raise RuntimeError(f"the agent ended by {self._error!r}") from self._error
 
-    def stop(self) -> None:
-        """Returns at once. A thread that is blocked in native code ends only when that returns."""
+    def stop(self, *, told: bool) -> None:
+        """Returns at once. One that was `told` by an error, or is cancelled, gets time to clean up."""
         self._stopping = True
         with suppress(RuntimeError):  # its loop has closed
             self._cancel()
-        threading.Thread(target=self._reap, name=_STOPPING, daemon=True).start()
+        grace = _CLEAN_UP_S if told or self._is_async else _SILENT_GRACE_S
+        threading.Thread(target=self._reap, args=(grace,), name=_STOPPING, daemon=True).start()
 
     def _main(self) -> None:
         with suppress(EpisodeOver):
@@ -54,16 +55,19 @@ class AgentThread:
                 self._error = error
             self.ended = True
             self._notify()
+        with suppress(RuntimeError):  # frameworks that run async code for a plain caller leave their loop open
+            asyncio.get_event_loop().close()
 
     async def _awaited(self, result: Awaitable[Any]) -> Any:
-        task = asyncio.ensure_future(result)
+        task, self._is_async = asyncio.ensure_future(result), True
         self._cancel = partial(asyncio.get_running_loop().call_soon_threadsafe, task.cancel)
         if self._stopping:
             task.cancel()
         return await task
 
-    def _reap(self) -> None:
-        self._thread.join(_GRACE_S)
+    def _reap(self, grace: float) -> None:
+        """A thread that is blocked in native code ends only when that returns."""
+        self._thread.join(grace)
         for _ in range(_INTERRUPTS):
             if not self._thread.is_alive():
                 return

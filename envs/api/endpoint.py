@@ -60,6 +60,12 @@ class Endpoint:
             call = next((one for one in self._untaken if one.listeners), None)
             return (call, self._untaken.pop(call)) if call else None
 
+    @property
+    def awaited(self) -> bool:
+        """Whether the agent waits for an answer."""
+        with self._lock:
+            return any(call.listeners and not call.answer.done() for alike in self._calls.values() for call in alike)
+
     def close(self) -> None:
         with self._lock:
             self._closed = True

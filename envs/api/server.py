@@ -3,13 +3,11 @@
 import asyncio
 import hashlib
 import json
-import os
 import secrets
 import socket
 import threading
 from types import ModuleType
 from typing import Any
-from urllib.request import getproxies_environment
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
@@ -35,7 +33,6 @@ _HUNG_UP = 499
 class Server:
     def __init__(self) -> None:
         allow_many_open_files()
-        _bypass_proxies()
         self._endpoints: dict[str, Endpoint] = {}
         listener = socket.create_server((_HOST, 0), backlog=2048)
         self._port = listener.getsockname()[1]
@@ -161,10 +158,3 @@ async def _answer(call: Call, request: Request) -> Answer:
     if isinstance(answer := call.answer.result(), ApiError):
         raise answer
     return answer
-
-
-def _bypass_proxies() -> None:
-    """Clients would send an episode's requests and key to the proxy."""
-    proxies = getproxies_environment()
-    if proxies.keys() & {"http", "all"} and (exempt := proxies.get("no", "")) != "*" and _HOST not in exempt.split(","):
-        os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join(filter(None, [exempt, _HOST]))

@@ -62,6 +62,10 @@ class Command(BoundedHarness):
         self._files = [Path(name) for name in _several(files)]
         for path in (path for path in self._files if not path.exists()):
             raise ValueError(f"files: there is no {path}")
+        if any(path.name in ("", "..") for path in self._files):
+            raise ValueError("files: name each file or folder, and not the folder that holds them")
+        for name in self._variables.keys() & _of_the_episode(LLM("", "", ""), Path()):
+            raise ValueError(f"variables: {name} is set for each episode; leave it out")
         self._words = self._checked_words(command)
         self._splits = (
             load_splits(*map(parse_sources, (data, eval_data, test_data)), False, True) if data else Endless()
@@ -113,7 +117,7 @@ class Command(BoundedHarness):
                 f"the command ended with status {finished.exit_code}. To train on such episodes, give a reward "
                 f"function the argument `exit_code`. Its last errors:\n{finished.errors[-_ERRORS_SHOWN:].strip()}"
             )
-        known = dict.fromkeys(self._splits.columns) | task | asdict(finished) | {"folder": folder, "task": task}
+        known = {"task": task} | dict.fromkeys(self._splits.columns) | task | asdict(finished) | {"folder": folder}
         values = {name: await _graded(function, known) for name, function in self._rewards.items()}
         score = await _graded(self._judge, known) if self._judge else None
         terms = {name: value for name, value in values.items() if value is not None}
@@ -136,6 +140,8 @@ class Command(BoundedHarness):
     def _grader(self, reference: str) -> Callable[..., Any]:
         function, known = find_function(reference), [*_OUTCOME, *asdict(Task(0)), *self._splits.columns]
         for name, parameter in _parameters(function).items():
+            if name in _OUTCOME and name != "task" and name in self._splits.columns:
+                raise ValueError(f"{reference.rpartition(':')[2]} takes {name!r}, which is a column too; rename that")
             if (
                 name not in known
                 and parameter.default is parameter.empty

@@ -17,12 +17,13 @@ TOOLS: list[Any] = [
     {"type": "function", "function": {"name": "query", "description": "Run SQLite.", "parameters": SQL}},
 ]
 SCHEMA = "SELECT sql FROM sqlite_master WHERE type = 'table'"
+READING = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE)
 
 
 def query(database: Path, sql: str, seconds: float = 1.0) -> str:
     deadline = time.monotonic() + seconds
     with closing(sqlite3.connect(f"{database.resolve().as_uri()}?mode=ro", uri=True)) as connection:
-        connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)  # else ATTACH and VACUUM INTO could write files
+        connection.set_authorizer(lambda action, *_: sqlite3.SQLITE_OK if action in READING else sqlite3.SQLITE_DENY)
         connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, 100_000)
         connection.set_progress_handler(lambda: time.monotonic() > deadline, 1000)
         try:

@@ -1,17 +1,21 @@
-# One model learns two environments at once, with quickstart's settings.
+# One model learns two environments at once, one of choices and one of free text. It needs the extra `reasoning-gym`.
 steps: 60
 env:
   name: mix
   options:
     envs:
       claims: {name: umbra, share: 1}
-      parity: {name: "parity.py:Parity", share: 4}  # its episodes are far shorter
+      sums:
+        name: reasoning-gym
+        options: {generator: chain_sum, config: {min_terms: 2, max_terms: 2, min_digits: 1, max_digits: 2}}
+        share: 4  # its episodes are far shorter
 policy:
   history: last
+  max_new_tokens: 4
   lora: {rank: 16, alpha: 32, targets: [q_proj, v_proj, o_proj, down_proj], top_layers: 20}
 algorithm:
   groups: 5
-  group_size: 48
+  group_size: 32
   credit: turn
   gamma: 0
   scale: success
@@ -27,5 +31,5 @@ reward:
     claims/coalition_found: 0
     claims/honest_uncertainty: 0
     potential: 0
-curriculum: {stages: [claims/basic, parity/large]}
-eval: {every: 0, episodes: 100, stages: [claims/basic, parity/large]}
+curriculum: {stages: [claims/basic, sums]}
+eval: {every: 0, episodes: 200, stages: [claims/basic, sums]}

@@ -14,6 +14,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from orchestrator.config.command import SCRIPTS
 from orchestrator.config.mix import Member, read_members
 from orchestrator.config.model_source import ModelSource
 from orchestrator.config.schema import COMMAND, MIX, EnvConfig, Recipe
@@ -24,7 +25,6 @@ MAX_FILES = 100_000
 # Beside an environment's file there may be anything, so only what is near and small goes with it.
 _MAX_NEIGHBOURS = 5000
 _MAX_NEIGHBOUR_BYTES = 20 * 2**20
-_SCRIPTS = (".py", ".sh", ".js", ".mjs", ".ts", ".rb", ".pl")
 _OUR_ROOT = Path(__file__).parents[2]
 
 
@@ -69,8 +69,8 @@ def inputs_of(recipe: Recipe, *, model: bool) -> list[InputFiles]:
     for env in envs:
         options = dict(env.options)
         files = _own_files(_texts(options.pop("command", None))) if env.name == COMMAND else []
-        texts += [env.name, *_texts(options), *(file for file in files if not file.endswith(_SCRIPTS))]
-        code.update(_uninstalled(env.name), (Path(file).parent for file in files if file.endswith(_SCRIPTS)))
+        texts += [env.name, *_texts(options), *(file for file in files if not file.endswith(SCRIPTS))]
+        code.update(_uninstalled(env.name), (Path(file).parent for file in files if file.endswith(SCRIPTS)))
     code |= {Path(text.partition(".py:")[0]).parent for text in texts if ".py:" in text and os.path.isabs(text)}
     data = [stamped(Path(text)) for text in dict.fromkeys(texts) if _is_path(text)]
     return [*(stamped(folder, importable=True) for folder in sorted(code)), *data]

@@ -5,6 +5,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,8 @@ from orchestrator.core.errors import UsageError
 from orchestrator.core.formats import FORMAT
 from orchestrator.core.interrupts import Interrupted, deferred_interrupts
 from orchestrator.monitor.records import episode_record, rollout_record
-from orchestrator.rollout.failures import FailureWatch
+from orchestrator.rollout.env_factory import make_env
+from orchestrator.rollout.failures import failure_watch_for
 from orchestrator.rollout.jobs import MAX_LIVE_REPLICAS, PendingGroup, Workers
 from orchestrator.rollout.player import Agent
 from orchestrator.runs.folder import RunFolder, claim_folder
@@ -81,7 +83,8 @@ class _Shards:
 
     def __init__(self, recipe: Recipe, folder: RunFolder) -> None:
         self._recipe, self._folder = recipe, folder
-        self._failures = FailureWatch(recipe.env.max_failure_share)
+        with closing(make_env(recipe.env)) as env:
+            self._failures = failure_watch_for(env, recipe.env.max_failure_share)
         rows = files.read_rows(folder.metrics)
         self.count, self.episodes = len(rows), sum(row["episodes"] for row in rows)
         self._groups: list[Group] = []

@@ -72,8 +72,9 @@ def _scripted(policy: str, recipe: Recipe, model: ModelAgent, stages: Sequence[s
                     raise UsageError(f"--policy expert: {name_of_env(member)} has no `expert` method")
             return ExpertAgent()
         action = policy.removeprefix("constant:")
-        if env.actions and action not in env.actions:
-            raise UsageError(f"--policy {policy}: the environment has no such action; {suggest(action, env.actions)}")
+        for known in (member_at(env, stage).actions for stage in stages):
+            if known and action not in known:
+                raise UsageError(f"--policy {policy}: the environment has no such action; {suggest(action, known)}")
         return ConstantAgent(action)
 
 

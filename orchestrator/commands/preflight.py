@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from envs.kinds import Finite
-from envs.mix import Mix, has_agent, member_at, members_of
+from envs.mix import Mix, has_agent, member_at
 from orchestrator.backends.selection import backend_for
 from orchestrator.config.reading import Source, merged, name_of, read_settings, with_overrides
 from orchestrator.config.schema import Recipe
@@ -57,8 +57,8 @@ def _resolve_against_env(recipe: Recipe) -> Recipe:
         raise UsageError("reward.normalize: z-score would count the terms of a mix's other members; choose another")
     weights = dict.fromkeys(terms, 1.0) | dict(env.weights) | recipe.reward.weights
     evaluation: dict[str, object] = {"stages": tuple(dict.fromkeys(recipe.eval.stages or env.stages))}
-    if whole := [member for member in members_of(env) if isinstance(member, Finite) and member.evaluated_whole]:
-        evaluation["episodes"] = max(_episodes_of_own_files(member, recipe) for member in whole)
+    if isinstance(env, Finite) and env.evaluated_whole:
+        evaluation["episodes"] = _episodes_of_own_files(env, recipe)
     return recipe.model_copy(
         update={
             "reward": recipe.reward.model_copy(update={"weights": weights}),

@@ -3,9 +3,7 @@
 import json
 import os
 import re
-import shlex
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from copy import deepcopy
 from functools import reduce
 from pathlib import Path
@@ -15,7 +13,8 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from orchestrator.config.schema import COMMAND, MIX, MLP, RAW, Recipe
+from orchestrator.config.command import anchored_command
+from orchestrator.config.schema import COMMAND, MLP, RAW, Recipe
 from orchestrator.core.errors import UsageError, located, suggest
 from orchestrator.core.formats import check_format
 
@@ -164,7 +163,10 @@ def anchored(settings: dict[str, Any], base: Path) -> dict[str, Any]:
 
     def option(value: Any, name: str = "") -> Any:
         if isinstance(value, dict):
-            return {key: option(item, str(key)) for key, item in value.items()}
+            found = {key: option(item, str(key)) for key, item in value.items()}
+            if value.get("name") == COMMAND and isinstance(given := value.get("options"), dict) and "command" in given:
+                found["options"] |= anchored_command(given, absolute)
+            return found
         if isinstance(value, list):
             return [option(item, name) for item in value]
         if not isinstance(value, str) or not re.search(r"\w", value):
@@ -181,8 +183,7 @@ def anchored(settings: dict[str, Any], base: Path) -> dict[str, Any]:
         if colon:
             env["name"] = f"{absolute(file + '.py')}:{class_name}"
         if "options" in env:
-            _split_commands(env)
-            env["options"] = option(env["options"])
+            env["options"] = option({"name": env.get("name"), "options": env["options"]})["options"]
     if (
         isinstance(policy, dict)
         and isinstance(model := policy.get("model"), str)
@@ -193,17 +194,6 @@ def anchored(settings: dict[str, Any], base: Path) -> dict[str, Any]:
     if isinstance(policy, dict) and isinstance(template := policy.get("chat_template"), str) and template != RAW:
         policy["chat_template"] = absolute(template)
     return settings
-
-
-def _split_commands(env: Any) -> None:
-    """Into words, so that those which name files can be found."""
-    if not isinstance(env, dict) or not isinstance(options := env.get("options"), dict):
-        return
-    if env.get("name") == COMMAND and isinstance(options.get("command"), str):
-        with suppress(ValueError):  # the environment reports it
-            options["command"] = shlex.split(options["command"])
-    for member in options["envs"].values() if env.get("name") == MIX and isinstance(options.get("envs"), dict) else ():
-        _split_commands(member)
 
 
 def _explain(error: ErrorDetails, schema: type[BaseModel]) -> str:

@@ -177,6 +177,8 @@ class Reply:
     """It tried a tool call that could not be read."""
     error: str | None = None
     """There is no reply, since the chat template or a server refused this conversation."""
+    usage: tuple[int, int] = (0, 0)
+    """As a server counted the prompt's and the reply's tokens."""
 
     def as_action(self) -> Action:
         """The environment may change its copy."""
@@ -188,7 +190,7 @@ class Reply:
             plain=self.plain,
             token_ids=sampled.reply if sampled else None,
             cut_off=self.cut_off,
-            usage=(sampled.length - len(sampled.reply), len(sampled.reply)) if sampled else (0, 0),
+            usage=(sampled.length - len(sampled.reply), len(sampled.reply)) if sampled else self.usage,
         )
 
 

@@ -51,6 +51,8 @@ def transcripts(groups: Sequence[Group], algorithm: AlgorithmConfig, objective: 
 def _transcript(episode: Episode, objective: Objective, gamma: float) -> Transcript:
     """With `history: full`, the last turn's ids begin with those of every earlier one."""
     turns = [turn.sampled for turn in episode.turns if turn.sampled]
+    if any(turn.branches_from is not None for turn in episode.turns):
+        raise RunError("algorithm.name: the agent's conversation branches, and TRL takes one row an episode; set grpo")
     if any(later.start < earlier.length for earlier, later in pairwise(turns)):
         raise RunError("policy.history: the chat template rewrote a turn, and TRL takes one row an episode; set full")
     prompt = turns[0].prompt

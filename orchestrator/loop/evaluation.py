@@ -14,7 +14,7 @@ from orchestrator.core.episodes import Episode, mean_by_name, mean_totals
 from orchestrator.core.errors import UsageError
 from orchestrator.credit.returns import plain_return
 from orchestrator.rollout.agents import ModelAgent
-from orchestrator.rollout.env_factory import listed_problems
+from orchestrator.rollout.env_factory import held_out_problems
 from orchestrator.rollout.failures import FailureWatch
 from orchestrator.rollout.jobs import Workers
 from orchestrator.rollout.player import Agent
@@ -39,8 +39,7 @@ def evaluate_agent(recipe: Recipe, workers: Workers, agent: Agent) -> dict[str, 
     """The result of `drillyard eval --json`. A failed episode scores 0."""
     config, by_stage = recipe.eval, {}
     for stage in config.stages or ():
-        listed = listed_problems(recipe.env, config.split, stage)
-        if not (problems := (range(config.episodes) if listed is None else listed)[: config.episodes]):
+        if not (problems := held_out_problems(recipe.env, config.split, stage, config.episodes)):
             raise UsageError(
                 f"eval.split: the environment has no {config.split} tasks; for prompts, set {config.split}_data"
             )

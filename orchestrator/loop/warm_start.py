@@ -14,7 +14,7 @@ from orchestrator.loop.runtime import Runtime
 from orchestrator.monitor.records import call_counts
 from orchestrator.rollout.agents import DemonstrationAgent
 from orchestrator.rollout.env_factory import make_env, stages_with_expert
-from orchestrator.rollout.failures import FailureWatch
+from orchestrator.rollout.failures import failure_watch_for
 from orchestrator.tasks.source import make_task
 
 
@@ -22,12 +22,13 @@ def warm_start(recipe: Recipe, runtime: Runtime) -> Iterator[dict[str, Any]]:
     """A record for each update. The curriculum's stages take turns, as far as they have an expert."""
     with closing(make_env(recipe.env)) as env:
         stages = stages_with_expert(env, recipe.curriculum.stages or ())
+        failures = failure_watch_for(env, recipe.env.max_failure_share)
     config, seed = recipe.warm_start, derive_seed(recipe.seed, "warm start")
     tasks = [make_task(seed, stages[n % len(stages)], "train", n // len(stages)) for n in range(config.episodes)]
     batches = [tasks[start : start + config.batch] for start in range(0, len(tasks), config.batch)]
     algorithm = recipe.algorithm.model_copy(update={"lr": config.lr or recipe.algorithm.lr})
     agent = DemonstrationAgent(seed=recipe.seed, temperature=recipe.policy.temperature, history=recipe.policy.history)
-    failures, taught = FailureWatch(recipe.env.max_failure_share), 0
+    taught = 0
     for number, batch in enumerate(batches, 1):
         groups = runtime.workers.play(batch, 1, agent)
         failures.check(groups)

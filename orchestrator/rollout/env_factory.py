@@ -17,6 +17,7 @@ from envs.harness import BoundedHarness
 from envs.kinds import Agentic, Finite, ModelGraded, RewardModel
 from envs.loading import import_source
 from envs.mix import Mix, member_at
+from envs.proxies import exempt_loopback
 from orchestrator.config.mix import read_members
 from orchestrator.config.schema import EnvConfig
 from orchestrator.config.secrets import expand_references, redact
@@ -51,12 +52,13 @@ def make_env(config: EnvConfig) -> Env:
     return env
 
 
-def listed_problems(config: EnvConfig, split: Split, stage: str) -> Sequence[Hashable] | None:
-    """None where the stage's tasks have no end."""
-    if not issubclass(_find_class(config.name), Finite | Mix | BoundedHarness):
-        return None
-    with closing(make_env(config)) as env:
-        return member.problems(split) if isinstance(member := member_at(env, stage), Finite) else None
+def held_out_problems(config: EnvConfig, split: Split, stage: str, most: int) -> Sequence[Hashable]:
+    """One count cannot suit all members of a mix, so there one with held-out files has them whole."""
+    if issubclass(_find_class(config.name), Finite | Mix | BoundedHarness):
+        with closing(make_env(config)) as env:
+            if isinstance(member := member_at(env, stage), Finite):
+                return member.problems(split)[: None if member is not env and member.evaluated_whole else most]
+    return range(most)
 
 
 def reward_models_of(config: EnvConfig) -> dict[str, RewardModel]:
@@ -114,6 +116,7 @@ def _find_class(name: str) -> type[Env | Harness]:
     is_file = source.endswith(".py")
     if is_file and not Path(source).is_file():
         raise UsageError(f"env.name: there is no file {source}")
+    exempt_loopback()
     try:
         module = import_source(source)
     except Exception as error:

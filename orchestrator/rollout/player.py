@@ -8,11 +8,14 @@ from typing import Any, Protocol
 
 from envs import Env, Task
 from envs.kinds import Agentic, Judged, ModelGraded, Scorer
+from envs.mix import member_at
 from orchestrator.config.schema import Recipe
 from orchestrator.core.episodes import Group
 from orchestrator.core.sampling import Chat, Reply
 from orchestrator.rollout.env_factory import close_env, make_env
 from orchestrator.rollout.replica import Replica
+
+_STRAGGLER_S = 1.0
 
 
 class Agent(ABC):
@@ -53,13 +56,8 @@ class TurnByTurn:
                 if isinstance(env, ModelGraded):
                     env.scorer = watched
                 replicas.append(self._replica(env, task, number))
-            await together([self._paced(replica.reset) for replica in replicas])
-            while playing := [replica for replica in replicas if replica.ending is None]:
-                replies = zip(playing, await agent.act(playing, chat), strict=True)
-                await together([self._paced(replica.step, reply) for replica, reply in replies])
-                for replica in playing:
-                    if replica.ending is not None:
-                        _end(replica)
+            loosely = isinstance(member_at(env, task.stage), Agentic) and not self._recipe.cluster.deterministic
+            await (self._without_stragglers if loosely else self._in_step)(replicas, agent, chat)
             await self._conclude(replicas)
             if watched and watched.failure:
                 raise watched.failure
@@ -80,12 +78,36 @@ class TurnByTurn:
     def _replica(self, env: Env, task: Task, number: int) -> Replica:
         return Replica(env, task, number, self._recipe)
 
+    async def _in_step(self, replicas: list[Replica], agent: Agent, chat: Chat) -> None:
+        await together([self._paced(replica, replica.reset) for replica in replicas])
+        while playing := [replica for replica in replicas if replica.ending is None]:
+            replies = zip(playing, await agent.act(playing, chat), strict=True)
+            await together([self._paced(replica, replica.step, reply) for replica, reply in replies])
+
+    async def _without_stragglers(self, replicas: list[Replica], agent: Agent, chat: Chat) -> None:
+        """An agent's client gives up on a late reply, so those that are ready do not wait long for one that hangs."""
+        busy = {replica: asyncio.create_task(self._paced(replica, replica.reset)) for replica in replicas}
+        try:
+            while busy:
+                await asyncio.wait(busy.values(), return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait(busy.values(), timeout=_STRAGGLER_S)
+                for replica in [replica for replica, task in busy.items() if task.done()]:
+                    busy.pop(replica).result()
+                if playing := [replica for replica in replicas if replica.ending is None and replica not in busy]:
+                    for replica, reply in zip(playing, await agent.act(playing, chat), strict=True):
+                        busy[replica] = asyncio.create_task(self._paced(replica, replica.step, reply))
+        finally:
+            for task in busy.values():
+                task.cancel()
+
     async def _conclude(self, replicas: list[Replica]) -> None:
         """Once all have ended."""
 
-    async def _paced(self, method: Callable[..., Awaitable[None]], *args: Any) -> None:
+    async def _paced(self, replica: Replica, method: Callable[..., Awaitable[None]], *args: Any) -> None:
         await self._pace()
         await method(*args)
+        if replica.ending is not None:
+            _end(replica)
 
 
 def _end(replica: Replica) -> None:

@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlsplit
@@ -49,7 +49,11 @@ class Server:
 def served_agent(policy: str, recipe: Recipe, like: ModelAgent) -> "ServedAgent":
     """`policy` is `URL` or `URL#MODEL`."""
     url, _, model = policy.partition("#")
-    parts = urlsplit(url)
+    try:
+        parts = urlsplit(url)
+        _ = parts.port
+    except ValueError as error:
+        raise UsageError(f"--policy: that is no URL: {error}") from None
     if "@" in parts.netloc or parts.query:
         raise UsageError(f"--policy: give the server's URL without a password or a query, and its key in {_KEY}")
     url = url.rstrip("/").removesuffix("/chat/completions") if parts.path.strip("/") else f"{url.rstrip('/')}/v1"
@@ -107,7 +111,8 @@ class ServedAgent(Agent):
         try:
             async with slots:
                 completion = await client.chat.completions.create(**self._request(replica))
-            return _read(completion.choices[0], replica.observation.choices)
+            reply, usage = _read(completion.choices[0], replica.observation.choices), completion.usage
+            return replace(reply, usage=(usage.prompt_tokens or 0, usage.completion_tokens or 0)) if usage else reply
         except openai.APIStatusError as error:
             if error.status_code in (401, 403, 404, 405):
                 raise RunError(f"--policy: {self.server.described(error)}. A key goes in {_KEY}") from None
@@ -191,6 +196,9 @@ def _read(choice: Any, choices: Sequence[str] | None) -> Reply:
         calls = [tool_call(call.function.to_dict()) for call in said.tool_calls or ()]
     except ValueError:
         calls, malformed = [], True
+        message["content"] += "".join(
+            f"<tool_call>{json.dumps(call.function.to_dict())}</tool_call>" for call in said.tool_calls
+        )
     message |= {"tool_calls": calls} if calls else {}
     text = message["content"]
     return Reply(text.strip(), None, choice.finish_reason == "length", message, text, text, malformed)

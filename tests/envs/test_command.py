@@ -81,6 +81,16 @@ def test_a_program_gets_a_row_and_a_fresh_folder_and_is_judged_by_both(project, 
         assert not Path(seen["folder"]).exists()
 
 
+def test_an_argument_names_the_fresh_copy_and_never_the_users_own_file(project, tmp_path):
+    (tmp_path / "src").mkdir()
+    for name in ("src/main.py", "result.json"):
+        (tmp_path / name).write_text("original")
+    script = 'ask >/dev/null; echo " changed" >>"$1"; echo made >"$2"; cat "$1"'
+    play(project(script, command="sh 'my agent.sh' src/main.py result.json", files=["src"]), tasks=2)
+    assert [seen["output"] for seen in project.seen()] == ["original changed\n"] * 2
+    assert {(tmp_path / name).read_text() for name in ("src/main.py", "result.json")} == {"original"}
+
+
 def test_it_inherits_only_the_secrets_that_the_recipe_names(project, monkeypatch):
     for name in ("HF_TOKEN", "OPENAI_API_KEY", "SEARCH_KEY", "ANYTHING"):
         monkeypatch.setenv(name, f"secret-{name}")
@@ -145,6 +155,8 @@ def test_no_more_run_at_once_than_asked_for(project, tmp_path):
         ({"files": "absent.txt"}, "there is no absent.txt"),
         ({"hidden": "answer"}, "no column 'answer'"),
         ({"variables": ["HF_TOKEN"]}, "NAME: value"),
+        ({"variables": {"OPENAI_MODEL": "x"}}, "set for each episode"),
+        ({"files": ["."]}, "name each file"),
     ],
 )
 def test_bad_options_are_refused_before_anything_runs(project, options, message):

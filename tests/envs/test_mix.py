@@ -91,6 +91,12 @@ def test_one_members_progress_does_not_hide_anothers_hack(tiny):
     assert [(one["env"], one["term"]) for one in events if one["code"] == "REWARD_HACKING"] == [("hacked", bribe)]
 
 
+def test_a_member_with_a_held_out_file_is_scored_on_all_of_it_and_sets_no_others_count(tiny, ranked):
+    ranked["options"]["eval_data"] = ranked["options"]["data"]
+    stages = orchestrator.evaluate(mix(tiny(), echo=ECHO, ranked=ranked), "random")["stages"]
+    assert [one["episodes"] for one in stages.values()] == [4, 4, 10]
+
+
 def test_a_small_member_that_always_fails_stops_the_run(tmp_path, tiny):
     broken = {"name": f"{TOYS}:Faulty", "options": {"fault": "raise"}}
     with pytest.raises(orchestrator.RunError, match=r"(?s)episodes of broken failed.*the grader is down"):

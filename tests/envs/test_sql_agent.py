@@ -34,6 +34,7 @@ def test_the_agent_imports_nothing_of_ours():
         "VACUUM INTO '{}/new'",
         "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT COUNT(*) FROM n",
         "SELECT zeroblob(999999999)",
+        "PRAGMA hard_heap_limit = 1000",
         "SELECT 1; SELECT 2",
         "SELECT '\0'",
     ],

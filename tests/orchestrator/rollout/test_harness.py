@@ -1,9 +1,12 @@
 import asyncio
 import io
+import itertools
 import json
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import openai
 import pytest
@@ -15,6 +18,7 @@ from orchestrator.auditing.replay import _record, _script
 from orchestrator.auditing.tester import PolicyTester
 from orchestrator.commands.preflight import load_recipe
 from orchestrator.core.episodes import Ending
+from orchestrator.rollout.agents import ConstantAgent
 from orchestrator.rollout.worker import local_workers
 from orchestrator.runs.folder import RunFolder
 from orchestrator.tasks.source import make_task
@@ -195,7 +199,8 @@ def faulty(task, llm):
     return DONE
 
 
-def test_an_agent_that_crashes_hangs_or_never_stops_fails_alone_and_is_ended():
+def test_an_agent_that_crashes_hangs_or_never_stops_fails_alone_and_is_ended(monkeypatch):
+    monkeypatch.setattr("envs.api.agent_thread._CLEAN_UP_S", 0.5)
     before = held()
     sound, *failed = play(faulty, lambda _: "ok<|im_end|>", "cluster.step_timeout_s=1", "env.max_turns=5", tasks=8)
     assert_nothing_left(before)
@@ -211,6 +216,35 @@ def test_an_agent_that_crashes_hangs_or_never_stops_fails_alone_and_is_ended():
         "n: this endpoint",
     ]
     assert [cause for one, cause in zip(failed, causes, strict=True) if cause not in (one.error or "")] == []
+
+
+def test_a_group_does_not_wait_for_one_that_hangs_and_a_cut_off_agent_may_clean_up():
+    started, others_done, cleaned = itertools.count(), threading.Semaphore(0), []
+
+    def agent(task, llm):
+        if not next(started):
+            assert all(others_done.acquire(timeout=20) for _ in range(2))
+        try:
+            say(llm, "one")
+            others_done.release()
+            say(llm, "two")
+        finally:
+            time.sleep(1.2)
+            cleaned.append(True)
+
+    Given.program = agent
+    recipe = load_recipe({"env": {"name": "tests.harnesses:Given", "max_turns": 1}}, needs_model=False)
+    with closing(local_workers(recipe)) as workers:
+        (group,) = workers.play([make_task(0, "default", "train", 0)], 3, ConstantAgent("ok"))
+    assert ([one.ending for one in group], cleaned) == (["max_turns"] * 3, [True] * 3)
+
+
+def test_an_agent_that_reads_calls_from_the_text_itself_keeps_their_ids(monkeypatch):
+    spelt_out(monkeypatch)
+    first, second = played(
+        lambda llm: say(llm, "one", say(llm, "one").choices[0].message, "5"), lambda _: f"See. {CALL}<|im_end|>"
+    ).turns
+    assert continues(second, first)
 
 
 def test_an_async_agent_with_a_blocking_client_works_and_one_that_asks_nothing_fails():

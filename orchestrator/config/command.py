@@ -1,0 +1,28 @@
+"""Find the program in the option `command`, which runs in another folder than the recipe's."""
+
+import os
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+SCRIPTS = (".py", ".sh", ".js", ".mjs", ".ts", ".rb", ".pl", ".jar")
+
+
+def anchored_command(options: dict[str, Any], absolute: Callable[[str], str]) -> dict[str, Any]:
+    """Only the program and its script. Any other word may name what the agent is to change, in its own folder."""
+    command, given = options["command"], options.get("files") or []
+    try:
+        words = shlex.split(command) if isinstance(command, str) else list(map(str, command))
+    except (TypeError, ValueError):  # the environment reports it
+        return {}
+    files = [str(name) for name in (given if isinstance(given, list) else [given])]
+    files = [absolute(name) if name.strip("./") and os.path.exists(absolute(name)) else name for name in files]
+    copied = {Path(name).name for name in files}
+    script = next((place for place, word in enumerate(words) if word.endswith(SCRIPTS)), 0)
+    for place in {0, script} if words else ():
+        word = words[place]
+        own = (place or "/" in word) and copied.isdisjoint(Path(word).parts[:1])
+        if own and os.path.isfile(absolute(word)):
+            words[place] = absolute(word)
+    return {"command": words} | ({"files": files} if files else {})
