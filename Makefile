@@ -5,9 +5,10 @@ DEMO_OUT ?= runs/demo-$(shell date +%Y%m%d-%H%M%S)
 PYTEST := HF_HUB_OFFLINE=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest
 # Each worker loads torch, which takes 1 GB, and gets one thread.
 WORKERS ?= 2
+VLLM ?= vllm
 PYTEST_IN_PARALLEL := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(PYTEST) --numprocesses $(WORKERS) --dist worksteal
 
-.PHONY: install models demo check quick-tests test lint verify gpu-check
+.PHONY: install models demo check quick-tests test lint verify test-vllm gpu-check
 
 install: .venv/installed
 
@@ -30,15 +31,19 @@ check: install
 	$(MAKE) --no-print-directory --jobs 2 --old-file .venv/installed lint quick-tests
 
 quick-tests: install
-	$(PYTEST_IN_PARALLEL) --no-charts -m 'not (ray or download or verify)'
+	$(PYTEST_IN_PARALLEL) --no-charts -m 'not (ray or download or verify or vllm)'
 
 # A cluster needs every core, so its tests take turns.
 test: lint models
-	$(PYTEST_IN_PARALLEL) -m 'not (ray or verify)'
-	$(PYTEST) -m 'ray and not verify'
+	$(PYTEST_IN_PARALLEL) -m 'not (ray or verify or vllm)'
+	$(PYTEST) -m 'ray and not (verify or vllm)'
 
 verify: install models
 	$(PYTEST) -m verify -s
+
+# vLLM needs an environment of its own: give the path of its `vllm` as VLLM.
+test-vllm: install
+	VLLM_COMMAND='$(VLLM)' $(PYTEST) -m vllm
 
 # It installs nothing, since a GPU machine brings its own build of torch.
 gpu-check:

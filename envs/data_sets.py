@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from envs.delimited import column_key, read_delimited
+from envs.stores import local_file
 
 MAX_ROWS = 1_000_000
 MAX_FILE_BYTES = 2_000_000_000
@@ -68,7 +69,7 @@ def _filled(cell: Any) -> bool:
 
 def _read(location: Location, column: str, required: bool) -> list[Row]:
     """Text files do not go through Arrow, which gives a column one type, and turns what looks like a date into one."""
-    path = Path(location.path)
+    path = local_file(location.path, MAX_FILE_BYTES)
     kind = _FORMATS.get(path.suffix.lower())
     if path.is_file() and kind is None:
         raise ValueError(f"{path}: a data file's name ends in one of {', '.join(_FORMATS)}")
@@ -84,7 +85,7 @@ def _read(location: Location, column: str, required: bool) -> list[Row]:
         table = read_delimited(path, column, lambda count, _: _check_count(location, count), required=required)
         columns = [_typed(cells) for cells in zip(*table.rows, strict=True)]
         return [dict(zip(table.header, cells, strict=True)) for cells in zip(*columns, strict=True)]
-    return _arrow_rows(location, parquet=kind is not None)
+    return _arrow_rows(location, path if kind else None)
 
 
 def _check_count(location: Location, count: int) -> None:
@@ -115,7 +116,7 @@ def _typed(cells: Sequence[str]) -> Sequence[Any]:
     return cells
 
 
-def _arrow_rows(location: Location, *, parquet: bool) -> list[Row]:
+def _arrow_rows(location: Location, parquet: Path | None) -> list[Row]:
     import datasets
 
     datasets.disable_progress_bars()
@@ -123,7 +124,7 @@ def _arrow_rows(location: Location, *, parquet: bool) -> list[Row]:
         try:
             if parquet:
                 # Under a plain name, as `datasets` would read brackets and stars in a path as a pattern.
-                (plain := Path(scratch) / "rows.parquet").symlink_to(Path(location.path).resolve())
+                (plain := Path(scratch) / "rows.parquet").symlink_to(parquet.resolve())
                 dataset = datasets.Dataset.from_parquet(str(plain), cache_dir=scratch, keep_in_memory=True)
             else:
                 dataset = datasets.load_dataset(location.path, location.config, split=location.split)

@@ -6,7 +6,6 @@ Bad input raises `UsageError`, and a run that fails raises `RunError`.
 
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike, fspath
-from pathlib import Path
 from typing import Any
 
 from envs.event_loop import running_loop_hidden
@@ -27,12 +26,13 @@ def train(
 ) -> dict[str, Any]:
     """Returns the run's summary. `on_step` gets each row of metrics.jsonl."""
     from orchestrator.commands.preflight import load_recipe
+    from orchestrator.runs.stores import staged
 
-    with running_loop_hidden():
-        resolved = load_recipe(recipe, _as_texts(overrides), resuming=Path(out) if resume else None)
+    with running_loop_hidden(), staged(out, resume=resume) as folder:
+        resolved = load_recipe(recipe, _as_texts(overrides), resuming=folder if resume else None)
         from orchestrator.commands import train as command
 
-        return command.train(resolved, Path(out), resume=resume, on_step=on_step)
+        return command.train(resolved, folder, resume=resume, on_step=on_step)
 
 
 def evaluate(recipe: RecipeSource, policy: Location = "model", overrides: Overrides = ()) -> dict[str, Any]:
@@ -59,7 +59,7 @@ def load_policy(run: Location, *, device: str = "cpu") -> Policy:
     """The policy of a finished run, in this process. It needs neither Ray nor the environment."""
     from orchestrator.commands.load_policy import load
 
-    return load(Path(run), device)
+    return load(run, device)
 
 
 def _as_texts(overrides: Overrides) -> list[str]:

@@ -13,7 +13,7 @@ settings.load_profile("seeded")
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HF_HUB_DISABLE_TELEMETRY": "1"}
 os.environ.pop("RAY_ADDRESS", None)
 
-pytest_plugins = ["tests.ray_guard", "tests.speed"]
+pytest_plugins = ["tests.ray_guard", "tests.speed", "tests.store"]
 
 _COMMON = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range": 0.2}
 _LLAMA_LIKE = _COMMON | {"intermediate_size": 48, "num_key_value_heads": 2, "max_position_embeddings": 512}
@@ -78,7 +78,7 @@ def tiny(tmp_path_factory):
     """The folder of a small, randomly initialised model. Its pad is its EOS, and its generation defaults mislead."""
 
     @functools.cache
-    def build(architecture="llama"):
+    def build(architecture="llama", **sizes):
         import torch
         from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -87,7 +87,7 @@ def tiny(tmp_path_factory):
         tokenizer = build_tokenizer()
         ids = {"eos_token_id": 0, "pad_token_id": 0, "bos_token_id": 0, "vocab_size": len(tokenizer)}
         model = AutoModelForCausalLM.from_config(
-            AutoConfig.for_model(architecture, **ARCHITECTURES[architecture], **ids)
+            AutoConfig.for_model(architecture, **ARCHITECTURES[architecture] | sizes, **ids)
         )
         for weight in model.parameters() if architecture in ("qwen2", "qwen3") else ():
             if weight.dim() == 1:  # biases start at 0 and norms at 1, which would hide one that is left out

@@ -92,7 +92,9 @@ class Command(BoundedHarness):
             given.write(json.dumps(shown, default=str).encode() + b"\n")
             given.seek(0)
             folder, temporary = self._furnished(Path(scratch))
-            finished = await run_program(self._words, given, folder, self._variables | _of_the_episode(llm, temporary))
+            finished = await run_program(
+                self._words, given, folder, self._variables | _of_the_episode(llm, temporary), scratch
+            )
             return await self._judged(finished, folder, whole)
 
     def expert(self, task: Task, messages: Sequence[Message]) -> Any:

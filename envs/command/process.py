@@ -2,18 +2,17 @@
 
 import asyncio
 import os
-import signal
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from envs.process_group import process_group
+
 MAX_OUTPUT_BYTES = 2**20
 _CHUNK = 2**16
-# It leads the process group. Its input ends when we do.
-_LIFELINE = ("/bin/sh", "-c", "read -r _; kill -9 0")
 
 
 @dataclass(frozen=True)
@@ -50,10 +49,13 @@ class _Tail:
             del self._kept[:-MAX_OUTPUT_BYTES]
 
 
-async def run_program(words: Sequence[str], given: IO[bytes], folder: Path, variables: Mapping[str, str]) -> Finished:
+async def run_program(
+    words: Sequence[str], given: IO[bytes], folder: Path, variables: Mapping[str, str], scratch: str = ""
+) -> Finished:
+    """`scratch` is removed if this process is killed."""
     pipe = subprocess.PIPE
     with ExitStack() as stack:
-        with _process_group() as group:
+        with process_group(scratch) as group:
             program = stack.enter_context(
                 subprocess.Popen(
                     words, stdin=given, stdout=pipe, stderr=pipe, cwd=folder, env=variables, process_group=group
@@ -65,16 +67,3 @@ async def run_program(words: Sequence[str], given: IO[bytes], folder: Path, vari
                 stack.callback(tail.close)
             exit_code = await asyncio.to_thread(program.wait)
         return Finished(exit_code, output.text(), errors.text(), output.cut)
-
-
-@contextmanager
-def _process_group() -> Iterator[int]:
-    quiet = subprocess.DEVNULL
-    with subprocess.Popen(
-        _LIFELINE, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, env={}, process_group=0
-    ) as leader:
-        try:
-            yield leader.pid
-        finally:
-            with suppress(ProcessLookupError, PermissionError):  # the program has ended its own group
-                os.killpg(leader.pid, signal.SIGKILL)

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from envs.datacentric.cells import decimal_mark, is_date, is_placeholder, number_in, text_of, written
-from envs.datacentric.sheets import Sheet, read_sheet
+from envs.datacentric.sheets import MAX_BYTES, Sheet, read_sheet
 from envs.datacentric.table import Floats, Ints, Mask, Schema, Table, new_table
 from envs.delimited import column_key
+from envs.stores import local_file
 
 FEWEST_ROWS = 40
 MOST_CLASSES = 30
@@ -58,8 +59,13 @@ class UserTable:
 
 
 def load_user_table(path: str, target: str, rules: Sequence[str] = ()) -> UserTable:
-    stamp = Path(path).stat().st_mtime_ns if Path(path).is_file() else 0
-    return _load(Path(path), stamp, target, (rules,) if isinstance(rules, str) else tuple(rules))
+    file = local_file(path, MAX_BYTES)
+    return _load(
+        file,
+        file.stat().st_mtime_ns if file.is_file() else 0,
+        target,
+        (rules,) if isinstance(rules, str) else tuple(rules),
+    )
 
 
 @lru_cache(2)

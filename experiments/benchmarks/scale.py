@@ -7,15 +7,12 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from experiments.benchmarks.footprint import measure
 from experiments.benchmarks.waiting import STEP_S, TURNS
 from orchestrator.cluster.deploy import deploy
 from orchestrator.cluster.roles import SCRIPTED
-from orchestrator.cluster.startup import connect_for
-from orchestrator.commands.collect import collect
 from orchestrator.commands.preflight import load_recipe, resolve
 from orchestrator.commands.train import train
 from orchestrator.config.schema import Recipe
@@ -53,32 +50,22 @@ def waiting(_: Path) -> None:
 
 
 def overlap(folder: Path) -> None:
-    """Both runs have the same actors. Episodes wait as long as an update took in a short trial."""
-
-    def run(name: str, wait: float, staleness: int, steps: int) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-        settings = {
-            "steps": steps,
-            "env": {"name": f"{_ENVS}:SlowParity", "options": {"seconds": wait}},
-            "algorithm": {"group_size": 16, "optimizer": "muon", "lr": 1e-3, "epochs": 3, "explore": 0.05},
-            "curriculum": {"stages": ["small"]},
-            "cluster": {"samplers": 1, "env_workers": 1, "threads": 1, "max_staleness": staleness},
-            "eval": {"every": 0, "episodes": 200, "stages": ["small"]},
-            "checkpoint": {"every": 0},
-            "wandb": {"mode": "disabled"},
-        }
-        records: list[dict[str, Any]] = []
-        summary = train(resolve(Recipe.model_validate(settings)), folder / name, on_step=records.append)
-        return records[1:], summary
-
-    wait = fmean(record["seconds/update"] for record in run("trial", 0, 0, 4)[0])
-    seconds = []
-    for staleness in (0, 2):
-        records, summary = run(f"staleness-{staleness}", wait, staleness, 30)
-        step, update = (fmean(record[key] for record in records) for key in ("seconds", "seconds/update"))
-        scores = " to ".join(f"{summary[when]['score']:.2f}" for when in ("before", "after"))
-        print(f"overlap {staleness}: {step:.2f} s a step, waiting {wait:.2f}, learning {update:.2f}; score {scores}")
-        seconds.append(step)
-    print(f"overlap: {seconds[0] / seconds[1]:.2f}x")
+    """Both runs of a seed have the same actors. Each episode waits as for a server."""
+    for seed in range(3):
+        for staleness in (0, 2):
+            settings = {
+                "seed": seed,
+                "steps": 30,
+                "env": {"name": f"{_ENVS}:SlowKinds"},
+                "cluster": {"samplers": 1, "env_workers": 1, "threads": 1, "max_staleness": staleness},
+                "eval": {"every": 0, "episodes": 200},
+                "wandb": {"mode": "disabled"},
+            }
+            rows: list[dict[str, Any]] = []
+            summary = train(load_recipe(settings), folder / f"{seed}-{staleness}", on_step=rows.append)
+            scores = " to ".join(f"{summary[when]['score']:.3f}" for when in ("before", "after"))
+            seconds = sum(row["seconds"] for row in rows)
+            print(f"overlap {staleness}, seed {seed}: score {scores}, in {seconds:.0f} s of steps", flush=True)
 
 
 def episodes(folder: Path) -> None:
@@ -97,16 +84,18 @@ def episodes(folder: Path) -> None:
 
 
 def driver(folder: Path) -> None:
-    """The driver's CPU time beside one busy worker. The difference between two sizes leaves the start out."""
-    for name, sizes in {"umbra": (1000, 11_000), "datacentric": (10, 110)}.items():
-        recipe, clocks = load_recipe(name, ["cluster.env_workers=1"], needs_model=False), []
-        with connect_for([(recipe, SCRIPTED)]):
-            for size in sizes:
-                cpu, wall = time.process_time(), time.perf_counter()
-                collect(recipe, "expert", size, folder / f"{name}-{size}")
-                clocks.append((time.process_time() - cpu, time.perf_counter() - wall))
-        cpu, wall = (1000 * (many - few) / (sizes[1] - sizes[0]) for few, many in zip(*clocks, strict=True))
-        print(f"driver: {cpu:.2f} ms for each episode of {name}, which a worker plays in {wall:.2f}: {wall / cpu:.1f}")
+    """CPU time of the driver's whole process, over steps of 4,096 episodes after the first, with a tiny model."""
+    settings = {
+        "steps": 4,
+        "env": {"name": "experiments.examples.suite:Sorting"},
+        "policy": {"model": "EleutherAI/pythia-14m"},
+        "algorithm": {"groups": 64, "group_size": 64},
+        "eval": {"episodes": 0},
+        "checkpoint": {"every": 0},
+    }
+    clocks: list[float] = []
+    train(load_recipe(settings), folder / "steps", on_step=lambda _: clocks.append(time.process_time()))
+    print(f"driver: {1e6 * (clocks[-1] - clocks[0]) / (len(clocks) - 1) / 4096:.0f} microseconds an episode")
 
 
 def main() -> None:

@@ -3,7 +3,7 @@
 import asyncio
 
 from envs import Env, Observation, Step, Task
-from experiments.examples.parity import Parity
+from experiments.examples.suite import Kinds
 from rewards import Kind
 
 STEP_S, TURNS = 0.05, 10
@@ -22,10 +22,7 @@ class Waiting(Env):
         return Step(Observation("Wait."), terms={"answered": 1}, done=self._turn == TURNS, score=1)
 
 
-class SlowParity(Parity):
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
-
+class SlowKinds(Kinds):
     async def step(self, action: str) -> Step:  # type: ignore[override]
-        await asyncio.sleep(self._seconds)
+        await asyncio.sleep(2)
         return super().step(action)

@@ -15,6 +15,7 @@ spec:
       rayStartParams: {num-cpus: "0"}  # the driver alone runs here
       template:
         spec:
+          securityContext: {fsGroup: 100}  # the group of Ray's images, which may then write the volume
           containers:
             - name: head
               image: YOUR_IMAGE

@@ -1,12 +1,16 @@
 """What a backend decides. Importing one loads no library: its roles do that where they run."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from orchestrator.cluster.roles import Roles
 from orchestrator.config.schema import PolicyConfig, Recipe
 from orchestrator.core.loaded_policy import Policy
+from orchestrator.core.needs import Needs, Workload
+
+Estimator = Callable[[Recipe, str, Workload, bool], Needs]
+"""From a recipe with the same models, a role (`learner`, `sampler` or `reward models`), and whether it has a GPU."""
 
 
 class Backend(ABC):
@@ -37,6 +41,9 @@ class Backend(ABC):
 
     @abstractmethod
     def load_policy(self, trained: PolicyConfig, model: Path, device: str) -> Policy: ...
+
+    @abstractmethod
+    def estimator(self, recipe: Recipe) -> Estimator: ...
 
     def model_to_start_from(self, model: Path) -> str:
         """The `policy.model` of a new run that comes closest to going on from an export."""

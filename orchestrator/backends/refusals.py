@@ -7,7 +7,8 @@ from orchestrator.config.schema import FORMER_DEFAULTS, Recipe
 from orchestrator.core.errors import UsageError
 
 _FOR_PPO = ("algorithm.gae_lambda", "algorithm.value_")
-FOR_ACTORS = ("cluster.samplers", "cluster.learners", "cluster.max_staleness")
+FOR_ACTORS = ("cluster.samplers", "cluster.learners", "cluster.max_staleness", "cluster.shard")
+FOR_OUR_LEARNER = ("cluster.engine", "cluster.vllm.", "cluster.shard")
 
 
 def refuse_mlp_settings(recipe: Recipe) -> None:

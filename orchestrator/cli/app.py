@@ -30,7 +30,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and 
 @app.command()
 def train(
     recipe: RecipeName,
-    out: Annotated[Path, typer.Option(help="The run folder.")],
+    out: Annotated[str, typer.Option(help="The run folder: a path, or a URI such as s3://bucket/run.")],
     overrides: Overrides = None,
     resume: Resume = False,
 ) -> None:
@@ -62,7 +62,7 @@ def evaluate(
 def rollout(
     recipe: RecipeName,
     episodes: Annotated[int, typer.Option(help="How many, in all.")],
-    out: Annotated[Path, typer.Option(help="The folder for them.")],
+    out: Annotated[str, typer.Option(help="The folder for them, or a URI.")],
     overrides: Overrides = None,
     policy: Policy = "model",
     resume: Resume = False,
@@ -72,17 +72,19 @@ def rollout(
     from orchestrator.cli.display import show_rollout
     from orchestrator.commands.collect import collect
     from orchestrator.commands.preflight import load_recipe
+    from orchestrator.runs.stores import staged
 
-    with results_only_on_stdout():
-        resolved = load_recipe(recipe, overrides or (), needs_model=policy == "model", resuming=out if resume else None)
-        result = collect(resolved, policy, episodes, out, resume=resume, overrides=overrides or ())
+    with results_only_on_stdout(), staged(out, resume=resume) as folder:
+        stored = folder if resume else None
+        resolved = load_recipe(recipe, overrides or (), needs_model=policy == "model", resuming=stored)
+        result = collect(resolved, policy, episodes, folder, resume=resume, overrides=overrides or ())
     _emit(result, show_rollout, as_json=as_json)
 
 
 @app.command()
 def sweep(
     file: Annotated[str, typer.Argument(metavar="FILE", help="A YAML file or a bundled name.")],
-    out: Annotated[Path, typer.Option(help="The sweep's folder.")],
+    out: Annotated[str, typer.Option(help="The sweep's folder, or a URI.")],
     overrides: Annotated[
         list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="The file's keys, or its recipe's.")
     ] = None,
@@ -97,6 +99,33 @@ def sweep(
     with live_table() as on_change:
         summary = run_sweep(plan, out, resume=resume, on_change=on_change)
     show_winner(summary, out)
+
+
+@app.command()
+def plan(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    nodes: Annotated[
+        int | None, typer.Option(min=1, max=10_000, help="Describe a cluster of so many machines.")
+    ] = None,
+    gpus: Annotated[int | None, typer.Option(min=0, max=1024, help="On each.")] = None,
+    gpu_memory: Annotated[str | None, typer.Option(help="Of each GPU, such as 80GB.")] = None,
+    cpus: Annotated[int | None, typer.Option(min=1, help="On each.")] = None,
+    memory: Annotated[str | None, typer.Option(help="Of each machine, such as 512GB.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Estimate each actor's memory and place, without loading weights. Exits with 1 if the run would not fit."""
+    from orchestrator.cli.plan import show_plan
+    from orchestrator.cluster.machines import described_machines, present_machines
+    from orchestrator.commands.plan import plan_run
+    from orchestrator.commands.preflight import load_recipe
+
+    with results_only_on_stdout():
+        resolved = load_recipe(recipe, overrides or ())
+        described = nodes, gpus, gpu_memory, cpus, memory
+        result = plan_run(resolved, present_machines() if set(described) == {None} else described_machines(*described))
+    _emit(result, show_plan, as_json=as_json)
+    raise typer.Exit(0 if result["fits"] else 1)
 
 
 @app.command()
@@ -203,17 +232,13 @@ def rewards(
 
 @app.command()
 def report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Several are compared.")],
-    out: Annotated[Path | None, typer.Option(help="Default: report.html, in the run or, for several, here.")] = None,
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Several are compared.")],
+    out: Annotated[str | None, typer.Option(help="Default: report.html, in a local run or else here.")] = None,
 ) -> None:
     """Write one HTML page about a run, finished or not."""
-    from orchestrator.report.page import write_report
+    from orchestrator.commands import report as command
 
-    out = (out or (runs[0] if len(runs) == 1 else Path()) / "report.html").expanduser()
-    if out.is_dir() or (runs[0].is_dir() and not out.parent.is_dir()):
-        raise UsageError(f"--out {out}: give the name of a file in a folder that exists")
-    write_report(runs, out)
-    print(as_text(f"Wrote {out}."))
+    print(as_text(f"Wrote {command.report(runs, out)}."))
 
 
 def _emit(result: dict[str, Any], show: Callable[[dict[str, Any]], None], *, as_json: bool) -> None:

@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
+from envs.stores import as_uri, shown
 from orchestrator.cli.terminal import as_text
 
 _RECENT_STEPS = 10
@@ -30,9 +31,9 @@ def step_progress(steps: int) -> Iterator[Callable[[dict[str, Any]], None]]:
     def on_step(record: dict[str, Any]) -> None:
         recent.append(record)
         left = timedelta(seconds=round(fmean(row["seconds"] for row in recent) * (steps - record["step"])))
-        shown = "return" if all(row["score"] is None for row in recent) else "score"
-        values = [row[shown] for row in recent if row[shown] is not None]
-        status = f"{as_text(record['stage'])}, recent {shown} {number(fmean(values) if values else None)}, {left} left"
+        key = "return" if all(row["score"] is None for row in recent) else "score"
+        values = [row[key] for row in recent if row[key] is not None]
+        status = f"{as_text(record['stage'])}, recent {key} {number(fmean(values) if values else None)}, {left} left"
         if record["failures"] or record["ended/context_full"]:
             status += f" ({record['failures']} failed, {record['ended/context_full']} over the context limit)"
         if console.is_terminal:
@@ -61,7 +62,7 @@ def show_evaluation(result: dict[str, Any]) -> None:
         show("", table)
 
 
-def show_summary(summary: dict[str, Any], out: Path) -> None:
+def show_summary(summary: dict[str, Any], out: str) -> None:
     if summary["before"] and summary["after"]:
         phases = [phase for phase in ("before", "warm_start", "after") if summary.get(phase)]
         judged = summary["after"]["score"] is not None
@@ -72,7 +73,11 @@ def show_summary(summary: dict[str, Any], out: Path) -> None:
         show(table)
     for note in summary.get("notes", ()):
         print(note)
-    print(as_text(f"The trained model is in {out / 'model'}, and the report in {out / 'report.html'}."))
+    print(as_text(f"The trained model is in {inside(out, 'model')}, and the report in {inside(out, 'report.html')}."))
+
+
+def inside(folder: str, name: str) -> str:
+    return f"{shown(uri)}/{name}" if (uri := as_uri(folder)) else str(Path(folder, name))
 
 
 def show_rollout(result: dict[str, Any]) -> None:

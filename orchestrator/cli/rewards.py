@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import Field
 from rich.table import Table
 
+from envs.stores import as_uri
 from orchestrator.cli.display import number, show
 from orchestrator.cli.terminal import as_text
 from orchestrator.commands.rescore import rescore
@@ -34,10 +35,10 @@ class _TraceSettings(Section):
 
 
 def inspect_rewards(source: str, overrides: Sequence[str], other: str | None) -> dict[str, Any]:
-    if Path(source).expanduser().is_dir():
+    if as_uri(source) or Path(source).expanduser().is_dir():
         if other is not None:
             raise UsageError("--compare is for traces; to compare runs, give them all to `drillyard report`")
-        return rescore(Path(source), overrides)
+        return rescore(source, overrides)
     reward = with_overrides(_TraceSettings, {}, overrides).reward
     analysis = _analyze(source, reward)
     if other is None:

@@ -4,14 +4,13 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import takewhile
-from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.live import Live
 from rich.table import Table
 
-from orchestrator.cli.display import number, show
+from orchestrator.cli.display import inside, number, show
 from orchestrator.cli.terminal import as_text
 from orchestrator.sweep.folder import Rows
 from orchestrator.sweep.page import as_label
@@ -43,13 +42,13 @@ def live_table() -> Iterator[Callable[[Rows], None]]:
             show(_table(latest))
 
 
-def show_winner(summary: dict[str, Any], out: Path) -> None:
+def show_winner(summary: dict[str, Any], out: str) -> None:
     chosen, tested = summary["eval"], summary["test"]
     print(f"Trial {summary['winner']} wins: {number(chosen['score'])} on eval, {number(tested['score'])} on test.")
     if broken := chosen["broken_constraints"] or tested["broken_constraints"]:
         print(as_text(f"It breaks the constraint on {' and '.join(broken)}."))
-    print(as_text(f"`drillyard train {out / 'best.yaml'} --out DIR` repeats its seed {summary['seed']}."))
-    print(as_text(f"See {out / 'report.html'} and {out / 'trials.csv'}."))
+    print(as_text(f"`drillyard train {inside(out, 'best.yaml')} --out DIR` repeats its seed {summary['seed']}."))
+    print(as_text(f"See {inside(out, 'report.html')} and {inside(out, 'trials.csv')}."))
 
 
 def _table(rows: Rows) -> Table:

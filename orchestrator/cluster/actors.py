@@ -15,7 +15,7 @@ import ray
 
 from envs.kinds import Judged
 from orchestrator.cluster.histories import Abridged, Histories, abridged, restored
-from orchestrator.cluster.roles import Roles
+from orchestrator.cluster.roles import Roles, Seat, Teaching
 from orchestrator.cluster.shipping import InputFiles, NodeCopies
 from orchestrator.cluster.transfer import FolderEnd
 from orchestrator.config.schema import Recipe
@@ -26,7 +26,7 @@ from orchestrator.core.machine import usable_cores
 from orchestrator.core.sampling import ChatRequest, Reply
 from orchestrator.policy.reward_models import Question, RewardModels
 from orchestrator.rollout.batcher import ContinuousBatcher
-from orchestrator.rollout.jobs import Job
+from orchestrator.rollout.jobs import Job, Packing
 
 # Long enough for all workers to answer the last batch, and short beside a forward pass.
 _LINGER_S = 0.01
@@ -40,8 +40,8 @@ class SamplerLost(Exception):
 class Weights:
     version: int
     """Rises with every change, a return to a checkpoint included."""
-    reference: Any = field(default=None, compare=False)
-    """To the object store. None where the learner itself samples."""
+    pieces: tuple[Any, ...] = field(default=(), compare=False)
+    """References to the object store. There are none where the learner itself samples."""
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class EnvWorkerActor(_Actor):
 
     def load(self, recipe: Recipe, roles: Roles, inputs: list[InputFiles]) -> None:
         """Not in `__init__`, where an error would reach the driver only as a dead actor."""
-        self._worker = roles.env_worker(self._copies.relocated(recipe, inputs), True)
+        self._worker = Packing(roles.env_worker(self._copies.relocated(recipe, inputs), True))
 
     def exchange(self, jobs: Sequence[Job], cancelled: Collection[int]) -> dict[int, Group | Exception]:
         return {number: _portable(outcome) for number, outcome in self._worker.exchange(jobs, cancelled).items()}
@@ -167,10 +167,22 @@ class RewardActor(ComputingActor):
 class ModelActor(ComputingActor):
     """A sampler or a learner."""
 
-    async def load(self, recipe: Recipe, roles: Roles, inputs: list[InputFiles], sharers: int) -> None:
-        """`sharers` is how many models may compute on this node at once."""
-        self._host = await self._compute(roles.host, recipe, max(1, self._cores() // sharers), self._copies.here)
-        self._version = 0
+    async def load(self, recipe: Recipe, roles: Roles, inputs: list[InputFiles], seat: Seat, sharers: int) -> None:
+        """`sharers` is how many models may compute on this node at once. Several learners wait for `start`."""
+        seat = replace(seat, cores=max(1, self._cores() // sharers), locate=self._copies.here)
+        self._peers, self._recipe = None, recipe
+        if seat.learns and recipe.cluster.learners > 1:
+            self._peers = await self._compute(roles.peers, recipe)
+        self._new_host = partial(self._compute, roles.host, recipe, replace(seat, peers=self._peers))
+        if self._peers is None:
+            await self.start()
+
+    async def meet(self, method: str, *args: Any) -> Any:
+        return await self._compute(getattr(self._peers, method), *args)
+
+    async def start(self) -> None:
+        self._host = await self._new_host()
+        self._version = self._pieces_fetched = 0
         self._folder_end = FolderEnd(self._scratch)
         self._answer = ContinuousBatcher[ChatRequest, Reply | None](
             partial(self._compute, self._host.exchange), _LINGER_S
@@ -183,14 +195,12 @@ class ModelActor(ComputingActor):
         if (requests := self._histories.expand(call)) is None:
             return None
         async with self._loading:
-            if weights.reference is not None and weights.version > self._version:
-                try:
-                    content = await weights.reference
-                except ray.exceptions.RayTaskError as error:
-                    raise unwrapped(error) from None
-                except ray.exceptions.RayError as error:
-                    raise SamplerLost(f"its weights were lost: {error}") from None
-                await self._compute(self._host.load_weights, content)
+            if (
+                weights.pieces
+                and weights.version > self._version
+                and any(one.demonstration is None for one in requests)
+            ):
+                await self._compute(self._host.load_weights, self._fetched(weights))
                 self._version = weights.version
                 self._histories.clear()
         return [self._histories.abridge(*pair) for pair in zip(await self._answer(requests), requests, strict=True)]
@@ -199,11 +209,25 @@ class ModelActor(ComputingActor):
         self._histories.clear()  # a learner is called once its episodes have ended
         return await self._compute(getattr(self._host, method), *args)
 
+    async def teach(self, lesson: Teaching) -> Any:
+        self._histories.clear()
+        return await self._compute(lesson, self._host, self._recipe)
+
     async def transfer(self, method: str, *args: Any) -> Any:
         return await self._compute(getattr(self._folder_end, method), *args)
 
     async def address(self) -> str:
         return str(ray.util.get_node_ip_address())
 
+    def _fetched(self, weights: Weights) -> Iterator[Any]:
+        for reference in weights.pieces:
+            self._pieces_fetched += 1
+            try:
+                yield ray.get(reference)
+            except ray.exceptions.RayTaskError as error:
+                raise unwrapped(error) from None
+            except ray.exceptions.RayError as error:
+                raise SamplerLost(f"its weights were lost: {error}") from None
+
     def _progress(self) -> int:
-        return int(self._host.progress)
+        return int(self._host.progress) + self._pieces_fetched

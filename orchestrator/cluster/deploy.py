@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import partial
 
-from orchestrator.cluster.roles import Deployment, Host, Roles
+from orchestrator.cluster.roles import Deployment, Host, Roles, Seat
 from orchestrator.cluster.scoring import local_scorer
 from orchestrator.cluster.startup import connect_for
 from orchestrator.config.schema import Recipe
@@ -28,10 +28,11 @@ def deploy(recipe: Recipe, roles: Roles) -> Iterator[Deployment]:
             with deploy_actors(recipe, roles) as deployment:
                 yield deployment
     elif roles.host:
-        scorer, host = local_scorer(recipe), roles.host(recipe, usable_cores(), str)
-        chat = ContinuousBatcher(partial(_exchange, host), _MOMENT_S)
-        with closing(LocalWorkers(roles.env_worker(recipe, False), lambda: chat, scorer)) as workers:
-            yield Deployment(workers, host)
+        scorer, seat = local_scorer(recipe), Seat(usable_cores(), learns=recipe.cluster.learners > 0)
+        with closing(roles.host(recipe, seat)) as host:
+            chat = ContinuousBatcher(partial(_exchange, host), _MOMENT_S)
+            with closing(LocalWorkers(roles.env_worker(recipe, False), lambda: chat, scorer)) as workers:
+                yield Deployment(workers, host)
     else:
         model = roles.driver_model(recipe) if roles.driver_model else None
         worker = roles.env_worker(recipe, False)

@@ -19,10 +19,10 @@ def deploy_actors(recipe: Recipe, roles: Roles) -> Iterator[Deployment]:
     capacity.check(capacity.bundles(recipe, roles))
     with closing(Supervisor(recipe, roles)) as supervisor:
         if roles.host:
-            remote = RemoteModel(recipe, supervisor, capacity.model_bundle(recipe))
+            remote = RemoteModel(recipe, supervisor, capacity)
             pool = WorkerPool(recipe, supervisor, remote.ready_samplers)
             remote.start(pool.faults)
-            deployment = Deployment(pool, remote, remote.restart_learners)
+            deployment = Deployment(pool, remote, remote.restart_learners, remote.teach)
         else:
             model = roles.driver_model(recipe) if roles.driver_model else None
             pool = WorkerPool(recipe, supervisor, lambda: [model and model.weights()])

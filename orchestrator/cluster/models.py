@@ -13,7 +13,8 @@ from typing import Any
 import ray
 
 from orchestrator.cluster.actors import ModelActor, RemoteSampler, RemoteScorer, RewardActor, Weights
-from orchestrator.cluster.resources import Bundle
+from orchestrator.cluster.resources import Bundle, Capacity
+from orchestrator.cluster.roles import Seat, Teaching
 from orchestrator.cluster.supervisor import ActorLost, Supervisor, all_of, answer
 from orchestrator.cluster.transfer import Remote, read_by, written_by
 from orchestrator.config.schema import Recipe
@@ -27,8 +28,9 @@ _RETRY_S = 0.1
 class RemoteModel:
     """Has a learner's methods. A sampler is replaced alone; learners hold state, and go together."""
 
-    def __init__(self, recipe: Recipe, supervisor: Supervisor, needs: Bundle) -> None:
-        self._cluster, self._supervisor, self._needs = recipe.cluster, supervisor, needs
+    def __init__(self, recipe: Recipe, supervisor: Supervisor, capacity: Capacity) -> None:
+        self._cluster, self._supervisor = recipe.cluster, supervisor
+        self._needs, self._sampler_needs = capacity.model_bundle(recipe), capacity.sampler_bundle(recipe)
         self.learners: list[Any] = []
         self.samplers: list[Any] = []
         self._weights = Weights(0)
@@ -43,8 +45,14 @@ class RemoteModel:
     def write(self, requests: list[ChatRequest]) -> Any:
         return self._on_learners("write", partial(self._ask, "write", (requests,)))
 
-    def update(self, examples: Sequence[Any], lr: float) -> Any:
-        return self._on_learners("update", partial(self._change, "update", (examples, lr)))
+    def teach(self, lesson: Teaching) -> Any:
+        async def on_all(learners: list[Any]) -> Any:
+            shared = ray.put(lesson)
+            results = await all_of([answer(actor.teach.remote(shared)) for actor in learners])
+            await self._publish(learners)
+            return results[0]
+
+        return self._on_learners("update", on_all)
 
     def imitate(self, examples: Sequence[Any], lr: float) -> Any:
         return self._on_learners("imitate", partial(self._change, "imitate", (examples, lr)))
@@ -62,8 +70,8 @@ class RemoteModel:
         self._on_learners("load", partial(self._load, folder))
 
     def start(self, faults: Counter[str]) -> None:
-        for _ in range(self._cluster.samplers):
-            self._supervisor.spawn(self._supervisor.keep_one("sampler", partial(self._sampler_life, faults)))
+        for index in range(self._cluster.samplers):
+            self._supervisor.spawn(self._supervisor.keep_one("sampler", partial(self._sampler_life, index, faults)))
         self._start_learners()
         self._supervisor.run(self._ready(self._cluster.samplers), "the samplers to start")
 
@@ -91,8 +99,9 @@ class RemoteModel:
         while not self.ready_samplers() or len(self.samplers) < samplers:
             await asyncio.sleep(_RETRY_S)
 
-    async def _sampler_life(self, faults: Counter[str], on_ready: Callable[[], None]) -> None:
-        async with self._supervisor.actor("sampler", ModelActor, self._needs, self._sharers) as actor:
+    async def _sampler_life(self, index: int, faults: Counter[str], on_ready: Callable[[], None]) -> None:
+        seat = Seat(learns=False, index=index)
+        async with self._supervisor.actor("sampler", ModelActor, self._sampler_needs, seat, self._sharers) as actor:
             on_ready()
             self.samplers.append(actor)
             try:
@@ -109,11 +118,12 @@ class RemoteModel:
                 if supervisor.trial_group is None:
                     group = ray.util.placement_group([self._needs] * size, "PACK")
                     stack.callback(ray.util.remove_placement_group, group)
-                start = partial(supervisor.actor, "learner", ModelActor, self._needs, self._sharers, group=group)
-                actors = await all_of([stack.enter_async_context(start()) for _ in range(size)])
+                start = partial(supervisor.actor, "learner", ModelActor, self._needs, group=group)
+                seats = [Seat(index=index) for index in range(size)]
+                actors = await all_of([stack.enter_async_context(start(seat, self._sharers)) for seat in seats])
                 if size > 1:
                     await _introduce(actors, self._cluster.actor_timeout_s)
-                await self._publish(actors[0])
+                await self._publish(actors)
                 self.learners = actors
                 await supervisor.watch(actors)
         except ActorLost as loss:
@@ -139,12 +149,15 @@ class RemoteModel:
     async def _change(self, method: str, args: tuple[Any, ...], learners: list[Any]) -> Any:
         shared = [ray.put(arg) for arg in args] if len(learners) > 1 else args
         results = await all_of([answer(actor.call.remote(method, *shared)) for actor in learners])
-        await self._publish(learners[0])
+        await self._publish(learners)
         return results[0]
 
     async def _write(self, method: str, folder: Path, learners: list[Any], args: tuple[Any, ...] = ()) -> None:
-        async with written_by(_folder_end(learners[0]), folder) as there:
-            await answer(learners[0].call.remote(method, there, *args))
+        writers = self._holders(learners)
+        async with AsyncExitStack() as stack:
+            places = [await stack.enter_async_context(written_by(_folder_end(actor), folder)) for actor in writers]
+            calls = [actor.call.remote(method, there, *args) for actor, there in zip(writers, places, strict=True)]
+            await all_of([answer(call) for call in calls])
 
     async def _load(self, folder: Path, learners: list[Any]) -> None:
         async def load(actor: Any) -> None:
@@ -152,14 +165,22 @@ class RemoteModel:
                 await answer(actor.call.remote("load", there))
 
         await all_of([load(actor) for actor in learners])
-        await self._publish(learners[0])
+        await self._publish(learners)
 
-    async def _publish(self, learner: Any) -> None:
-        """The weights stay in the object store; only their reference comes to the driver."""
-        if self._cluster.samplers:
-            reference = learner.call.remote("weights")
-            await asyncio.to_thread(ray.wait, [reference], fetch_local=False)
-            self._weights = Weights(self._weights.version + 1, reference)
+    def _holders(self, learners: list[Any]) -> list[Any]:
+        """Those that between them have all the weights."""
+        return learners if self._cluster.shard == "fsdp" else learners[:1]
+
+    async def _publish(self, learners: list[Any]) -> None:
+        """The weights stay in the object store; only their references come to the driver."""
+        if not self._cluster.samplers:
+            return
+        pieces = []
+        for number in range(await answer(learners[0].call.remote("pieces"))):
+            first, *others = (actor.call.remote("piece", number) for actor in self._holders(learners))
+            await all_of([asyncio.to_thread(ray.wait, [first], fetch_local=False), *map(answer, others)])
+            pieces.append(first)
+        self._weights = Weights(self._weights.version + 1, tuple(pieces))
 
 
 class RemoteRewards:
@@ -192,6 +213,7 @@ def _folder_end(actor: Any) -> Remote:
 
 async def _introduce(actors: list[Any], patience: float) -> None:
     address, size = await answer(actors[0].address.remote(), patience), len(actors)
-    port = await answer(actors[0].call.remote("listen", address, size), patience)
-    joins = [actor.call.remote("join", address, port, rank, size) for rank, actor in enumerate(actors)]
+    port = await answer(actors[0].meet.remote("listen", address, size), patience)
+    joins = [actor.meet.remote("join", address, port, rank, size) for rank, actor in enumerate(actors)]
     await all_of([answer(join, patience) for join in joins])
+    await all_of([answer(actor.start.remote()) for actor in actors])

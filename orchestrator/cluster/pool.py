@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import InvalidStateError
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
@@ -15,7 +15,7 @@ from orchestrator.cluster.models import RemoteRewards
 from orchestrator.cluster.resources import WORKER
 from orchestrator.cluster.supervisor import ActorLost, Supervisor, answer
 from orchestrator.config.schema import Recipe
-from orchestrator.core.episodes import Ending, Episode, Group
+from orchestrator.core.episodes import Ended, Ending, Episode
 from orchestrator.rollout.env_factory import make_env
 from orchestrator.rollout.jobs import GRACE_S, MAX_LIVE_REPLICAS, PendingGroup, Workers
 
@@ -159,9 +159,10 @@ class WorkerPool(Workers):
             score=self._failed_score,
             error=error,
         )
-        self._settle(ticket, [replace(lost, replica=number) for number in range(job.replicas)])
+        group = [replace(lost, replica=number) for number in range(job.replicas)]
+        self._settle(ticket, job.pack([group])[0] if job.pack else group)
 
-    def _settle(self, ticket: _Ticket, outcome: Group | Exception) -> None:
+    def _settle(self, ticket: _Ticket, outcome: Sequence[Ended] | Exception) -> None:
         self._open -= 1
         with suppress(InvalidStateError):  # it was cancelled
             if isinstance(outcome, Exception):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from orchestrator.cluster.roles import Roles
 from orchestrator.config.schema import Recipe
+from orchestrator.config.vllm import gpus_of
 from orchestrator.core.errors import RunError
 from orchestrator.rollout.env_factory import reward_models_of
 
@@ -22,22 +23,31 @@ class Capacity:
     """With all that an autoscaler may add."""
 
     def model_bundle(self, recipe: Recipe) -> Bundle:
-        """For one sampler or learner."""
+        """For one learner."""
         device = recipe.cluster.device
         on_gpu = device == "cuda" or (device == "auto" and self.most.get("GPU", 0) > 0)
         return {"CPU": _MODEL_CPUS} | ({"GPU": 1.0} if on_gpu else {})
 
+    def sampler_bundle(self, recipe: Recipe) -> Bundle:
+        bundle, cluster = self.model_bundle(recipe), recipe.cluster
+        gpus = bundle.pop("GPU", 0) * (gpus_of(cluster.vllm) if cluster.engine == "vllm" else 1)
+        return bundle | ({"GPU": gpus} if gpus else {})
+
+    def model_bundles(self, recipe: Recipe, roles: Roles) -> list[Bundle]:
+        cluster = recipe.cluster
+        models = [self.model_bundle(recipe)] * cluster.learners + [self.sampler_bundle(recipe)] * cluster.samplers
+        return models if roles.host and cluster.env_workers else []
+
     def reward_bundle(self, recipe: Recipe, roles: Roles) -> Bundle:
         """For all reward models together: a GPU, if the policy leaves one free."""
-        taken = recipe.cluster.learners + recipe.cluster.samplers if roles.host else 0
+        taken = total(self.model_bundles(recipe, roles))["GPU"]
         return WORKER | ({"GPU": 1.0} if recipe.cluster.device != "cpu" and self.most.get("GPU", 0) > taken else {})
 
     def bundles(self, recipe: Recipe, roles: Roles) -> list[Bundle]:
         """One for each actor."""
         cluster = recipe.cluster
-        models = cluster.learners + cluster.samplers if roles.host and cluster.env_workers else 0
         scorers = [self.reward_bundle(recipe, roles)] if cluster.env_workers and reward_models_of(recipe.env) else []
-        return [self.model_bundle(recipe)] * models + scorers + [WORKER] * cluster.env_workers
+        return self.model_bundles(recipe, roles) + scorers + [WORKER] * cluster.env_workers
 
     def check(self, bundles: list[Bundle], who: str = "the run") -> None:
         needs = total(bundles)

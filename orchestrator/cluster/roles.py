@@ -1,11 +1,11 @@
 """What a backend gives the cluster to run. Factories travel to the actors, and import their libraries there."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from orchestrator.config.schema import Recipe
-from orchestrator.core.sampling import ChatRequest, Reply
+from orchestrator.core.sampling import ChatRequest, Piece, Reply
 from orchestrator.rollout.jobs import Worker, Workers
 from orchestrator.rollout.worker import EnvWorker
 
@@ -22,14 +22,32 @@ class Host(Protocol):
     ) -> dict[int, list[Reply | None]]:
         """Take on calls, work for a moment, and return those that have ended, by number. An error ends them all."""
 
-    def weights(self) -> bytes: ...
+    def load_weights(self, pieces: Iterable[Piece]) -> None:
+        """A learner's. That has `pieces()`, their number, and `piece(number)`, which all learners are asked for."""
 
-    def load_weights(self, content: bytes) -> None: ...
+    def close(self) -> None: ...
+
+
+class Peers(Protocol):
+    """Several learners meet before they load."""
 
     def listen(self, address: str, size: int) -> int:
-        """For the first of several learners: open their meeting point, and return its port."""
+        """For the first: open their meeting point, and return its port."""
 
     def join(self, address: str, port: int, rank: int, size: int) -> None: ...
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A host's place in the run."""
+
+    cores: int = 1
+    locate: Callable[[str], str] = str
+    """From a path of the driver's to the same on this node."""
+    learns: bool = True
+    index: int = 0
+    """Among the hosts of its kind."""
+    peers: Any = None
 
 
 class DriverModel(Protocol):
@@ -50,12 +68,16 @@ class Roles:
     """It is told whether its process may end itself, and would be replaced."""
     calls_per_report: int = 1
     """How many calls of an environment's may keep a worker silent."""
-    host: Callable[[Recipe, int, Callable[[str], str]], Host] | None = None
-    """It is told its cores, and where the driver's paths are on its node."""
+    host: Callable[[Recipe, Seat], Host] | None = None
+    peers: Callable[[Recipe], Peers] | None = None
     driver_model: Callable[[Recipe], DriverModel] | None = None
 
 
 SCRIPTED = Roles()
+
+
+Teaching = Callable[[Any, Recipe], dict[str, float]]
+"""It changes a learner's weights, and is run where that is."""
 
 
 @dataclass(frozen=True)
@@ -67,3 +89,5 @@ class Deployment:
     """What the roles made, or a stand-in that passes a learner's methods on to its actors."""
     restart_learners: Callable[[], None] = lambda: None
     """After `LearnerLost`. The new ones have the initial weights."""
+    send: Callable[[Teaching], dict[str, float]] | None = None
+    """To learners that are not in this process."""

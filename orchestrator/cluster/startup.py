@@ -30,14 +30,14 @@ QUIET_SETTINGS = {
 
 # Ray adds about 70 characters, and a socket's path must fit in 107.
 _MAX_TEMP_PATH = 32
-_MAX_CPUS_PER_CORE = 4
+MAX_CPUS_PER_CORE = 4
 
 
 def connect_for(runs: Sequence[tuple[Recipe, Roles]], *, spare: float = 0) -> AbstractContextManager[None]:
     """A cluster that we start is made large enough for any one of the runs, within reason."""
     cores = usable_cores()
     needs = max(total(Capacity({}, {}).bundles(recipe, roles))["CPU"] for recipe, roles in runs)
-    return connect(min(max(cores, math.ceil(needs + spare)), _MAX_CPUS_PER_CORE * cores))
+    return connect(min(max(cores, math.ceil(needs + spare)), MAX_CPUS_PER_CORE * cores))
 
 
 @contextmanager

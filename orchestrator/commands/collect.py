@@ -11,14 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from envs import Task
+from envs.stores import as_uri, shown
 from orchestrator.commands.evaluate import open_policy
 from orchestrator.config.schema import Recipe
 from orchestrator.core import files
-from orchestrator.core.episodes import Group
 from orchestrator.core.errors import UsageError
 from orchestrator.core.formats import FORMAT
 from orchestrator.core.interrupts import Interrupted, deferred_interrupts
-from orchestrator.monitor.records import episode_record, rollout_record
+from orchestrator.core.packed import PackedGroup
+from orchestrator.monitor.packing import Packer
+from orchestrator.monitor.records import rollout_record
 from orchestrator.rollout.env_factory import make_env
 from orchestrator.rollout.failures import failure_watch_for
 from orchestrator.rollout.jobs import MAX_LIVE_REPLICAS, PendingGroup, Workers
@@ -37,7 +39,8 @@ def collect(
     """Episode N is always the same training task: the curriculum's stages take turns."""
     if not 0 < episodes <= MAX_EPISODES:
         raise UsageError(f"--episodes: should be from 1 to {MAX_EPISODES:,}")
-    name = str(Path(policy).expanduser().resolve()) if (Path(policy).expanduser() / "config.yaml").is_file() else policy
+    is_run = (Path(policy).expanduser() / "config.yaml").is_file()
+    name = str(Path(policy).expanduser().resolve()) if is_run else shown(policy) if as_uri(policy) else policy
     with claim_folder(out, recipe, resume=resume, rollout=True) as folder:
         if folder.rollout.exists() and (before := json.loads(folder.rollout.read_bytes())["policy"]) != name:
             raise UsageError(f"--policy: {folder.path} holds episodes of {before}; give that, or choose another --out")
@@ -63,10 +66,10 @@ def _tasks(recipe: Recipe, numbers: range) -> Iterator[Task]:
 def _stream(workers: Workers, agent: Agent, tasks: Iterator[Task], shards: "_Shards", recipe: Recipe) -> None:
     """Enough is ordered ahead to keep every worker busy while a shard is written."""
     ahead = 2 * MAX_LIVE_REPLICAS * max(recipe.cluster.env_workers, 1)
-    window: deque[PendingGroup] = deque()
+    window, pack = deque[PendingGroup](), Packer(recipe.reward)
     try:
         while True:
-            window += workers.submit(list(islice(tasks, ahead - len(window))), 1, agent)
+            window += workers.submit(list(islice(tasks, ahead - len(window))), 1, agent, pack)
             if not window:
                 break
             workers.wait([window[0]])
@@ -87,10 +90,10 @@ class _Shards:
             self._failures = failure_watch_for(env, recipe.env.max_failure_share)
         rows = files.read_rows(folder.metrics)
         self.count, self.episodes = len(rows), sum(row["episodes"] for row in rows)
-        self._groups: list[Group] = []
+        self._groups: list[PackedGroup] = []
         self._since = time.monotonic()
 
-    def add(self, group: Group) -> None:
+    def add(self, group: PackedGroup) -> None:
         self._groups.append(group)
         if len(self._groups) == _SHARD_EPISODES or time.monotonic() - self._since > _SHARD_S:
             self.flush()
@@ -102,7 +105,6 @@ class _Shards:
         self._failures.check(groups)
         folder, reward, step = self._folder, self._recipe.reward, self.count + 1
         folder.write_episodes(step, groups)
-        files.append_rows(folder.monitor, (episode_record(step, n, one, reward) for n, (one,) in enumerate(groups)))
         started, self._since = self._since, time.monotonic()
         record = {"step": step, "seconds": self._since - started} | rollout_record(groups, reward)
         files.append_rows(folder.metrics, [record])

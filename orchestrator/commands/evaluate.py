@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from envs.mix import member_at
+from envs.stores import as_uri
 from orchestrator.backends.selection import backend_for
 from orchestrator.cluster.deploy import deploy
 from orchestrator.cluster.roles import SCRIPTED
@@ -79,9 +80,9 @@ def _scripted(policy: str, recipe: Recipe, model: ModelAgent, stages: Sequence[s
 
 
 def _finished_run(policy: str) -> RunFolder:
-    if not RunFolder(Path(policy).expanduser()).config.is_file():
+    if not as_uri(policy) and not RunFolder(Path(policy).expanduser()).config.is_file():
         raise UsageError(
             f"--policy {policy}: neither a run folder, a URL nor a known policy; {suggest(policy, _NAMES)}"
         )
     with located(f"--policy {policy}"):
-        return finished_run(Path(policy))
+        return finished_run(policy)

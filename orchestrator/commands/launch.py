@@ -14,4 +14,6 @@ from orchestrator.loop.runtime import Runtime
 def launch(recipe: Recipe) -> Iterator[Runtime]:
     backend = backend_for(recipe)
     with deploy(recipe, backend.training_roles(recipe)) as deployed:
-        yield Runtime(deployed.workers, CREDITS[backend.credit(recipe)], deployed.model, deployed.restart_learners)
+        model, credit = deployed.model, CREDITS[backend.credit(recipe)]
+        teach = deployed.send or (lambda lesson: lesson(model, recipe))
+        yield Runtime(deployed.workers, credit, model, teach, deployed.restart_learners)

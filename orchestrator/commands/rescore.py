@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,15 +11,17 @@ from orchestrator.config.schema import RewardConfig
 from orchestrator.core.episodes import Episode, scores_of
 from orchestrator.core.errors import UsageError, suggest
 from orchestrator.credit.returns import composed_return, contributions
-from orchestrator.runs.folder import open_run
+from orchestrator.runs.folder import only, open_run
+from orchestrator.runs.stores import Location, fetched
 from rewards import POTENTIAL
 
 _KEYS = ("reward.weights", "reward.normalize", "reward.clip")
 
 
-def rescore(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
+def rescore(path: Location, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """How the order of the episodes within each group, which is all that GRPO learns from, would change."""
-    run = open_run(path)
+    with fetched(path, only("episodes/")) as folder:
+        run = open_run(folder)
     for override in overrides:
         if not override.startswith(_KEYS):
             raise UsageError(f"{override.partition('=')[0]}: rescoring takes only {', '.join(_KEYS)}")

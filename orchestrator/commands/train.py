@@ -10,6 +10,7 @@ from typing import Any
 
 from orchestrator.backends.selection import backend_for
 from orchestrator.commands.launch import launch
+from orchestrator.commands.plan import advising_on_memory
 from orchestrator.config.schema import Recipe
 from orchestrator.config.secrets import public_settings
 from orchestrator.core.errors import UsageError
@@ -31,7 +32,7 @@ def train(recipe: Recipe, out: Path, *, resume: bool = False, on_step: OnStep = 
             if not folder.report.exists():
                 write_report([folder.path], folder.report)
             return summary
-        with start_run(recipe, folder, on_step) as run, deferred_interrupts():
+        with advising_on_memory(recipe), start_run(recipe, folder, on_step) as run, deferred_interrupts():
             run.advance(recipe.steps)
             return run.finish()
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from functools import reduce
@@ -13,6 +14,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from envs.stores import as_uri, local_file
 from orchestrator.config.command import anchored_command
 from orchestrator.config.schema import COMMAND, MLP, RAW, Recipe
 from orchestrator.core.errors import UsageError, located, suggest
@@ -50,6 +52,11 @@ def to_yaml(settings: Mapping[str, Any]) -> str:
 
 
 def find_file(name: str | Path, bundled: Path, noun: str) -> Path:
+    if as_uri(name):
+        try:
+            return local_file(str(name), MAX_RECIPE_BYTES)
+        except ValueError as error:
+            raise UsageError(str(error)) from None
     for path in (Path(name).expanduser(), bundled / f"{name}.yaml"):
         if path.is_file():
             return path
@@ -193,6 +200,11 @@ def anchored(settings: dict[str, Any], base: Path) -> dict[str, Any]:
         policy["model"] = absolute(model)
     if isinstance(policy, dict) and isinstance(template := policy.get("chat_template"), str) and template != RAW:
         policy["chat_template"] = absolute(template)
+    if isinstance(cluster := settings.get("cluster"), dict) and isinstance(vllm := cluster.get("vllm"), dict):
+        if isinstance(command := vllm.get("command"), str) and "/" in command and os.path.isfile(absolute(command)):
+            vllm["command"] = shlex.quote(absolute(command))
+        if isinstance(folder := vllm.get("shared_folder"), str):
+            vllm["shared_folder"] = absolute(folder)
     return settings
 
 

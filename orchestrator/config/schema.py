@@ -1,5 +1,6 @@
 """Every key of a recipe."""
 
+import shlex
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ByteSize, ConfigDict, Field, JsonValue, field_validator
@@ -221,12 +222,35 @@ class CurriculumConfig(Section):
     """No group in the window may score under this."""
 
 
+class VllmConfig(Section):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    command: str = Field(default="vllm", pattern=r"\S")
+    """What `serve` follows."""
+    args: tuple[str, ...] = ()
+    """More for `vllm serve`, such as `--tensor-parallel-size`."""
+    urls: tuple[Annotated[str, Field(pattern=r"^https?://[^@?#\s]+$")], ...] = ()
+    """Of running servers, in place of our own."""
+    shared_folder: str | None = None
+    """Where samplers put weights for the servers to read. null: the temporary folder."""
+
+    @field_validator("args", "urls", mode="before")
+    @classmethod
+    def _words_may_be_one_line(cls, value: Any) -> Any:
+        return shlex.split(value) if isinstance(value, str) else value
+
+
 class ClusterConfig(Section):
     env_workers: Count = Field(default=2, le=10_000)
     """0 runs everything in one process, without Ray."""
     samplers: Count = Field(default=0, le=1000)
     """0: the learners sample on their own copies of the model."""
     learners: Positive = Field(default=1, le=1000)
+    engine: Literal["native", "vllm"] = "native"
+    """What samples."""
+    vllm: VllmConfig = VllmConfig()
+    shard: Literal["none", "fsdp"] = "none"
+    """`fsdp` divides the model among the learners."""
     max_staleness: Count = Field(default=0, le=100)
     """Updates by which an episode may lag. Above 0, rollouts go on while the learner updates."""
     max_restarts: Count = 3

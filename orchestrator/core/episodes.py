@@ -1,11 +1,12 @@
 """What was played, raw: no weights and no advantages."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from envs import Task
 from envs.messages import Message, written
@@ -106,7 +107,37 @@ Group = list[Episode]
 """Replicas of one task."""
 
 
-def scores_of(episodes: Iterable[Episode]) -> list[float]:
+class Summary(NamedTuple):
+    """An episode without its turns: all that the driver reads of it."""
+
+    task: Task
+    replica: int
+    ending: Ending
+    score: float | None
+    error: str | None
+    failed: bool
+    has_return: bool
+    never_fitted: bool
+    earned: float
+    """Its plain return."""
+    terms: dict[str, float]
+    costs: dict[str, float]
+    metrics: dict[str, float]
+    actions: tuple[str, ...]
+    chosen: tuple[str, ...]
+    """The actions that were one of `choices`."""
+    choices: int
+    """The most that were on offer."""
+    cut_off: int
+    tokens: int
+    calls: tuple[int, int] | None
+    """Where it had tools: the calls, and the replies with one that could not be read."""
+
+
+Ended = Episode | Summary
+
+
+def scores_of(episodes: Iterable[Ended]) -> list[float]:
     return [episode.score for episode in episodes if episode.score is not None]
 
 
@@ -117,8 +148,8 @@ def mean_by_name(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
 
 def mean_totals(rows: Sequence[dict[str, float]], declared: Sequence[str] = ()) -> dict[str, float]:
     """Means over all episodes: a name that an episode leaves out is 0 there."""
-    zeros = dict.fromkeys([*declared, *(name for row in rows for name in row)], 0.0)
-    return mean_by_name(zeros | row for row in rows)
+    values = {name: list[float]() for name in declared} | _by_name(rows)
+    return {name: math.fsum(some) / len(rows) for name, some in values.items()} if rows else {}
 
 
 def _sum_by_name(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:

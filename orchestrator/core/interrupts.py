@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _asked = threading.Event()
+_fatal: list[Exception] = []
 
 
 class Interrupted(KeyboardInterrupt):
@@ -36,6 +37,13 @@ def deferred_interrupts() -> Iterator[None]:
             signal.signal(number, handler)
 
 
+def abort(error: Exception | None) -> None:
+    """From another thread: have `check_interrupt` raise this. None takes it back."""
+    _fatal[:] = [error] if error else []
+
+
 def check_interrupt() -> None:
+    for error in _fatal:
+        raise error
     if _asked.is_set():
         raise Interrupted

@@ -25,9 +25,13 @@ def usable_cores() -> int:
 
 def free_memory() -> int:
     """In bytes. A container sees the whole machine's, so its own limit counts too."""
+    return int(min(psutil.virtual_memory().available, total_memory() - psutil.Process().memory_info().rss))
+
+
+def total_memory() -> int:
     limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.is_file() else ""
-    free: int = psutil.virtual_memory().available
-    return min(free, int(limit) - psutil.Process().memory_info().rss) if limit.isdigit() else free
+    whole: int = psutil.virtual_memory().total
+    return min(whole, int(limit)) if limit.isdigit() else whole
 
 
 def keep_freed_memory() -> None:

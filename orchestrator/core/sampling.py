@@ -12,6 +12,8 @@ from envs.messages import Message, with_instructions
 from envs.tools import Schema
 
 Tokens = tuple[int, ...]
+Piece = Mapping[str, bytes]
+"""Part of a learner's weights, as files by name."""
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
@@ -59,6 +61,8 @@ class ChatRequest:
     keeps_calls: bool = False
     """The last reply's tool calls stay as they were sampled, even where the template would space them otherwise."""
     seed: int = 0
+    group: int = 0
+    """The same for requests that share prefixes."""
     temperature: float = 1.0
     """0 takes the likeliest token."""
     for_learner: bool = False
@@ -104,11 +108,21 @@ class SampleRequest:
     stop_ids: Tokens = ()
     has_ended: Callable[[Sequence[int]], bool] | None = None
     """Asked of the reply's ids after each of them, where strings can stop it too."""
+    stop_strings: tuple[str, ...] = ()
+    """Those, for an engine that can look for them itself."""
     choices: Choices | None = None
     seed: int = 0
+    group: int = 0
     temperature: float = 1.0
     for_learner: bool = False
     """The turn will be trained on: a critic values it, and the learner may want the sampler's work."""
+
+    def is_whole(self, action: Sequence[int]) -> bool:
+        """For free text."""
+        if not action:
+            return False
+        stopped = action[-1] in self.stop_ids or len(action) >= self.max_tokens
+        return stopped or bool(self.has_ended and self.has_ended(action))
 
 
 @dataclass(frozen=True)
@@ -203,11 +217,17 @@ class Sampler(Protocol):
     def step(self, new: Mapping[Hashable, SampleRequest], cancelled: Collection[Hashable]) -> dict[Hashable, Sampled]:
         """Take on requests, work for a moment, and return those that have ended, by their keys."""
 
-    def load_weights(self, content: bytes) -> None:
-        """Take a learner's `weights`."""
+    def load_weights(self, pieces: Iterable[Piece]) -> None:
+        """Take a learner's."""
 
     def forget(self) -> None:
         """Free the cache. Requests that are under way go on."""
+
+    @property
+    def progress(self) -> int:
+        """Rises as it works, where the model's own count of tokens does not."""
+
+    def close(self) -> None: ...
 
 
 Chat = Callable[[list[ChatRequest]], Awaitable[list[Reply | None]]]

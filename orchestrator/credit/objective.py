@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from orchestrator.config.schema import RewardConfig
-from orchestrator.core.episodes import Episode, Group
+from orchestrator.core.episodes import Ended, Episode
 from orchestrator.credit.returns import plain_return, training_rewards
 from rewards.constraints import Constraint, constrained_advantage
 from rewards.momentum import momentum_bonus, moving_average
@@ -38,11 +38,11 @@ class Objective:
         reward, *costs = by_signal
         return constrained_advantage(reward, dict(zip(self._constraints, costs, strict=True)), self.multipliers)
 
-    def bonus(self, episode: Episode) -> float:
+    def bonus(self, episode: Ended) -> float:
         average = self._averages.get(episode.task.stage)
         return momentum_bonus(plain_return(episode, self.reward), average, self.reward.momentum_bonus)
 
-    def observe(self, groups: Sequence[Group]) -> dict[str, float]:
+    def observe(self, groups: Sequence[Sequence[Ended]]) -> dict[str, float]:
         """Move on after a batch, and return what was applied to it."""
         episodes = [episode for group in groups for episode in group if not episode.failed]
         record = {f"multipliers/{cost}": value for cost, value in self.multipliers.items()}
@@ -62,7 +62,7 @@ class Objective:
             self._stages_with[cost] = set(state["stages_with_cost"][cost])
         self._averages = dict(state["average_returns"])
 
-    def _update_multipliers(self, episodes: list[Episode]) -> dict[str, float]:
+    def _update_multipliers(self, episodes: list[Ended]) -> dict[str, float]:
         """Returns the mean costs that moved them."""
         means = {}
         for cost, constraint in self._constraints.items():
@@ -73,7 +73,7 @@ class Objective:
                 constraint.update(means[cost])
         return means
 
-    def _update_averages(self, episodes: list[Episode]) -> None:
+    def _update_averages(self, episodes: list[Ended]) -> None:
         returns = defaultdict(list)
         for episode in episodes:
             returns[episode.task.stage].append(plain_return(episode, self.reward))

@@ -3,20 +3,24 @@
 import math
 
 from orchestrator.config.schema import RewardConfig
-from orchestrator.core.episodes import Ending, Episode
+from orchestrator.core.episodes import Ended, Ending, Episode
 from rewards import POTENTIAL, compose
 from rewards.compose import potential_terms
 
 
-def plain_return(episode: Episode, reward: RewardConfig) -> float:
+def plain_return(episode: Ended, reward: RewardConfig) -> float:
     """The return that is logged: weighted, undiscounted, without potential, normalisation or clipping."""
-    return math.fsum(compose(turn.terms, reward.weights) for turn in episode.turns)
+    return compose(episode.terms, reward.weights)
 
 
-def contributions(episode: Episode, reward: RewardConfig) -> dict[str, float]:
+def contributions(episode: Ended, reward: RewardConfig) -> dict[str, float]:
     """Each term's part of the plain return."""
-    totals = _declared(reward) | episode.terms
-    return {name: raw * reward.weights.get(name, 1.0) for name, raw in totals.items()}
+    return weighted(episode.terms, reward)
+
+
+def weighted(terms: dict[str, float], reward: RewardConfig) -> dict[str, float]:
+    """With a 0 for each declared term that is missing."""
+    return {name: raw * reward.weights.get(name, 1.0) for name, raw in (_declared(reward) | terms).items()}
 
 
 def composed_return(episode: Episode, reward: RewardConfig) -> float:

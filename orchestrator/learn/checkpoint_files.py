@@ -1,13 +1,18 @@
-"""Match a checkpoint's files with the model that is to go on from them."""
+"""A learner's files in a checkpoint. Sharded learners each write their rows, which any number of learners can read."""
 
 import json
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
-from safetensors.torch import load_file
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from orchestrator.core.errors import RunError
+from orchestrator.policy.layout import Layout
 
 _BASE = "base.json"
 
@@ -22,18 +27,43 @@ def check_revision(folder: Path, revision: str | None) -> None:
         raise RunError(f"policy.revision: the run began on revision {stored} of its model, not {revision}; set that")
 
 
-def read_tensors(file: Path, own: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Those of the `own` weights. Format 1 names a multimodal model's as if its text model stood alone."""
+def write_tensors(folder: Path, kind: str, tensors: Mapping[str, Tensor], layout: Layout, rank: int) -> None:
+    """A key is a weight's name, or `name/moment`. What all learners have alike, the first writes."""
+    rows = {key: one for key, one in tensors.items() if key.partition("/")[0] in layout.split and one.dim()}
+    if not rank:
+        save_file({key: one for key, one in tensors.items() if key not in rows}, folder / f"{kind}.safetensors")
+    if rows:
+        save_file(rows, folder / f"{kind}-rows-{rank:04d}.safetensors")
+
+
+def read_tensors(folder: Path, kind: str, own: Mapping[str, Tensor], layout: Layout) -> dict[str, Tensor]:
+    """This learner's rows of `own`. Format 1 names a multimodal model's weights as if its text model stood alone."""
     names = {name.replace("language_model.", ""): name for name in own}
-    found = {}
-    for key, value in load_file(file).items():
-        name, slash, moment = key.replace("language_model.", "").partition("/")
-        if name in names:
-            found[names[name] + slash + moment] = value
-    return found
+    parts: dict[str, list[Any]] = {}
+    with ExitStack() as stack:
+        for path in (folder / f"{kind}.safetensors", *sorted(folder.glob(f"{kind}-rows-*.safetensors"))):
+            file = stack.enter_context(safe_open(path, "pt"))
+            for key in file.keys():  # noqa: SIM118
+                name, slash, moment = key.replace("language_model.", "").partition("/")
+                if name in names:
+                    parts.setdefault(names[name] + slash + moment, []).append(file.get_tensor(key))
+        return {key: _rows(found, layout.rows(key.partition("/")[0])) for key, found in parts.items()}
 
 
-def read_weights(file: Path, own: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def read_weights(folder: Path, own: Mapping[str, Tensor], layout: Layout) -> dict[str, Tensor]:
     """Format 1 may hold no adapter for fused experts. Those then start as new ones do, changing nothing."""
     new = {name: weight for name, weight in own.items() if ".experts." in name and ".lora_" in name}
-    return new | read_tensors(file, own)
+    return new | read_tensors(folder, "weights", own, layout)
+
+
+def _rows(parts: list[Tensor], wanted: slice) -> Tensor:
+    """The parts are mapped from their files, so only these rows are read."""
+    if not parts[0].dim():
+        return parts[0]
+    start, stop, _ = wanted.indices(sum(map(len, parts)))
+    taken = []
+    for part in parts:
+        taken.append(part[max(start, 0) : max(stop, 0)])
+        start, stop = start - len(part), stop - len(part)
+    filled = [part for part in taken if len(part)] or taken[:1]
+    return filled[0] if len(filled) == 1 else torch.cat(filled)

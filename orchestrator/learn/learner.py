@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from orchestrator.config.schema import AlgorithmConfig
@@ -15,7 +14,7 @@ from orchestrator.core.errors import RunError
 from orchestrator.core.files import os_errors_of_libraries
 from orchestrator.credit.batch import Example
 from orchestrator.learn import losses
-from orchestrator.learn.checkpoint_files import check_revision, note_revision, read_tensors, read_weights
+from orchestrator.learn.checkpoint_files import check_revision, note_revision, read_tensors, read_weights, write_tensors
 from orchestrator.learn.chunks import Chunk, Slice, ValueTargets, lay_out
 from orchestrator.learn.moments import moments_of, restore_moments
 from orchestrator.learn.muon import Muon
@@ -38,10 +37,12 @@ class NativeLearner:
         peers: LearnerGroup | None = None,
         *,
         stale: bool = False,
+        foreign: bool = False,
         loss: str = "clip",
     ) -> None:
-        """`stale` says that examples may come from earlier weights."""
-        self._model, self._config, self._peers, self._stale = model, config, peers or LearnerGroup(), stale
+        """`stale` says that examples may come from earlier weights, and `foreign` that another engine drew them."""
+        self._model, self._config, self._peers = model, config, peers or LearnerGroup()
+        self._stale, self._foreign = stale or foreign, foreign
         self._policy_loss = losses.LOSSES[loss]
         # Small gradients would vanish in fp16.
         self._scaler = torch.amp.GradScaler(model.placement.device, enabled=model.placement.dtype == torch.float16)
@@ -64,13 +65,14 @@ class NativeLearner:
         if not _anything_to_learn(examples):
             return {"logprob_gap": 0.0, "updates": 0}
         other_terms = config.entropy or config.explore or config.kl or self._model.critic
-        on_policy = config.epochs == 1 and not self._stale
+        on_policy = config.epochs == 1 and not self._stale and not self._model.layout.sharded
         linear = self._policy_loss.linear_in_advantages and on_policy and not other_terms
         chunks = lay_out(examples, self._model.path, config.average, linear=linear, rank=self._rank)
         self._batches += 1
         recomputed_gap = self._recomputed_gap(examples) if self._batches % _RECOMPUTE_EVERY == 2 else 0.0
         epochs = [self.accumulate_gradient(chunks) | self._descend(lr) for _ in range(self._config.epochs)]
         means = {name: sum(stats[name] for stats in epochs) / len(epochs) for name in epochs[0]}
+        means |= {key: epochs[0][key] for key in means.keys() & {"logprob_gap/mean"}}
         return means | {"logprob_gap": max(epochs[0]["logprob_gap"], recomputed_gap), "updates": len(epochs)}
 
     def imitate(self, examples: Sequence[Example], lr: float) -> dict[str, float]:
@@ -93,6 +95,7 @@ class NativeLearner:
         loss = self._imitation_loss if imitating else self._loss
         for weight in self._model.weights.values():
             weight.grad = torch.zeros_like(weight)  # not None, with which the optimizer would pass a weight over
+        self._model.layout.attach_gradients()
         if self._reference and not imitating:
             self._score_under_reference(chunks)
         totals: _Totals = defaultdict(float, {} if imitating else {"logprob_gap": 0.0})
@@ -104,15 +107,18 @@ class NativeLearner:
                         self._scaler.scale(found).backward()
                 if chunk.valued:
                     self._scaler.scale(self._value_loss(hidden, chunk.valued, totals)).backward()
-        self._peers.sum_gradients(self._model.weights.values())
+        split = self._model.layout.split  # FSDP has summed those
+        self._peers.sum_gradients(weight for name, weight in self._model.weights.items() if name not in split)
         return self._peers.sum_figures({name: float(total) for name, total in totals.items()})
 
     def save(self, folder: Path) -> None:
         moments = {key: value for pair in self._optimizers() for key, value in moments_of(*pair).items()}
         files: dict[str, Any] = {"weights": self._model.weights, "optimizer": moments, "reference": self._reference}
         with os_errors_of_libraries():
-            for name, tensors in files.items():
-                save_file(dict(tensors), folder / f"{name}.safetensors")
+            for kind, tensors in files.items():
+                write_tensors(folder, kind, tensors, self._model.layout, self._peers.rank)
+        if self._peers.rank:
+            return
         note_revision(folder, self._model.revision)
         if self._scaler.is_enabled():
             (folder / _SCALER).write_text(json.dumps(self._scaler.state_dict()))
@@ -120,11 +126,13 @@ class NativeLearner:
     @torch.no_grad()
     def load(self, folder: Path) -> None:
         check_revision(folder, self._model.revision)
-        self._model.set_weights(read_weights(folder / "weights.safetensors", self._model.weights))
-        for name, value in read_tensors(folder / "reference.safetensors", self._reference).items():
+        layout, own = self._model.layout, self._model.weights
+        saved = read_weights(folder, own, layout)
+        self._model.set_weights({name: saved[name] for name in own})
+        for name, value in read_tensors(folder, "reference", self._reference, layout).items():
             self._reference[name].copy_(value)
         for optimizer, weights in self._optimizers():
-            restore_moments(optimizer, weights, read_tensors(folder / "optimizer.safetensors", weights))
+            restore_moments(optimizer, weights, read_tensors(folder, "optimizer", weights, layout))
         if (folder / _SCALER).exists():
             self._scaler.load_state_dict(json.loads((folder / _SCALER).read_bytes()))
 
@@ -143,7 +151,8 @@ class NativeLearner:
         for (optimizer, weights), rate in zip(self._optimizers(), rates, strict=False):
             self._scaler.scale(torch.zeros((), device=self._model.placement.device))  # it starts at its first use
             self._scaler.unscale_(optimizer)
-            norms.append(torch.nn.utils.clip_grad_norm_(weights.values(), config.max_grad_norm))
+            norms.append(self._peers.gradient_norm(weights, self._model.layout.split))
+            torch.nn.utils.clip_grads_with_norm_(weights.values(), config.max_grad_norm, norms[-1])
             if not norms[-1].isfinite() and self._scaler.get_scale() <= 1:
                 raise RunError("the gradient is not finite; lower algorithm.lr, or the largest reward weights")
             for group in optimizer.param_groups:
@@ -190,6 +199,8 @@ class NativeLearner:
         loss = importance * self._policy_loss.per_token(logprobs, part.start_logprobs, part.advantages, config)
         loss = loss + part.regularizer_weights * regularizers
         drift = logprobs.detach() - part.sampled_logprobs
+        if self._foreign:
+            measured["logprob_gap/mean"] = drift.abs()
         for name, values in (measured | {"loss": loss}).items():
             totals[name] += (values.detach() * part.shares).sum()
         totals["logprob_gap"] = drift.abs().max().clamp(min=totals["logprob_gap"])

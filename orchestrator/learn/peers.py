@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from ipaddress import ip_address
@@ -22,7 +22,8 @@ _PATIENCE = timedelta(days=1)
 class LearnerGroup:
     """Alone, until it has joined."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, cuda: bool = False) -> None:
+        self._cuda = cuda
         self.rank, self.size = 0, 1
         self._store: Any = None
 
@@ -35,13 +36,13 @@ class LearnerGroup:
         )
         return port
 
-    def join(self, address: str, port: int, rank: int, size: int, *, cuda: bool) -> None:
+    def join(self, address: str, port: int, rank: int, size: int) -> None:
         if ip_address(address).is_loopback:
             for library in ("GLOO", "NCCL"):
                 os.environ.setdefault(f"{library}_SOCKET_IFNAME", socket.if_indextoname(1))
         with _as_a_loss():
             store = self._store or distributed.TCPStore(address, port, size, False, _MEETING)  # type: ignore[attr-defined]
-            backend = "nccl" if cuda else "gloo"
+            backend = "nccl" if self._cuda else "gloo"
             distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
         self.rank, self.size = rank, size
 
@@ -55,6 +56,16 @@ class LearnerGroup:
         for gradient, total in zip(gradients, flat.split([part.numel() for part in gradients]), strict=True):
             gradient.copy_(total.view_as(gradient))
 
+    def gradient_norm(self, weights: Mapping[str, Tensor], split: Collection[str]) -> Tensor:
+        """Of the `split` weights, each learner has a part."""
+        gradients = {name: weight.grad for name, weight in weights.items() if weight.grad is not None}
+        norm = torch.nn.utils.get_total_norm([one for name, one in gradients.items() if name not in split])
+        if not (parts := [one for name, one in gradients.items() if name in split]):
+            return norm
+        with _as_a_loss():
+            distributed.all_reduce(square := torch.nn.utils.get_total_norm(parts).square())
+        return (norm.square() + square).sqrt()
+
     def sum_figures(self, ours: dict[str, float]) -> dict[str, float]:
         """Each is a share of the batch's mean, but for `logprob_gap`, which is a maximum."""
         if self.size == 1:
@@ -67,6 +78,17 @@ class LearnerGroup:
             name: (max if name == "logprob_gap" else sum)([figures.get(name, 0) for figures in everyone])
             for name in names
         }
+
+
+@contextmanager
+def peers_may_vanish() -> Iterator[None]:
+    """FSDP talks to the other learners from within the model's passes."""
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, distributed.DistError) or "gloo" in str(error):
+            raise LearnerLost(f"the learners lost touch: {error}") from None
+        raise
 
 
 @contextmanager

@@ -10,10 +10,10 @@ from typing import Any
 from orchestrator.config.reading import flatten
 from orchestrator.config.schema import Recipe
 from orchestrator.core import files
-from orchestrator.core.episodes import Group
 from orchestrator.core.errors import LearnerLost, RunError
 from orchestrator.core.formats import FORMAT
 from orchestrator.core.interrupts import Interrupted, check_interrupt
+from orchestrator.core.packed import PackedGroup
 from orchestrator.loop.runtime import Runtime
 from orchestrator.loop.trainer import Trainer
 from orchestrator.monitor.records import episode_record, evaluation_record, sample_rows
@@ -140,7 +140,7 @@ class Run:
         result = self._trainer.step()
         record: dict[str, Any] = result.record | {"learner_restarts": self._restarts}
         step = record["step"]
-        tables = self._store_episodes(step, result.groups)
+        tables = self._store_episodes(step, result.packed)
         _announce(record)
         try:
             if step == until or self._due(recipe.eval.every):
@@ -165,16 +165,14 @@ class Run:
             self._trainer.save(self._folder.checkpoints)
             self._saved_step = self._trainer.steps_done
 
-    def _store_episodes(self, step: int, groups: list[Group]) -> dict[str, list[dict[str, Any]]]:
+    def _store_episodes(self, step: int, groups: list[PackedGroup]) -> dict[str, list[dict[str, Any]]]:
         """Returns the tables for wandb."""
-        folder, reward = self._folder, self._recipe.reward
-        folder.write_episodes(step, groups)
-        episodes = [episode_record(step, number, ep, reward) for number, group in enumerate(groups) for ep in group]
-        samples = sample_rows(step, groups, reward)
-        files.append_rows(folder.monitor, episodes)
-        files.append_rows(folder.samples, samples)
+        self._folder.write_episodes(step, groups)
+        files.append_rows(self._folder.samples, samples := sample_rows(step, groups, self._recipe.reward))
+        episodes = [(number, episode) for number, group in enumerate(groups) for episode in group]
         spaced = episodes[:: math.ceil(len(episodes) / _EPISODES_TO_WANDB)]
-        return {"samples": samples, "episodes": [flatten(row) for row in spaced]}
+        rows = [flatten({"step": step, "group": number} | episode_record(episode)) for number, episode in spaced]
+        return {"samples": samples, "episodes": rows}
 
     def _warm_start(self) -> None:
         self._folder.warm_start.unlink(missing_ok=True)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import cast
 
+from orchestrator.credit.lesson import Lesson
 from orchestrator.credit.registry import Credit
 from orchestrator.learn.contract import Learner, TextLearner
 from orchestrator.rollout.jobs import Workers
@@ -14,6 +15,8 @@ class Runtime:
     workers: Workers
     credit: Credit
     learner: Learner
+    teach: Callable[[Lesson], dict[str, float]]
+    """Has the learner `update` on it, where that is."""
     restart_learners: Callable[[], None]
     """After `LearnerLost`. The new ones have the initial weights."""
 

@@ -11,14 +11,18 @@ from envs import Task
 from orchestrator.config.schema import Recipe
 from orchestrator.core.episodes import Group
 from orchestrator.core.interrupts import Interrupted
+from orchestrator.core.packed import PackedGroup
 from orchestrator.core.sampling import ChatRequest
 from orchestrator.core.seeds import derive_seed
+from orchestrator.credit.lesson import Lesson
 from orchestrator.credit.objective import Objective
 from orchestrator.learn.schedule import learning_rate
 from orchestrator.loop.evaluation import evaluate_agent, evaluation_agent, training_agent
 from orchestrator.loop.runtime import Runtime
 from orchestrator.loop.warm_start import warm_start
+from orchestrator.monitor.gap import check_gap
 from orchestrator.monitor.monitor import Monitor
+from orchestrator.monitor.packing import Packer
 from orchestrator.monitor.records import rollout_record
 from orchestrator.rollout.buffer import RolloutBuffer
 from orchestrator.rollout.env_factory import make_env
@@ -36,7 +40,11 @@ _Stateful = Curriculum | Mixture | Objective | Monitor | ArmsRace
 @dataclass(frozen=True)
 class StepResult:
     record: dict[str, Any]
-    groups: list[Group]
+    packed: list[PackedGroup]
+
+    @property
+    def groups(self) -> list[Group]:
+        return [group.sealed.open() for group in self.packed]
 
 
 class Trainer:
@@ -52,7 +60,11 @@ class Trainer:
             self._race = ArmsRace(env.adversary(), recipe.adversary, recipe.steps) if recipe.adversary.rounds else None
         self._fit = FitWatch()
         self._buffer = RolloutBuffer(
-            recipe, runtime.workers, training_agent(recipe, for_learner=True), self._next_tasks
+            recipe,
+            runtime.workers,
+            training_agent(recipe, for_learner=True),
+            Packer(recipe.reward, with_episodes=True),
+            self._next_tasks,
         )
         self._faults = Counter(runtime.workers.faults)
 
@@ -64,9 +76,8 @@ class Trainer:
         groups, ages = self._play(step)
         played = time.perf_counter()
 
-        batch = self._runtime.credit(groups, algorithm, self._objective)
         lr = learning_rate(algorithm, step, recipe.steps)
-        learned = self._runtime.learner.update(batch.examples, lr)
+        learned = self._runtime.teach(Lesson([one.sealed for one in groups], self._runtime.credit, self._objective, lr))
         self._curriculum.observe(groups)
         applied = self._objective.observe(groups)
         raced = self._race.observe(groups, step, self._write) if self._race else {}
@@ -82,12 +93,11 @@ class Trainer:
             **rollout_record(groups, recipe.reward, self._costs),
             **ages,
             **self._new_faults(),
-            "tied_groups": batch.tied_share,
-            "lr": lr,
             **learned,
             **applied,
             **raced,
         }
+        check_gap(record)
         return StepResult(record | self._monitor.observe(record, groups), groups)
 
     def warm_start(self) -> Iterator[dict[str, Any]]:
@@ -109,7 +119,7 @@ class Trainer:
     def close(self) -> None:
         self._buffer.cancel()
 
-    def _play(self, step: int) -> tuple[list[Group], dict[str, float]]:
+    def _play(self, step: int) -> tuple[list[PackedGroup], dict[str, float]]:
         """If interrupted, it leaves the state as it was, so that a checkpoint repeats the step."""
         before = [(part, part.state()) for part in (self._curriculum, self._race) if part]
         try:

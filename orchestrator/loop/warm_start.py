@@ -11,6 +11,7 @@ from orchestrator.core.seeds import derive_seed
 from orchestrator.credit.batch import Example
 from orchestrator.learn.schedule import learning_rate
 from orchestrator.loop.runtime import Runtime
+from orchestrator.monitor.packing import summarised
 from orchestrator.monitor.records import call_counts
 from orchestrator.rollout.agents import DemonstrationAgent
 from orchestrator.rollout.env_factory import make_env, stages_with_expert
@@ -48,7 +49,7 @@ def warm_start(recipe: Recipe, runtime: Runtime) -> Iterator[dict[str, Any]]:
             "updates": len(batches),
             "turns": len(examples),
             "expert_score": expert_score,
-            **call_counts(episodes),
+            **call_counts([summarised(episode, recipe.reward) for episode in episodes]),
         } | learned
     if not taught:
         raise RunError("warm_start: no turn of the expert's fits the model's context; raise policy.max_context")

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from orchestrator.config.schema import MIX, Recipe
-from orchestrator.core.episodes import Group
-from orchestrator.monitor.records import action_bits, shortened
+from orchestrator.core.episodes import Summary
+from orchestrator.monitor.records import action_bits, action_counts, shortened
 from orchestrator.monitor.watch import MixWatch, StageWatch
 from rewards import Kind
 
@@ -22,19 +23,19 @@ class Monitor:
         )
         self._totals = {"failures": 0, "timeouts": 0}
 
-    def observe(self, record: Mapping[str, Any], groups: Sequence[Group]) -> dict[str, Any]:
+    def observe(self, record: Mapping[str, Any], groups: Sequence[Sequence[Summary]]) -> dict[str, Any]:
         """The fields to add to the step's record."""
-        turns = [turn for group in groups for episode in group if episode.has_return for turn in episode.turns]
+        paid = [episode for group in groups for episode in group if episode.has_return]
         # Choices are counted by name; free text has no end of names.
-        chosen = Counter(shortened(turn.action, 60) for turn in turns if turn.choices)
-        dominant, count = Counter(turn.action for turn in turns).most_common(1)[0] if turns else (None, 0)
+        chosen, actions = Counter(chain.from_iterable(episode.chosen for episode in paid)), action_counts(paid)
+        dominant, count = actions.most_common(1)[0] if actions else (None, 0)
         self._totals = {name: total + record[name] for name, total in self._totals.items()}
         return {
             **{f"{name}_total": total for name, total in self._totals.items()},
-            **{f"actions/{name}": times for name, times in chosen.most_common(_MOST_ACTIONS)},
-            "action_entropy_bits": action_bits(turns),
+            **{f"actions/{shortened(name, 60)}": times for name, times in chosen.most_common(_MOST_ACTIONS)},
+            "action_entropy_bits": action_bits(actions),
             "dominant_action": dominant and shortened(dominant),
-            "dominant_action_share": count / max(len(turns), 1),
+            "dominant_action_share": count / max(actions.total(), 1),
             **self._watch.observe(record, groups),
         }
 

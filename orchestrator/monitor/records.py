@@ -2,69 +2,67 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from statistics import fmean
 from typing import Any
 
 from orchestrator.config.schema import RewardConfig
-from orchestrator.core.episodes import Ending, Episode, Group, Turn, mean_by_name, mean_totals, scores_of
-from orchestrator.credit.returns import plain_return
+from orchestrator.core.episodes import Ending, Episode, Summary, mean_by_name, mean_totals, scores_of
+from orchestrator.core.packed import PackedGroup
 from rewards import POTENTIAL, compose
 
 
-def rollout_record(groups: Sequence[Group], reward: RewardConfig, costs: Sequence[str] = ()) -> dict[str, Any]:
+def rollout_record(
+    groups: Sequence[Sequence[Summary]], reward: RewardConfig, costs: Sequence[str] = ()
+) -> dict[str, Any]:
     """Failed episodes are counted, and left out of every mean."""
     episodes = [episode for group in groups for episode in group]
     sound = [episode for episode in episodes if not episode.failed]
     paid = [episode for episode in sound if episode.has_return]
-    turns = [turn for episode in sound for turn in episode.turns]
-    sampled = [turn.sampled for turn in turns if turn.sampled]
-    endings = Counter(episode.ending for episode in episodes)
+    endings = Counter([episode.ending for episode in episodes])
     terms = [name for name in reward.weights if name != POTENTIAL]
     return {
-        "return": fmean(plain_return(episode, reward) for episode in paid) if paid else None,
+        "return": fmean([episode.earned for episode in paid]) if paid else None,
         "score": fmean(scores) if (scores := scores_of(sound)) else None,
         "episodes": len(episodes),
         "failures": len(episodes) - len(sound),
         "timeouts": endings[Ending.TIMEOUT],
         "dropped_tasks": sum(group[0].ending is Ending.DROPPED for group in groups),
-        "turns": len(turns),
-        "cut_off_replies": sum(turn.cut_off for turn in turns),
+        "turns": sum(len(episode.actions) for episode in sound),
+        "cut_off_replies": sum(episode.cut_off for episode in sound),
         **call_counts(sound),
         **_prefixed("terms", mean_totals([episode.terms for episode in paid], terms)),
         **_prefixed("costs", mean_totals([episode.costs for episode in sound], costs)),
         **_prefixed("metrics", mean_by_name(episode.metrics for episode in sound)),
         **{f"ended/{ending}": endings[ending] for ending in Ending},
-        "tokens/total": sum(turn.length for turn in sampled),
+        "tokens/total": sum(episode.tokens for episode in sound),
     }
 
 
-def call_counts(episodes: Sequence[Episode]) -> dict[str, int]:
+def call_counts(episodes: Sequence[Summary]) -> dict[str, int]:
     """Only where there were tools."""
-    turns = [turn for episode in episodes for turn in episode.turns]
-    if not any(episode.tools for episode in episodes) and not any(turn.tools for turn in turns):
-        return {}
+    counts = zip(*(episode.calls for episode in episodes if episode.calls), strict=True)
+    return dict(zip(("tool_calls", "malformed_calls"), map(sum, counts), strict=False))
+
+
+def action_counts(episodes: Iterable[Summary]) -> Counter[str]:
+    return Counter(chain.from_iterable(episode.actions for episode in episodes))
+
+
+def action_bits(counts: Counter[str]) -> float:
+    total = counts.total()
+    return sum(count / total * math.log2(total / count) for count in counts.values())
+
+
+def episode_record(episode: Summary) -> dict[str, Any]:
     return {
-        "tool_calls": sum(len((turn.message or {}).get("tool_calls", ())) for turn in turns),
-        "malformed_calls": sum(turn.malformed for turn in turns),
-    }
-
-
-def action_bits(turns: Sequence[Turn]) -> float:
-    counts = Counter(turn.action for turn in turns)
-    return sum(count / len(turns) * math.log2(len(turns) / count) for count in counts.values())
-
-
-def episode_record(step: int, group: int, episode: Episode, reward: RewardConfig) -> dict[str, Any]:
-    return {
-        "step": step,
-        "group": group,
         "replica": episode.replica,
         "stage": episode.task.stage,
         "task_seed": episode.task.seed,
         "score": episode.score,
-        "return": plain_return(episode, reward),
-        "turns": len(episode.turns),
+        "return": episode.earned,
+        "turns": len(episode.actions),
         "terms": episode.terms,
         "costs": episode.costs,
         "metrics": episode.metrics,
@@ -73,20 +71,20 @@ def episode_record(step: int, group: int, episode: Episode, reward: RewardConfig
     }
 
 
-def sample_rows(step: int, groups: Sequence[Group], reward: RewardConfig) -> list[dict[str, Any]]:
+def sample_rows(step: int, groups: Sequence[PackedGroup], reward: RewardConfig) -> list[dict[str, Any]]:
     """The step's best-paid and worst-paid episodes, a row a turn."""
     played = [
-        (plain_return(ep, reward), number, ep)
+        (one.earned, number, place)
         for number, group in enumerate(groups)
-        for ep in group
-        if ep.turns and ep.ending is not Ending.UNREWARDED
+        for place, one in enumerate(group)
+        if one.actions and one.ending is not Ending.UNREWARDED
     ]
-    played.sort(key=lambda entry: entry[0])
-    return [
-        {"step": step, "sample": which, "group": group, "replica": episode.replica, "score": episode.score} | row
-        for which, (_, group, episode) in zip(("best", "worst"), played[-1:] + played[:1], strict=False)
-        for row in turn_rows(episode, reward)
-    ]
+    rows = []
+    for which, (_, group, place) in {"best": max(played), "worst": min(played)}.items() if played else ():
+        episode = groups[group].sealed.open()[place]
+        shared = {"step": step, "sample": which, "group": group, "replica": episode.replica, "score": episode.score}
+        rows += [shared | row for row in turn_rows(episode, reward)]
+    return rows
 
 
 def turn_rows(episode: Episode, reward: RewardConfig) -> list[dict[str, Any]]:

@@ -7,10 +7,10 @@ from typing import Any
 
 from envs.mix import member_name
 from orchestrator.config.schema import Recipe, RewardConfig
-from orchestrator.core.episodes import Group, mean_by_name, scores_of
-from orchestrator.credit.returns import contributions, plain_return
+from orchestrator.core.episodes import Summary, mean_totals, scores_of
+from orchestrator.credit.returns import weighted
 from orchestrator.monitor import alarms
-from orchestrator.monitor.records import action_bits
+from orchestrator.monitor.records import action_bits, action_counts
 from rewards import Kind
 
 _WINDOWS_KEPT = 200
@@ -24,22 +24,21 @@ class StageWatch:
         self._points: list[alarms.Point] = []
         self._ringing: list[str] = []
 
-    def observe(self, record: Mapping[str, Any], groups: Sequence[Group]) -> dict[str, Any]:
+    def observe(self, record: Mapping[str, Any], groups: Sequence[Sequence[Summary]]) -> dict[str, Any]:
         """A new stage starts a new history."""
         if record["stage"] != self._stage:
             self._stage, self._points = record["stage"], []
         sound = [episode for group in groups for episode in group if episode.has_return]
-        turns = [turn for episode in sound for turn in episode.turns]
         if stage_episodes := [episode for episode in sound if episode.task.stage == self._stage]:
-            terms = mean_by_name(contributions(episode, self._reward) for episode in stage_episodes)
+            terms = weighted(mean_totals([episode.terms for episode in stage_episodes]), self._reward)
             costs = {name: record[key] for name in self._reward.constraints if (key := f"constraints/{name}") in record}
             point = alarms.Point(
                 step=record["step"],
                 earned=sum(terms.values()),
                 score=fmean(scores) if (scores := scores_of(stage_episodes)) else None,
                 terms=terms,
-                entropy_bits=action_bits(turns),
-                choices=max((turn.choices for turn in turns), default=0),
+                entropy_bits=action_bits(action_counts(sound)),
+                choices=max(episode.choices for episode in sound),
                 tied=record["tied_groups"],
                 costs=costs,
             )
@@ -87,7 +86,7 @@ class MixWatch:
                 recipe.reward.model_copy(update=own), recipe.alarms.window, _of(name, kinds)
             )
 
-    def observe(self, record: Mapping[str, Any], groups: Sequence[Group]) -> dict[str, Any]:
+    def observe(self, record: Mapping[str, Any], groups: Sequence[Sequence[Summary]]) -> dict[str, Any]:
         fields: dict[str, Any] = {"alarms": [], "alarm_events": []}
         for name, watch in self._members.items():
             own = [group for group in groups if member_name(group[0].task.stage) == name]
@@ -107,9 +106,9 @@ class MixWatch:
         for name, watch in self._members.items():
             watch.restore(state["envs"][name])
 
-    def _figures(self, groups: Sequence[Group]) -> dict[str, Any]:
+    def _figures(self, groups: Sequence[Sequence[Summary]]) -> dict[str, Any]:
         episodes = [episode for group in groups for episode in group]
-        paid = [[plain_return(episode, self._reward) for episode in group if episode.has_return] for group in groups]
+        paid = [[episode.earned for episode in group if episode.has_return] for group in groups]
         returns = [value for values in paid for value in values]
         compared = [values for values in paid if len(values) > 1] or [returns] * (len(returns) > 1)
         scores = scores_of(episode for episode in episodes if not episode.failed)

@@ -12,12 +12,13 @@ from orchestrator.core.sampling import Tokens
 from orchestrator.policy.attention import Attend
 from orchestrator.policy.devices import to_device
 from orchestrator.policy.frozen import FrozenLayers
+from orchestrator.policy.layout import Layout
 from orchestrator.policy.rotary import Rotary
 from orchestrator.policy.tape import Recording, Replay
 
 
 class Body:
-    def __init__(self, network: nn.Module, frozen: FrozenLayers) -> None:
+    def __init__(self, network: nn.Module, frozen: FrozenLayers, layout: Layout) -> None:
         self._network, self._frozen = network, frozen
         self._takes_positions = "position_ids" in inspect.signature(network.forward).parameters
         self._attends = hasattr(network.config.get_text_config(), "num_attention_heads")  # type: ignore[operator, union-attr]
@@ -26,6 +27,8 @@ class Body:
         self._no_mask = torch.zeros(1, 1, 1, 1, device=self.device)  # any 4D mask stops the model building its own
         self.tokens_computed = 0
         """Tokens that went through the linear layers, since loading."""
+        self.layout = layout
+        layout.idle_with(self._one_token)
 
     def flat(
         self, tokens: Any, positions: Any, attend: Attend, *, long: bool, tape: Recording | Replay | None = None
@@ -62,6 +65,10 @@ class Body:
         mask = (positions if self._attends else positions[:, -new:]) >= 0  # Mamba's covers the new tokens alone
         output = self._rows(ids, mask, long, cache=cache, use_cache=True, **extra)
         return output[0][:, -1], output.get("cache")
+
+    def _one_token(self) -> Tensor:
+        self.tokens_computed -= 1
+        return self.padded([(0,)])
 
     def _rows(self, ids: list[Tokens], mask: Any, long: bool, **more: Any) -> Any:
         self.tokens_computed += len(ids) * len(ids[0])

@@ -8,6 +8,7 @@ from copy import copy
 from pathlib import Path
 
 import torch
+from safetensors.torch import save_file
 from torch import nn
 from transformers import GenerationConfig
 
@@ -15,12 +16,18 @@ from orchestrator.core.files import os_errors_of_libraries
 from orchestrator.policy.loading import is_in_4_bits
 from orchestrator.policy.model import PolicyModel
 from orchestrator.policy.text_model import is_multimodal
+from orchestrator.policy.weight_pieces import as_in_a_checkpoint, in_pieces, stored_weights
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 def export(model: PolicyModel, folder: Path, *, tools: bool = False) -> None:
-    """With `tools`, the tokenizer gets the format that they had in training."""
+    """With `tools`, the tokenizer gets the format that they had in training. Sharded learners must all call it."""
+    if model.layout.split:
+        with os_errors_of_libraries():
+            _write_in_pieces(model, folder)
+    if not model.layout.first:
+        return
     config, template, loaded = model.config, model.renderer.template, model.loaded
     # The model's bundled defaults (top-k, repetition penalty) took no part in training.
     decoding = GenerationConfig(
@@ -37,8 +44,9 @@ def export(model: PolicyModel, folder: Path, *, tools: bool = False) -> None:
             model.network.save_pretrained(folder, save_embedding_layers=loaded.own_embeddings)
         else:
             model.network.generation_config = decoding
-            with _rounded(model.network, model.placement.dtype):
-                model.network.save_pretrained(folder)
+            if not model.layout.split:
+                with _rounded(model.network, model.placement.dtype):
+                    model.network.save_pretrained(folder)
             for name in _PROCESSOR_FILES if is_multimodal(model.network.config) else ():
                 if path := loaded.base.find(name):
                     shutil.copyfile(path, folder / name)
@@ -57,6 +65,21 @@ def export(model: PolicyModel, folder: Path, *, tools: bool = False) -> None:
         **template.describe(),
     }
     (folder / "prompt_format.json").write_text(json.dumps(prompting, indent=2))
+
+
+def _write_in_pieces(model: PolicyModel, folder: Path) -> None:
+    pieces, places, size = list(in_pieces(model.layout.sizes(stored_weights(model)))), dict[str, str](), 0
+    for number, names in enumerate(pieces, 1):
+        tensors, file = as_in_a_checkpoint(model, names), f"model-{number:05d}-of-{len(pieces):05d}.safetensors"
+        places, size = places | dict.fromkeys(tensors, file), size + sum(one.nbytes for one in tensors.values())
+        if model.layout.first:
+            save_file(tensors, folder / file, {"format": "pt"})
+    if model.layout.first:
+        index = {"metadata": {"total_size": size}, "weight_map": places}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        architecture = copy(model.network.config)
+        architecture.dtype, architecture.architectures = model.placement.dtype, [type(model.network).__name__]
+        architecture.save_pretrained(folder)
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from orchestrator.policy.packed import Product, can_pack, packed_product
 from orchestrator.policy.tape import Recording, Replay
 
 # Packing keeps two more copies of each weight.
-_MAX_PACKED_WEIGHTS = 400_000_000
+MAX_PACKED_WEIGHTS = 400_000_000
 
 
 class FrozenLayers:
@@ -31,7 +31,7 @@ class FrozenLayers:
         ]
         pack = (
             all(module.weight.is_cpu and module.weight.dtype == torch.float32 for module in frozen)
-            and sum(module.weight.numel() for module in frozen) <= _MAX_PACKED_WEIGHTS
+            and sum(module.weight.numel() for module in frozen) <= MAX_PACKED_WEIGHTS
             and can_pack()
         )
         self.count = len(frozen)

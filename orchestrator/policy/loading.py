@@ -1,7 +1,8 @@
 """Load a checkpoint as a language model, with or without LoRA, ready to train."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from orchestrator.config.schema import RAW, PolicyConfig
 from orchestrator.core.errors import RunError
 from orchestrator.policy.adapters import SavedAdapter, add_lora
 from orchestrator.policy.chat_template import raw_template
+from orchestrator.policy.layout import Layout
 from orchestrator.policy.text_model import freeze_other_senses, is_multimodal
 
 
@@ -28,6 +30,7 @@ class Placement:
     """Of the arithmetic and of frozen weights. Trainable weights stay in fp32."""
     locate: Callable[[str], str] = str
     """From a model's name or folder on the driver to the same on this node."""
+    layout: Layout = field(default_factory=Layout)
 
 
 @dataclass(frozen=True)
@@ -44,22 +47,13 @@ class Loaded:
 def load_network(config: PolicyConfig, seed: int, placement: Placement) -> Loaded:
     logging.disable_progress_bar()
     torch.manual_seed(seed)
-    try:
+    with loading_errors(config):
         loaded = _load(config, placement)
-    except (ImportError, OSError, ValueError) as error:
-        if "trust_remote_code" in str(error):
-            raise RunError(
-                f"policy.model: {config.model} brings code of its own; read it, and set policy.trust_remote_code=true"
-            ) from error
-        cause = str(error).splitlines()[0]
-        raise RunError(f"policy.model: cannot load {config.model} as a causal language model: {cause}") from error
     # It plans anew for every shape, and a step has hundreds.
     torch.backends.cuda.enable_cudnn_sdp(False)
     # Dropout stays off for good: with it, sampler and learner would disagree.
-    network = loaded.network.to(placement.device).eval()
-    for weight in network.parameters():
-        if weight.requires_grad:
-            weight.data = weight.data.float()
+    network = loaded.network.eval()
+    placement.layout.place(network, placement.device)
     if is_in_4_bits(network):
         _prepare_4_bit_layers(network, placement.dtype)
     return loaded
@@ -69,19 +63,43 @@ def is_in_4_bits(network: Any) -> bool:
     return bool(getattr(network, "is_loaded_in_4bit", False))
 
 
-def _load(config: PolicyConfig, placement: Placement) -> Loaded:
+@contextmanager
+def loading_errors(config: PolicyConfig) -> Iterator[None]:
+    try:
+        yield
+    except (ImportError, OSError, ValueError) as error:
+        if "trust_remote_code" in str(error):
+            raise RunError(
+                f"policy.model: {config.model} brings code of its own; read it, and set policy.trust_remote_code=true"
+            ) from error
+        cause = str(error).splitlines()[0]
+        raise RunError(f"policy.model: cannot load {config.model} as a causal language model: {cause}") from error
+
+
+def sources_of(config: PolicyConfig, placement: Placement) -> tuple[ModelSource, ModelSource]:
+    """On this node: the model that the recipe names, and the weights under any adapter."""
     source = ModelSource(placement.locate(config.model), config.revision)
     named = source.adapter_base()
-    base = ModelSource(placement.locate(named.name), named.revision) if named else source
-    adapter = SavedAdapter(source) if named else None
+    return source, ModelSource(placement.locate(named.name), named.revision) if named else source
+
+
+def load_tokenizer(config: PolicyConfig, placement: Placement) -> Any:
+    source, base = sources_of(config, placement)
     with_tokenizer = source if source.find("tokenizer_config.json") else base
-    tokenizer = AutoTokenizer.from_pretrained(with_tokenizer.name, **_hub_arguments(with_tokenizer, config))
+    tokenizer = AutoTokenizer.from_pretrained(with_tokenizer.name, **hub_arguments(with_tokenizer, config))
     if config.chat_template == RAW:
         tokenizer.chat_template = raw_template(tokenizer)
     elif config.chat_template:
         tokenizer.chat_template = Path(placement.locate(config.chat_template)).read_text("utf-8-sig")
         tokenizer.response_template = None  # it was the other template's
-    network = _load_base(base, config, placement, text_only=bool(adapter and not adapter.names_a_language_model))
+    return tokenizer
+
+
+def _load(config: PolicyConfig, placement: Placement) -> Loaded:
+    (source, base), tokenizer = sources_of(config, placement), load_tokenizer(config, placement)
+    adapter = SavedAdapter(source) if (named := source.adapter_base()) else None
+    with placement.layout.loading():
+        network = _load_base(base, config, placement, text_only=bool(adapter and not adapter.names_a_language_model))
     network.name_or_path = named.name if named else config.model  # an exported adapter names it
     if adapter:
         network = adapter.put_on(network, len(tokenizer))
@@ -95,14 +113,14 @@ def _load(config: PolicyConfig, placement: Placement) -> Loaded:
     return Loaded(network, tokenizer, base, own_embeddings=bool(adapter and adapter.embeddings))
 
 
-def _hub_arguments(source: ModelSource, config: PolicyConfig) -> dict[str, Any]:
+def hub_arguments(source: ModelSource, config: PolicyConfig) -> dict[str, Any]:
     """Unless it is told either way about remote code, transformers asks on the terminal."""
     return {"revision": source.revision or "main", "trust_remote_code": config.trust_remote_code}
 
 
 def _load_base(base: ModelSource, config: PolicyConfig, placement: Placement, *, text_only: bool) -> Any:
     """A multimodal checkpoint keeps the class that it names, so that what is exported acts on that class."""
-    settings = _hub_arguments(base, config)
+    settings = hub_arguments(base, config)
     architecture, kind = AutoConfig.from_pretrained(base.name, **settings), AutoModelForCausalLM
     only_as_named = type(architecture) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if is_multimodal(architecture) and architecture.architectures and (only_as_named or not text_only):

@@ -19,7 +19,6 @@ from orchestrator.config.schema import PolicyConfig
 from orchestrator.core.errors import RunError
 from orchestrator.policy.attention import IMPLEMENTATIONS, OwnMask
 from orchestrator.policy.body import Body
-from orchestrator.policy.chat_template import ChatTemplate
 from orchestrator.policy.critic import Critic
 from orchestrator.policy.frozen import FrozenLayers
 from orchestrator.policy.fused import fuse_layers
@@ -35,7 +34,7 @@ from orchestrator.policy.tree_path import TreePath
 _PROBE = [(5, 6, 7, 8, 9), (5, 6, 10, 11, 12)]
 _PROBE_WINDOW = 3
 # Longer passes are no faster on a CPU, and hold more memory.
-_CPU_PASS_TOKENS = 512
+CPU_PASS_TOKENS = 512
 
 
 class PolicyModel:
@@ -48,25 +47,25 @@ class PolicyModel:
         self.network, self.tokenizer = self.loaded.network, self.loaded.tokenizer
         self.revision = self.loaded.base.commit()
         """Of the weights that it started from, where they come from the hub."""
-        self.trainable: dict[str, nn.Parameter] = {
-            name: weight for name, weight in self.network.named_parameters() if weight.requires_grad
-        }
+        self.layout = self.placement.layout
+        self.trainable = self.layout.trainable(self.network)
         self._model = self.network.get_base_model() if isinstance(self.network, PeftModel) else self.network
         self._architecture = self._model.config.get_text_config()
         self._text = text_body(self._model)
-        self._frozen = FrozenLayers(self._text)
-        streamline_lora(self._text)
-        if config.prefix_tree:
-            fuse_layers(self._text, self._frozen)
+        # These shortcuts hold on to weights, which FSDP replaces in every pass.
+        shortcuts = not self.layout.sharded
+        self._frozen = FrozenLayers(self._text if shortcuts else nn.Module())
+        if shortcuts:
+            streamline_lora(self._text)
+            if config.prefix_tree:
+                fuse_layers(self._text, self._frozen)
         if self.placement.dtype != torch.float32:
             for module in (self._model, self._text):
                 module.forward = _in_mixed_precision(module.forward, self.placement)
-        positions = getattr(self._architecture, "max_position_embeddings", None) or config.max_context
-        self.max_context = min(config.max_context, positions)
-        template = ChatTemplate(self.tokenizer, self._model.generation_config.eos_token_id, config.template_args)
-        self.renderer = Renderer(template, config, self.max_context)
+        self.renderer = Renderer.of(self.tokenizer, self._architecture, self._model.generation_config, config)
+        self.max_context = self.renderer.max_context
         on_cpu = self.placement.device == "cpu"
-        self.pass_tokens = min(config.token_budget, _CPU_PASS_TOKENS) if on_cpu else config.token_budget
+        self.pass_tokens = min(config.token_budget, CPU_PASS_TOKENS) if on_cpu else config.token_budget
         self.head, self.body = self._split_off_head()
         self.padded = PaddedPath(self.body, self.pass_tokens)
         reuse = config.reuse_activations and not config.gradient_checkpointing and self._frozen.count > 0
@@ -91,8 +90,9 @@ class PolicyModel:
 
     @torch.no_grad()
     def set_weights(self, values: Mapping[str, Tensor]) -> None:
-        for name, weight in self.weights.items():
-            weight.copy_(values[name])
+        weights = self.weights
+        for name, value in values.items():
+            weights[name].copy_(value)
         self.weights_changed()
 
     def weights_changed(self) -> None:
@@ -107,7 +107,8 @@ class PolicyModel:
     @contextmanager
     def swapped(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
         """Compute with other values of the trainable weights for a while. The sampler's cache is not theirs."""
-        present = {name: weight.data for name, weight in self.trainable.items()}
+        split = self.layout.split
+        present = {name: one.detach().clone() if name in split else one.data for name, one in self.trainable.items()}
         self._point_at(weights)
         try:
             yield
@@ -128,7 +129,10 @@ class PolicyModel:
 
     def _point_at(self, weights: Mapping[str, Tensor]) -> None:
         for name, value in weights.items():
-            self.trainable[name].data = value
+            if name in self.layout.split:  # FSDP reads this very memory
+                self.trainable[name].data.copy_(value)
+            else:
+                self.trainable[name].data = value
 
     @torch.no_grad()
     def _split_off_head(self) -> tuple[Head, Body]:
@@ -140,8 +144,8 @@ class PolicyModel:
         head = Head(layer, self._architecture)
         if hidden.shape[-1] == layer.weight.shape[-1] and self.close(head.logits(hidden), expected):
             FrozenLayers(layer)
-            return head, Body(body, self._frozen)
-        return Head(nn.Identity()), Body(self._model, self._frozen)
+            return head, Body(body, self._frozen, self.layout)
+        return Head(nn.Identity()), Body(self._model, self._frozen, self.layout)
 
     def _tree_if_exact(self) -> TreePath | None:
         architecture, original = self._architecture, self._architecture._attn_implementation

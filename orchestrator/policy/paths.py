@@ -12,6 +12,7 @@ from torch import Tensor
 from orchestrator.core.sampling import Tokens
 from orchestrator.policy.body import Body
 from orchestrator.policy.devices import to_device
+from orchestrator.policy.layout import Layout
 from orchestrator.policy.tree import DepthFirst, PrefixTree, depth_first
 
 
@@ -71,8 +72,9 @@ class Detached:
     def __init__(self, hidden: Tensor) -> None:
         self._hidden, self.leaves = hidden, hidden.detach().requires_grad_()
 
-    def backward(self) -> None:
+    def backward(self, layout: Layout) -> None:
         if self._hidden.requires_grad:  # not when idle, or when only the output layer is trained
+            layout.before_backward()
             self._hidden.backward(torch.zeros_like(self.leaves) if self.leaves.grad is None else self.leaves.grad)
 
 
@@ -91,10 +93,12 @@ class PaddedPath(ComputePath[_Rows]):
     def run(self, passes: Sequence[_Rows], *, reuse: bool = True) -> Iterator[Tensor]:
         for one in passes:
             rows, positions = to_device(np.transpose(one.places), self.device)
+            self._body.layout.before_forward()
             with torch.set_grad_enabled(torch.is_grad_enabled() and not one.idle):
                 hidden = Detached(self._body.padded(one.rows, long=one.long)[rows, positions])
             yield hidden.leaves
-            hidden.backward()
+            hidden.backward(self._body.layout)
+        self._body.layout.after_passes()
 
     def _plan(self, tree: PrefixTree, subtree: DepthFirst, long: bool) -> Iterator[_Rows]:
         # In depth-first order, the nodes since the last leaf lie on the way to the next.

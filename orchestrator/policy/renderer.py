@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
+from typing import Any, Self
 
 from envs.messages import read_reply, tool_call
 from orchestrator.config.schema import PolicyConfig
@@ -24,19 +25,26 @@ class Renderer:
         self.template, self.parser = template, ReplyParser(template)
         self.stop_strings = (*config.stop, *template.stop_strings)
         self._prompter = Prompter(template, append_only=config.history == "full")
-        self._max_context, self._max_new_tokens = max_context, config.max_new_tokens
+        self.max_context, self._max_new_tokens = max_context, config.max_new_tokens
         self._choices = lru_cache(1024)(self._encode_choices)
         self._call_opening = lru_cache(256)(self._find_call_opening)
 
+    @classmethod
+    def of(cls, tokenizer: Any, architecture: Any, decoding: Any, config: PolicyConfig) -> Self:
+        """From a model's config and its generation config."""
+        positions = getattr(architecture.get_text_config(), "max_position_embeddings", None) or config.max_context
+        template = ChatTemplate(tokenizer, decoding.eos_token_id, config.template_args)
+        return cls(template, config, min(config.max_context, positions))
+
     def render(self, request: ChatRequest) -> SampleRequest | None:
         """None where the prompt leaves no room for a reply."""
-        if sum(len(message["content"]) for message in request.shown) > _MAX_CHARACTERS_PER_TOKEN * self._max_context:
+        if sum(len(message["content"]) for message in request.shown) > _MAX_CHARACTERS_PER_TOKEN * self.max_context:
             return None
         if request.tools:
             self.parser.check_tools()
         prompt, stops = self._prompter.prompt(request) + self._opening(request), self.stop_strings + request.stop
         choices = self._choices(request.choices)[0] if request.choices else None
-        room = self._max_context - len(prompt)
+        room = self.max_context - len(prompt)
         if room < (choices.longest if choices else 1):
             return None
         limit = choices.longest if choices else min(room, self._max_new_tokens, request.max_tokens or room)
@@ -45,8 +53,10 @@ class Renderer:
             max_tokens=0 if request.values_only else limit,
             stop_ids=self.template.stop_ids,
             has_ended=partial(self._ends_in_one_of, stops) if stops else None,
+            stop_strings=stops,
             choices=choices,
             seed=request.seed,
+            group=request.group,
             temperature=request.temperature,
             for_learner=request.for_learner,
         )

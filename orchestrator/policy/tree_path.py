@@ -39,7 +39,7 @@ class TreePath(ComputePath[_Nodes]):
         self._tape = tape
 
     def run(self, passes: Sequence[_Nodes], *, reuse: bool = True) -> Iterator[Tensor]:
-        device = self.device
+        device, layout = self.device, self._body.layout
         stack = KeyStack(max((len(one.held) + len(one.nodes) for one in passes), default=0))
         open_passes: list[Detached] = []
         for long, alike in groupby(passes, lambda one: one.long):
@@ -49,6 +49,7 @@ class TreePath(ComputePath[_Nodes]):
                 recorded = self._tape.locate(subtree) if recorded is None else recorded
                 replay = self._tape.replay(recorded[nodes], device) if reuse and not long else None
                 attend = TreeAttention(stack, subtree, one.held, nodes, device)
+                layout.before_forward()
                 with torch.set_grad_enabled(torch.is_grad_enabled() and not one.idle):
                     hidden = self._body.flat(
                         subtree.tokens[nodes], subtree.positions[nodes], attend, long=long, tape=replay
@@ -57,7 +58,8 @@ class TreePath(ComputePath[_Nodes]):
                 open_passes.append(Detached(hidden))
                 yield open_passes[-1].leaves
                 for _ in range(one.closes):
-                    open_passes.pop().backward()
+                    open_passes.pop().backward(layout)
+        layout.after_passes()
 
     def _plan(self, tree: PrefixTree, subtree: DepthFirst, long: bool) -> Iterator[_Nodes]:
         open_passes: list[Indices] = []

@@ -1,7 +1,7 @@
 """Fill the report's template."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,12 @@ from orchestrator.report.verdict import judge
 MAX_RUNS = 10
 
 
-def write_report(paths: Sequence[Path], out: Path) -> None:
+def write_report(paths: Sequence[Path], out: Path, names: Mapping[Path, str] | None = None) -> None:
     paths = list(dict.fromkeys(path.expanduser().resolve() for path in paths))
     if len(paths) > MAX_RUNS:
         raise UsageError(f"a report compares at most {MAX_RUNS} runs, as their lines could not be told apart")
     common = os.path.commonpath([path.parent for path in paths])
-    runs = [read_run(path, str(path.relative_to(common))) for path in paths]
+    runs = [read_run(path, (names or {}).get(path) or str(path.relative_to(common))) for path in paths]
 
     from orchestrator.report import charts
 

@@ -11,7 +11,7 @@ from orchestrator.core.errors import UsageError
 from orchestrator.core.files import read_rows
 from orchestrator.credit.returns import plain_return
 from orchestrator.monitor.records import turn_rows
-from orchestrator.runs.folder import RunFolder, open_run
+from orchestrator.runs.folder import RunFolder, only, open_run
 
 _LAST_STEPS = 5
 _TURNS_SHOWN = 20
@@ -43,6 +43,12 @@ class Run:
 
 def prefixed(row: dict[str, Any], prefix: str) -> dict[str, Any]:
     return {key.removeprefix(f"{prefix}/"): value for key, value in row.items() if key.startswith(f"{prefix}/")}
+
+
+def read_by_the_report(names: list[str]) -> list[str]:
+    """Of a run's files."""
+    shards = sorted(name for name in names if name.startswith("episodes/"))
+    return only("metrics.jsonl", "evals.jsonl", "audit.json", *shards[-_LAST_STEPS:])(names)
 
 
 def read_run(path: Path, name: str) -> Run:

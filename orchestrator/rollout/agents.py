@@ -54,6 +54,7 @@ class ModelAgent(Agent):
             choices=tuple(choices) if choices else None,
             history=replica.history,
             seed=turn_seed(self.seed, replica),
+            group=derive_seed(replica.task.seed),
             temperature=self.temperature,
             for_learner=self.for_learner,
         )

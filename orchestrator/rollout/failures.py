@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from envs import Env
 from envs.mix import Mix, member_name
-from orchestrator.core.episodes import Group
+from orchestrator.core.episodes import Ended
 from orchestrator.core.errors import RunError
 
 _WINDOW_GROUPS = 20
@@ -17,7 +17,7 @@ class FitWatch:
     def __init__(self) -> None:
         self._in_a_row, self._told = 0, False
 
-    def check(self, groups: Sequence[Group]) -> None:
+    def check(self, groups: Sequence[Sequence[Ended]]) -> None:
         too_long = [all(episode.never_fitted for episode in group) for group in groups]
         if any(too_long) and not self._told:
             self._told = True
@@ -42,7 +42,7 @@ class FailureWatch:
         self._max_share, self._least_groups, self._whose = max_share, least_groups, whose
         self._recent: deque[list[str | None]] = deque()
 
-    def check(self, groups: Sequence[Group]) -> None:
+    def check(self, groups: Sequence[Sequence[Ended]]) -> None:
         self._recent.extend([episode.error for episode in group] for group in groups)
         while len(self._recent) > max(_WINDOW_GROUPS, len(groups)):
             self._recent.popleft()
@@ -62,7 +62,7 @@ class MixFailureWatch:
         self._members = {name: FailureWatch(max_share, _LEAST_GROUPS_OF_A_MEMBER, f" of {name}") for name in names}
         self._whole = FailureWatch(max_share)
 
-    def check(self, groups: Sequence[Group]) -> None:
+    def check(self, groups: Sequence[Sequence[Ended]]) -> None:
         for name, watch in self._members.items():
             watch.check([group for group in groups if member_name(group[0].task.stage) == name])
         self._whole.check(groups)

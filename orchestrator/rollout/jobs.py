@@ -7,13 +7,14 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import count, groupby
 from typing import Any, Protocol
 
 from envs import Task
 from envs.kinds import Scorer
 from orchestrator.core.episodes import Group
 from orchestrator.core.interrupts import check_interrupt
+from orchestrator.core.packed import PackedGroup
 from orchestrator.rollout.player import Agent
 
 MAX_LIVE_REPLICAS = 512
@@ -27,6 +28,10 @@ GRACE_S = 5.0
 logger = logging.getLogger(__name__)
 
 
+Pack = Callable[[Sequence[Group]], Sequence[PackedGroup]]
+"""Run by the worker, on all groups that have just ended."""
+
+
 @dataclass(frozen=True)
 class Job:
     number: int
@@ -37,6 +42,7 @@ class Job:
     """A `Chat`; or the weights themselves, for a worker that holds its own network."""
     scorer: Scorer | None = None
     """For an environment with reward models."""
+    pack: Pack | None = None
 
 
 class Worker(Protocol):
@@ -46,8 +52,27 @@ class Worker(Protocol):
     def close(self) -> None: ...
 
 
-class PendingGroup(Future[Group]):
-    """A group to come. Cancelling it stops its episodes."""
+class Packing:
+    """A `Worker` whose groups come out packed, where their jobs say so."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker, self.close = worker, worker.close
+        self._packs: dict[int, Pack | None] = {}
+
+    def exchange(self, jobs: Sequence[Job], cancelled: Collection[int]) -> dict[int, Any]:
+        self._packs |= {job.number: job.pack for job in jobs}
+        for number in cancelled:
+            self._packs.pop(number, None)
+        ended: dict[int, Any] = self._worker.exchange(jobs, cancelled)
+        for pack, alike in groupby(sorted(ended), self._packs.pop):
+            numbers = [number for number in alike if not isinstance(ended[number], Exception)]
+            if pack and numbers:
+                ended |= zip(numbers, pack([ended[number] for number in numbers]), strict=True)
+        return ended
+
+
+class PendingGroup(Future[Any]):
+    """A group to come, packed if its job says so. Cancelling it stops its episodes."""
 
     def __init__(self, job: Job) -> None:
         super().__init__()
@@ -60,8 +85,10 @@ class Workers(ABC):
         self.faults: Counter[str] = Counter()
         """Since the start: `replaced_workers`, `replaced_samplers` and `replayed_groups`."""
 
-    def submit(self, tasks: Sequence[Task], replicas: int, agent: Agent) -> list[PendingGroup]:
-        orders = [PendingGroup(Job(next(self._numbers), task, replicas, agent)) for task in tasks]
+    def submit(
+        self, tasks: Sequence[Task], replicas: int, agent: Agent, pack: Pack | None = None
+    ) -> list[PendingGroup]:
+        orders = [PendingGroup(Job(next(self._numbers), task, replicas, agent, pack=pack)) for task in tasks]
         self._accept(orders)
         return orders
 
@@ -83,7 +110,12 @@ class Workers(ABC):
 
     def play(self, tasks: Sequence[Task], replicas: int, agent: Agent) -> list[Group]:
         """A group for each task, in their order."""
-        orders = self.submit(tasks, replicas, agent)
+        return self._results(self.submit(tasks, replicas, agent))
+
+    def play_packed(self, tasks: Sequence[Task], replicas: int, agent: Agent, pack: Pack) -> list[PackedGroup]:
+        return self._results(self.submit(tasks, replicas, agent, pack))
+
+    def _results(self, orders: list[PendingGroup]) -> list[Any]:
         try:
             self.wait(orders)
             return [order.result() for order in orders]
@@ -107,7 +139,7 @@ class LocalWorkers(Workers):
 
     def __init__(self, worker: Worker, model: Callable[[], Any] = lambda: None, scorer: Scorer | None = None) -> None:
         super().__init__()
-        self._worker, self._model, self._scorer = worker, model, scorer
+        self._worker, self._model, self._scorer = Packing(worker), model, scorer
         self._new: list[Job] = []
         self._open: dict[int, PendingGroup] = {}
 

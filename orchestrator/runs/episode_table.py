@@ -3,19 +3,24 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
-from itertools import groupby, islice
+from itertools import accumulate, groupby, pairwise
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from envs import Task
 from orchestrator.core.episodes import Ending, Episode, Group, Turn
+from orchestrator.core.packed import Rows
 
 _NUMBERS = pa.map_(pa.string(), pa.float64())
 _ROWS_AT_ONCE = 1024
+_COMPRESSED_BYTES_AT_ONCE = 2**23
+_COMPRESSED = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
+_IN_ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
 _AS_JSON = ("tools", "messages", "message")
 _IDS = pa.list_(pa.int32())
 SCHEMA = pa.schema(
@@ -52,14 +57,54 @@ SCHEMA = pa.schema(
 )
 
 
-def to_parquet(step: int, groups: Sequence[Group]) -> bytes:
-    """A few rows at a time, since each spells out its whole prompt."""
-    rows = (row for number, group in enumerate(groups) for episode in group for row in _rows(step, number, episode))
-    buffer = pa.BufferOutputStream()
-    with pq.ParquetWriter(buffer, SCHEMA, compression="zstd") as writer:
-        while some := list(islice(rows, _ROWS_AT_ONCE)):
-            writer.write_table(pa.Table.from_pylist(some, SCHEMA))
+def to_rows(groups: Sequence[Group]) -> Iterator[Rows]:
+    """In a worker. A few rows at a time, and compressed, since each spells out its whole prompt."""
+    rows, ends = list[dict[str, Any]](), [0]
+    for number, group in enumerate(groups, 1):
+        rows += (row for episode in group for row in _rows(episode))
+        ends.append(len(rows))
+        if len(rows) >= _ROWS_AT_ONCE or number == len(groups):
+            buffer = pa.BufferOutputStream()
+            with pa.ipc.new_stream(buffer, SCHEMA, options=_COMPRESSED) as writer:
+                writer.write_batch(pa.RecordBatch.from_pylist(rows, SCHEMA))
+            batch = bytes(buffer.getvalue())
+            yield from (Rows(batch, start, stop) for start, stop in pairwise(ends))
+            rows, ends = [], [0]
+
+
+def to_parquet(step: int, groups: Sequence[Rows]) -> bytes:
+    """A batch is unpacked only while its groups are being written."""
+    buffer, unpacked = pa.BufferOutputStream(), dict[int, Any]()
+    last_needed = {id(rows.batch): number for number, rows in enumerate(groups)}
+    sizes = np.array([rows.stop - rows.start for rows in groups])
+    with pq.ParquetWriter(buffer, SCHEMA, compression="zstd", write_statistics=False) as writer:
+        for window in _windows(groups):
+            for rows in groups[window]:
+                if id(rows.batch) not in unpacked:
+                    unpacked[id(rows.batch)] = pa.ipc.open_stream(rows.batch, options=_IN_ONE_THREAD).read_next_batch()
+            offsets = dict(zip(unpacked, accumulate(map(len, unpacked.values()), initial=0), strict=False))
+            starts = np.array([offsets[id(rows.batch)] + rows.start for rows in groups[window]])
+            counts = sizes[window]
+            places = np.arange(counts.sum()) + np.repeat(starts - (counts.cumsum() - counts), counts)
+            table = pa.Table.from_batches(unpacked.values()).take(places)
+            numbers = np.repeat(np.arange(window.start, window.stop, dtype=np.int32), counts)
+            table = table.set_column(0, "step", [np.full_like(numbers, step)]).set_column(1, "group", [numbers])
+            writer.write_table(table)
+            unpacked = {key: batch for key, batch in unpacked.items() if last_needed[key] >= window.stop}
     return bytes(buffer.getvalue())
+
+
+def _windows(groups: Sequence[Rows]) -> Iterator[slice]:
+    """Runs of groups whose batches fit in memory together."""
+    start, sizes = 0, dict[int, int]()
+    for stop, rows in enumerate(groups, 1):
+        full = id(rows.batch) not in sizes and sum(sizes.values()) + len(rows.batch) > _COMPRESSED_BYTES_AT_ONCE
+        if full and sizes:
+            yield slice(start, stop - 1)
+            start, sizes = stop - 1, {}
+        sizes[id(rows.batch)] = len(rows.batch)
+    if groups:
+        yield slice(start, len(groups))
 
 
 def from_parquet(path: Path) -> list[Group]:
@@ -94,10 +139,8 @@ def _as_json(value: Any) -> str | None:
     return json.dumps(value, ensure_ascii=False) if value else None
 
 
-def _rows(step: int, group: int, episode: Episode) -> Iterator[dict[str, Any]]:
+def _rows(episode: Episode) -> Iterator[dict[str, Any]]:
     shared = {
-        "step": step,
-        "group": group,
         "replica": episode.replica,
         "stage": episode.task.stage,
         "task_seed": episode.task.seed,

@@ -1,7 +1,7 @@
 """A run folder, and who may write it."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,11 @@ from orchestrator.core import files
 from orchestrator.core.episodes import Group
 from orchestrator.core.errors import UsageError
 from orchestrator.core.formats import FORMAT, check_format
+from orchestrator.core.packed import PackedGroup
 from orchestrator.runs.checkpoints import Checkpoints
 from orchestrator.runs.claiming import claimed, output_path
 from orchestrator.runs.resuming import check_same_run
+from orchestrator.runs.stores import Location, fetched
 
 
 class RunFolder:
@@ -50,10 +52,13 @@ class RunFolder:
             if int(shard.stem.removeprefix("step-")) > step:
                 shard.unlink()
 
-    def write_episodes(self, step: int, groups: Sequence[Group]) -> None:
+    def write_episodes(self, step: int, groups: Sequence[PackedGroup]) -> None:
         from orchestrator.runs.episode_table import to_parquet
 
-        files.write_file(self.episodes / f"step-{step:06d}.parquet", to_parquet(step, groups))
+        files.write_file(self.episodes / f"step-{step:06d}.parquet", to_parquet(step, [one.rows for one in groups]))
+        with self.monitor.open("a", encoding="utf-8") as file:
+            for number, group in enumerate(groups):
+                file.writelines(f'{{"step": {step}, "group": {number}, {line[1:]}\n' for line in group.records)
 
     def episode_files(self) -> list[Path]:
         return sorted(self.episodes.glob("step-*.parquet"))
@@ -80,8 +85,16 @@ def open_run(path: Path) -> RunFolder:
     return folder
 
 
-def finished_run(path: Path) -> RunFolder:
-    run = open_run(path)
+def only(*parts: str) -> Callable[[list[str]], list[str]]:
+    """For `fetched`: the files that say what a run is, and those whose names begin with one of `parts`."""
+    starts = ("config.yaml", "format.json", "summary.json", "rollout.json", *parts)
+    return lambda names: [name for name in names if name.startswith(starts)]
+
+
+def finished_run(location: Location) -> RunFolder:
+    """With its model."""
+    with fetched(location, only("model/")) as path:
+        run = open_run(path)
     if run.rollout.exists():
         raise UsageError("it holds collected episodes, and no model")
     if run.read_summary() is None:

@@ -1,12 +1,12 @@
 """Sample replies, as free text or restricted to choices. Requests join and leave between any two passes."""
 
 import random
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 
 import torch
 from safetensors.torch import load
 
-from orchestrator.core.sampling import Sampled, SampleRequest, Tokens
+from orchestrator.core.sampling import Piece, Sampled, SampleRequest, Tokens
 from orchestrator.policy.model import PolicyModel
 from orchestrator.sample.decoder import LiveSequence
 from orchestrator.sample.draw import Draw, Drawn, draw
@@ -35,9 +35,7 @@ class _Reply:
             return not self._wants_values
         if request.choices:
             return not self._options
-        if len(action) >= request.max_tokens or (action and action[-1] in request.stop_ids):
-            return True
-        return bool(action and request.has_ended and request.has_ended(action))
+        return request.is_whole(action)
 
     def next_draw(self, row: int) -> Draw:
         certain = not self._request.temperature or len(self._options or ()) == 1
@@ -72,6 +70,8 @@ class _Reply:
 class NativeSampler:
     """A `Sampler` that computes with the policy itself."""
 
+    progress = 0
+
     def __init__(self, model: PolicyModel, *, invariant: bool = False, sharers: int = 1) -> None:
         self._model, self._version = model, model.version
         self._decoder = decoder_for(model, invariant=invariant, sharers=sharers)
@@ -100,8 +100,12 @@ class NativeSampler:
             self._decoder.release(reply.sequence)
         return {key: reply.sampled() for key, reply in ended.items()}
 
-    def load_weights(self, content: bytes) -> None:
-        self._model.set_weights(load(content))
+    def load_weights(self, pieces: Iterable[Piece]) -> None:
+        for piece in pieces:
+            self._model.set_weights({name: one for file in piece.values() for name, one in load(file).items()})
+
+    def close(self) -> None:
+        self.forget()
 
     def forget(self) -> None:
         self._decoder.forget()

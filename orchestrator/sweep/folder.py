@@ -4,6 +4,7 @@ import csv
 import hashlib
 import io
 import json
+import os
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -13,6 +14,7 @@ from orchestrator.config.secrets import concealed
 from orchestrator.core.errors import UsageError
 from orchestrator.core.files import write_file
 from orchestrator.core.formats import FORMAT, check_format
+from orchestrator.core.interrupts import check_interrupt
 from orchestrator.runs.resuming import first_difference
 from orchestrator.sweep.plan import Plan
 from orchestrator.sweep.search import draw, settings_of
@@ -25,13 +27,13 @@ _MAY_CHANGE = ("samples", "parallel", "recipe.cluster.", "recipe.checkpoint.", "
 
 
 class SweepFolder:
-    def __init__(self, plan: Plan, path: Path, on_change: Callable[[Rows], None]) -> None:
+    def __init__(self, plan: Plan, path: Path, on_change: Callable[[Rows], None], uri: str | None = None) -> None:
         self.plan, self.path, self._on_change = plan, path, on_change
         self.write_error: OSError | None = None
         self._check_same_sweep()
         stored = (json.loads(file.read_bytes()) for file in sorted(path.glob("trials/*/trial.json")))
         self.trials = {one["number"]: Trial(**one | {"status": Status(one["status"])}) for one in stored}
-        self.group = f"{path.name}-{hashlib.sha256(bytes(path)).hexdigest()[:6]}"
+        self.group = f"{path.name}-{hashlib.sha256(os.fsencode(uri or path)).hexdigest()[:6]}"
         """For wandb."""
 
     @property
@@ -41,6 +43,7 @@ class SweepFolder:
         return [number for number in range(self.plan.size) if number not in over]
 
     def begin(self, number: int) -> Trial:
+        check_interrupt()
         draws = self.trials[number].draws if number in self.trials else draw(self.plan, number, self.trials.values())
         self.record(trial := Trial(number, draws))
         return trial

@@ -4,9 +4,9 @@ import json
 import logging
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
+from envs.stores import as_uri
 from orchestrator.cluster.startup import connect_for
 from orchestrator.commands.evaluate import open_policy
 from orchestrator.config.reading import to_yaml
@@ -17,6 +17,7 @@ from orchestrator.core.formats import FORMAT
 from orchestrator.loop.evaluation import evaluate_agent
 from orchestrator.runs.claiming import claimed, output_path
 from orchestrator.runs.resuming import former_defaults_of
+from orchestrator.runs.stores import Location, staged
 from orchestrator.sweep.folder import MARKER, Rows, SweepFolder
 from orchestrator.sweep.page import write_page
 from orchestrator.sweep.plan import Plan, roles_of
@@ -26,12 +27,11 @@ logger = logging.getLogger(__name__)
 
 
 def run_sweep(
-    plan: Plan, out: Path, *, resume: bool = False, on_change: Callable[[Rows], None] = lambda _: None
+    plan: Plan, out: Location, *, resume: bool = False, on_change: Callable[[Rows], None] = lambda _: None
 ) -> dict[str, Any]:
-    path = output_path(out)
-    with claimed(path, marker=path / MARKER, resume=resume):
+    with staged(out, resume=resume) as local, claimed(path := output_path(local), marker=path / MARKER, resume=resume):
         plan = replace(plan, former_defaults=former_defaults_of(path.glob("trials/*/seed-*/config.yaml")))
-        folder, file = SweepFolder(plan, path, on_change), path / "summary.json"
+        folder, file = SweepFolder(plan, path, on_change, as_uri(out)), path / "summary.json"
         if file.exists() and not folder.unfinished:
             logger.info("%s has finished its %d trials; raise `samples` to extend it.", path, plan.size)
             folder.publish()

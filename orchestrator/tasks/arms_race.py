@@ -8,7 +8,7 @@ from typing import Any
 
 from envs import Adversary, Outcome, Task, Writer
 from orchestrator.config.schema import AdversaryConfig
-from orchestrator.core.episodes import Group
+from orchestrator.core.episodes import Ended
 from orchestrator.core.errors import RunError
 
 
@@ -27,7 +27,7 @@ class ArmsRace:
             return list(tasks)
         return [replace(task, params=_as_json(dict(self._adversary.propose(task)), "propose")) for task in tasks]
 
-    def observe(self, groups: Sequence[Group], step: int, write: Writer) -> dict[str, float]:
+    def observe(self, groups: Sequence[Sequence[Ended]], step: int, write: Writer) -> dict[str, float]:
         """The round's figures, on the step that ends it."""
         config = self._config
         if not self._begun or self._rounds_done == config.rounds:

@@ -8,7 +8,7 @@ from typing import Any
 
 from envs import Task
 from orchestrator.config.schema import CurriculumConfig
-from orchestrator.core.episodes import Group, scores_of
+from orchestrator.core.episodes import Ended, scores_of
 from orchestrator.core.seeds import derive_seed
 from orchestrator.tasks.source import make_task
 
@@ -37,7 +37,7 @@ class Curriculum:
     def next_tasks(self, count: int) -> list[Task]:
         return [self._next_task() for _ in range(count)]
 
-    def observe(self, groups: Sequence[Group]) -> None:
+    def observe(self, groups: Sequence[Sequence[Ended]]) -> None:
         """Only the current stage counts towards promotion, and a failed episode is no evidence."""
         for group in groups:
             if scores := scores_of(ep for ep in group if ep.task.stage == self.stage and not ep.failed):

@@ -6,7 +6,7 @@ from typing import Any
 from envs import Env, Task
 from envs.mix import Mix, member_name
 from orchestrator.config.schema import CurriculumConfig
-from orchestrator.core.episodes import Group
+from orchestrator.core.episodes import Ended
 from orchestrator.core.seeds import derive_seed
 from orchestrator.tasks.curriculum import Curriculum
 
@@ -26,7 +26,7 @@ class Mixture:
     def next_tasks(self, count: int) -> list[Task]:
         return [self._furthest_behind().next_tasks(1)[0] for _ in range(count)]
 
-    def observe(self, groups: Sequence[Group]) -> None:
+    def observe(self, groups: Sequence[Sequence[Ended]]) -> None:
         for member in self._members.values():
             member.observe(groups)
 

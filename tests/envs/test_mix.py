@@ -7,6 +7,7 @@ import orchestrator
 from orchestrator.commands.preflight import load_recipe
 from orchestrator.core.episodes import Ending, Episode, Turn
 from orchestrator.monitor.monitor import Monitor
+from orchestrator.monitor.packing import summarised
 from orchestrator.report.run import read_run
 from orchestrator.report.verdict import judge
 from orchestrator.tasks.source import make_task
@@ -80,7 +81,8 @@ def test_one_members_progress_does_not_hide_anothers_hack(tiny):
             observation="", action="", sampled=None, cut_off=False, terms=terms, costs={}, metrics={}, potential=0
         )
         task = make_task(0, stage, "train", 0)
-        return [Episode(task=task, replica=0, instructions="", turns=(turn,), ending=Ending.DONE, score=score)]
+        episode = Episode(task=task, replica=0, instructions="", turns=(turn,), ending=Ending.DONE, score=score)
+        return [summarised(episode, recipe.reward)]
 
     record = {"failures": 0, "timeouts": 0, "envs/honest/stage": "honest/easy", "envs/hacked/stage": "hacked/easy"}
     events = []

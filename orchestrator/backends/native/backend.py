@@ -1,11 +1,12 @@
 """A language model, trained by our own learner."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from orchestrator.backends.base import Backend
+from orchestrator.backends.base import Backend, Estimator
+from orchestrator.backends.native.combinations import check_engine, check_sharded_model, check_sharding
 from orchestrator.backends.refusals import check_shared_settings, refuse_mlp_settings, refuse_trl_settings
-from orchestrator.cluster.roles import Host, Roles
+from orchestrator.cluster.roles import Host, Peers, Roles, Seat
 from orchestrator.config.model_source import ModelSource
 from orchestrator.config.schema import RAW, Lora, PolicyConfig, Recipe
 from orchestrator.core.errors import UsageError, require_extra
@@ -20,10 +21,14 @@ class NativeBackend(Backend):
         refuse_mlp_settings(recipe)
         refuse_trl_settings(recipe)
         check_shared_settings(recipe)
+        check_engine(recipe)
+        check_sharding(recipe)
         return recipe
 
     def resolve_model(self, recipe: Recipe) -> Recipe:
-        return recipe.model_copy(update={"policy": _resolve_policy(recipe.policy)})
+        policy = _resolve_policy(recipe.policy)
+        check_sharded_model(recipe)
+        return recipe.model_copy(update={"policy": policy})
 
     def credit(self, recipe: Recipe) -> str:
         return recipe.algorithm.name
@@ -32,7 +37,12 @@ class NativeBackend(Backend):
         return self.playing_roles(recipe)
 
     def playing_roles(self, recipe: Recipe) -> Roles:
-        return Roles(host=_load_host)
+        return Roles(host=_load_host, peers=_new_peers)
+
+    def estimator(self, recipe: Recipe) -> Estimator:
+        from orchestrator.backends.native.memory import estimator_for
+
+        return estimator_for(recipe)
 
     def with_trained(
         self, recipe: Recipe, trained: PolicyConfig, model: Path, overrides: Sequence[str]
@@ -56,10 +66,24 @@ def _exported(trained: PolicyConfig, model: Path) -> PolicyConfig:
     return trained.model_copy(update={"model": str(model), "revision": None, "chat_template": None})
 
 
-def _load_host(recipe: Recipe, cores: int, locate: Callable[[str], str]) -> Host:
+def _load_host(recipe: Recipe, seat: Seat) -> Host:
+    if recipe.cluster.engine == "vllm" and not seat.learns:
+        from orchestrator.backends.native.arithmetic import placement_for
+        from orchestrator.backends.native.vllm_hosts import VllmHost
+        from orchestrator.policy.loading import Placement
+
+        elsewhere = Placement(locate=seat.locate)  # running servers need no GPU of ours
+        return VllmHost(recipe, seat, elsewhere if recipe.cluster.vllm.urls else placement_for(recipe.cluster, seat))
     from orchestrator.backends.native.host import ModelHost
 
-    return ModelHost(recipe, cores, locate)
+    return ModelHost(recipe, seat)
+
+
+def _new_peers(recipe: Recipe) -> Peers:
+    from orchestrator.backends.native.arithmetic import placement_for
+    from orchestrator.learn.peers import LearnerGroup
+
+    return LearnerGroup(cuda=placement_for(recipe.cluster, Seat()).device == "cuda")
 
 
 def _resolve_policy(policy: PolicyConfig) -> PolicyConfig:

@@ -1,61 +1,68 @@
 """One copy of the model, which both samples and learns. It is a `Host` and a `TextLearner`."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 import torch
-from safetensors.torch import save
 
-from orchestrator.config.schema import ClusterConfig, Recipe
-from orchestrator.core.errors import RunError
+from orchestrator.backends.native.arithmetic import PRECISIONS, placement_for
+from orchestrator.backends.native.vllm_hosts import BesideLearner
+from orchestrator.cluster.roles import Seat
+from orchestrator.config.schema import Recipe
 from orchestrator.core.machine import keep_freed_memory
-from orchestrator.core.sampling import ChatRequest, Reply, Sampler
+from orchestrator.core.sampling import ChatRequest, Piece, Reply, Sampler
 from orchestrator.credit.batch import Example
 from orchestrator.learn.learner import NativeLearner
-from orchestrator.learn.peers import LearnerGroup
+from orchestrator.learn.peers import LearnerGroup, peers_may_vanish
 from orchestrator.policy.chat_engine import ChatEngine
 from orchestrator.policy.export import export
-from orchestrator.policy.loading import Placement
 from orchestrator.policy.model import PolicyModel
+from orchestrator.policy.weight_pieces import CheckpointPieces, OwnPieces
 from orchestrator.sample.sampler import NativeSampler
-
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_FIRST_CARDS_WITH_BF16 = (8, 0)
 
 
 class ModelHost:
     def __init__(
-        self,
-        recipe: Recipe,
-        cores: int,
-        locate: Callable[[str], str] = str,
-        other_learner: Callable[[PolicyModel, Recipe], NativeLearner] | None = None,
+        self, recipe: Recipe, seat: Seat, other_learner: Callable[[PolicyModel, Recipe], NativeLearner] | None = None
     ) -> None:
         cluster, policy = recipe.cluster, recipe.policy
-        torch.set_num_threads(cluster.threads or (1 if cluster.deterministic else cores))
-        device, self._precision = _arithmetic(cluster)
-        if device == "cpu":
+        torch.set_num_threads(cluster.threads or (1 if cluster.deterministic else seat.cores))
+        self._peers: LearnerGroup = seat.peers or LearnerGroup()
+        placement, by_vllm = placement_for(cluster, seat), cluster.engine == "vllm"
+        if cluster.shard == "fsdp" and self._peers.size > 1:
+            from orchestrator.policy.sharding import Sharded
+
+            placement = replace(placement, layout=Sharded(placement.device))
+        if placement.device == "cpu" and not placement.layout.sharded:
             keep_freed_memory()
         # The learner could not read the sampler's work, or which part it could read would depend on timing.
-        if cluster.samplers or other_learner or cluster.deterministic:
+        if cluster.samplers or by_vllm or other_learner or cluster.deterministic:
             policy = policy.model_copy(update={"reuse_activations": False})
         values = 1 + len(recipe.reward.constraints) if recipe.algorithm.name == "ppo" else 0
-        self._model = PolicyModel(policy, recipe.seed, Placement(device, _DTYPES[self._precision], locate), values)
+        self._model = PolicyModel(policy, recipe.seed, placement, values)
+        self._pieces = (CheckpointPieces if by_vllm else OwnPieces)(self._model)
         self._new_sampler: Callable[[], Sampler] = partial(
             NativeSampler,
             self._model,
             invariant=cluster.deterministic,
             sharers=max(1, cluster.samplers or cluster.learners),
         )
-        self._sampler, self._peers = self._new_sampler(), LearnerGroup()
+        self._sampler: Sampler = _NoSampler()
+        if not (seat.learns and cluster.samplers):
+            self._sampler = BesideLearner(recipe, seat, self._model) if by_vllm else self._new_sampler()
         self._engine = ChatEngine(self._model.renderer, self._sampler)
         self._one_by_one = cluster.deterministic and not self._sampler.invariant
         self._for_learner = False
         if other_learner:
             self._learner = other_learner(self._model, recipe)
         else:
-            self._learner = NativeLearner(self._model, recipe.algorithm, self._peers, stale=cluster.max_staleness > 0)
+            self._learner = NativeLearner(
+                self._model, recipe.algorithm, self._peers, stale=cluster.max_staleness > 0, foreign=by_vllm
+            )
         self._tokens_before = self.tokens_computed
 
     @property
@@ -65,30 +72,32 @@ class ModelHost:
     @property
     def progress(self) -> int:
         """Rises with every pass through the model."""
-        return self.tokens_computed + self._learner.progress
+        return self.tokens_computed + self._learner.progress + self._sampler.progress
 
     def describe(self) -> dict[str, str | int]:
         return {
             "device": str(self._model.network.device),
-            "precision": self._precision,
+            "precision": PRECISIONS[self._model.placement.dtype],
             "threads": torch.get_num_threads(),
             "path": "prefix tree" if self._model.path.shares_prefixes else "padded",
-            "trainable_weights": sum(weight.numel() for weight in self._model.trainable.values()),
+            "trainable_weights": sum(
+                math.prod(self._model.layout.shape(*pair)) for pair in self._model.trainable.items()
+            ),
             **({"revision": self._model.revision} if self._model.revision else {}),
         }
 
-    def listen(self, address: str, size: int) -> int:
-        return self._peers.listen(address, size)
+    def pieces(self) -> int:
+        return len(self._pieces)
 
-    def join(self, address: str, port: int, rank: int, size: int) -> None:
-        self._peers.join(address, port, rank, size, cuda=self._model.placement.device == "cuda")
+    @peers_may_vanish()
+    def piece(self, number: int) -> Piece:
+        return self._pieces[number] if self._takes_part else {}
 
-    def weights(self) -> bytes:
-        """Those that training changes: under LoRA, the adapter alone."""
-        return save(dict(self._model.weights))
+    def load_weights(self, pieces: Iterable[Piece]) -> None:
+        self._sampler.load_weights(pieces)
 
-    def load_weights(self, content: bytes) -> None:
-        self._sampler.load_weights(content)
+    def close(self) -> None:
+        self._sampler.close()
 
     def exchange(
         self, new: Mapping[int, list[ChatRequest]], cancelled: Collection[int]
@@ -112,13 +121,16 @@ class ModelHost:
         self._tokens_before = self.tokens_computed
         return replies
 
+    @peers_may_vanish()
     def update(self, examples: Sequence[Example], lr: float) -> dict[str, float]:
         self._sampler.forget()  # its memory is the learner's now
         stats = self._learner.update(examples, lr)
         before, self._tokens_before = self._tokens_before, self.tokens_computed
         return stats | self._peers.sum_figures({"tokens/computed": self._tokens_before - before})
 
+    @peers_may_vanish()
     def imitate(self, examples: Sequence[Example], lr: float) -> dict[str, float]:
+        self._sampler.forget()
         return self._learner.imitate(examples, lr)
 
     def start_afresh(self) -> None:
@@ -131,8 +143,15 @@ class ModelHost:
     def load(self, folder: Path) -> None:
         self._learner.load(folder)
 
+    @peers_may_vanish()
     def export(self, folder: Path, tools: bool = False) -> None:
-        export(self._model, folder, tools=tools)
+        if self._takes_part:
+            export(self._model, folder, tools=tools)
+
+    @property
+    def _takes_part(self) -> bool:
+        """In handing the weights out."""
+        return not self._peers.rank or self._model.layout.sharded
 
     def _alone(self, requests: list[ChatRequest]) -> list[Reply | None]:
         """On an empty cache, so that the result depends on no other group."""
@@ -140,11 +159,16 @@ class ModelHost:
         return self._engine.chat(requests)
 
 
-def _arithmetic(cluster: ClusterConfig) -> tuple[str, str]:
-    """The device and the precision."""
-    if cluster.device == "cuda" and not torch.cuda.is_available():
-        raise RunError("cluster.device: torch finds no CUDA device; install a CUDA build of torch, or set cpu")
-    if cluster.device == "cpu" or not torch.cuda.is_available():
-        return "cpu", "fp32" if cluster.precision == "auto" else cluster.precision
-    best = "bf16" if torch.cuda.get_device_capability() >= _FIRST_CARDS_WITH_BF16 else "fp16"
-    return "cuda", best if cluster.precision == "auto" else cluster.precision
+class _NoSampler:
+    """For a learner whose run has samplers of its own."""
+
+    invariant, progress = True, 0
+
+    def step(self, *_: object) -> NoReturn:
+        raise NotImplementedError
+
+    load_weights = step
+
+    def forget(self) -> None: ...
+
+    def close(self) -> None: ...

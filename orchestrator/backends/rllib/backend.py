@@ -3,24 +3,33 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
-from orchestrator.backends.base import Backend
-from orchestrator.backends.refusals import FOR_ACTORS, check_shared_settings, refuse, refuse_trl_settings
+from orchestrator.backends.base import Backend, Estimator
+from orchestrator.backends.refusals import (
+    FOR_ACTORS,
+    FOR_OUR_LEARNER,
+    check_shared_settings,
+    refuse,
+    refuse_trl_settings,
+)
 from orchestrator.cluster.roles import DriverModel, Roles
 from orchestrator.config.schema import MLP, PolicyConfig, Recipe
 from orchestrator.core.errors import UsageError
 from orchestrator.core.loaded_policy import Policy
+from orchestrator.core.needs import Needs
 from orchestrator.rollout.contract import ContractError
 from orchestrator.rollout.jobs import Worker
 
+_RLLIB_PROCESS = 0.6e9
 _DEFAULTS = {"name": "ppo", "lr": 1e-3, "epochs": 4, "entropy": 0.01}
 _FOR_LANGUAGE_MODELS = (
     *(f"policy.{key}" for key in ("history", "temperature", "max_", "lora", "quantize", "prefix_tree", "token_budget")),
     *(f"policy.{key}" for key in ("cache_bytes", "reuse_activations", "gradient_checkpointing")),
     *("policy.revision", "policy.trust_remote_code", "policy.chat_template", "policy.template_args", "policy.stop"),
     *(f"algorithm.{key}" for key in ("optimizer", "scale", "average", "kl", "explore", "value_lr", "value_clip")),
-    *("algorithm.importance_cap", "warm_start.", "adversary.writes", *FOR_ACTORS),
+    *("algorithm.importance_cap", "warm_start.", "adversary.writes", *FOR_ACTORS, *FOR_OUR_LEARNER),
 )
 
 
@@ -68,6 +77,10 @@ class RllibBackend(Backend):
         from orchestrator.backends.rllib.loaded_policy import MlpPolicy
 
         return MlpPolicy(model)
+
+    def estimator(self, recipe: Recipe) -> Estimator:
+        weights = 4 * sum(first * second for first, second in pairwise(recipe.policy.hidden))
+        return lambda *_: Needs(weights=weights, optimizer=3 * weights, process=_RLLIB_PROCESS)
 
     def model_to_start_from(self, model: Path) -> str:
         return MLP

@@ -1,17 +1,20 @@
 """A language model that our sampler plays and TRL trains."""
 
-from collections.abc import Callable
+from dataclasses import replace
 
+from orchestrator.backends.base import Estimator
 from orchestrator.backends.native.backend import NativeBackend
-from orchestrator.backends.refusals import check_shared_settings, refuse, refuse_mlp_settings
+from orchestrator.backends.refusals import FOR_OUR_LEARNER, check_shared_settings, refuse, refuse_mlp_settings
 from orchestrator.backends.trl.settings import trl_settings
-from orchestrator.cluster.roles import Host, Roles
+from orchestrator.cluster.roles import Host, Roles, Seat
 from orchestrator.config.schema import Recipe
 from orchestrator.core.errors import UsageError
+from orchestrator.core.needs import Needs, Workload
 
 _NOT_FOR_TRL = (
     *(f"algorithm.{key}" for key in ("credit", "explore", "optimizer", "importance_cap")),
     *("policy.history", "policy.quantize", "reward.constraints", "cluster.learners", "cluster.max_staleness"),
+    *FOR_OUR_LEARNER,
 )
 
 
@@ -36,12 +39,23 @@ class TrlBackend(NativeBackend):
     def training_roles(self, recipe: Recipe) -> Roles:
         return Roles(host=_load_host)
 
+    def estimator(self, recipe: Recipe) -> Estimator:
+        """TRL learns from padded rows, a micro-batch at a time."""
+        native, rows = super().estimator(recipe), trl_settings(recipe)["per_device_train_batch_size"]
+
+        def estimate(recipe: Recipe, role: str, work: Workload, on_gpu: bool) -> Needs:
+            needs = native(recipe, role, work, on_gpu)
+            one_row = native(recipe, role, replace(work, groups=1, episodes=1), on_gpu)
+            return replace(needs, activations=rows * one_row.activations) if role == "learner" else needs
+
+        return estimate
+
     def repeats_batches(self, recipe: Recipe) -> bool:
         return bool(trl_settings(recipe)["num_iterations"] > 1)
 
 
-def _load_host(recipe: Recipe, cores: int, locate: Callable[[str], str]) -> Host:
+def _load_host(recipe: Recipe, seat: Seat) -> Host:
     from orchestrator.backends.native.host import ModelHost
     from orchestrator.backends.trl.learner import TrlLearner
 
-    return ModelHost(recipe, cores, locate, TrlLearner)
+    return ModelHost(recipe, seat, TrlLearner)

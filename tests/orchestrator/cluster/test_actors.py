@@ -15,6 +15,7 @@ from orchestrator.commands.train import train
 from orchestrator.config.reading import read_settings
 from orchestrator.config.schema import RewardConfig
 from orchestrator.core.errors import RunError
+from orchestrator.monitor.packing import Packer
 from orchestrator.monitor.records import rollout_record
 from orchestrator.rollout.agents import ConstantAgent
 from orchestrator.tasks.source import make_task
@@ -114,7 +115,7 @@ def test_a_task_that_keeps_ending_its_worker_is_dropped_and_no_other(tmp_path, t
         groups = runtime.workers.play(TASKS, 2, ConstantAgent("red"))
         assert [[episode.ending for episode in group] for group in groups] == [["dropped"] * 2, *[["done"] * 2] * 2]
         assert runtime.workers.faults["replaced_workers"] == 3
-    assert rollout_record(groups, RewardConfig())["dropped_tasks"] == 1
+    assert rollout_record(Packer(RewardConfig())(groups), RewardConfig())["dropped_tasks"] == 1
     assert ended(first)
 
 

@@ -59,7 +59,7 @@ def test_samplers_and_learners_on_gpus_of_their_own_equal_one_process(tmp_path, 
             assert all(inside(one, lambda _: len(ray.get_gpu_ids())) == 1 for one in actors)
             assert len({inside(one, lambda _: ray.util.get_current_placement_group().id) for one in actors[:2]}) == 1
             assert addresses_beyond_loopback([psutil.Process(pid_of(one)) for one in actors]) == set()
-            sent = inside(actors[0], lambda self: len(self._host.weights()))
+            sent = inside(actors[0], lambda self: len(self._host.piece(0)["weights.safetensors"]))
             assert sent < (tiny() / "model.safetensors").stat().st_size / 4
         first, second = (probe(one) for one in runtime.learner.learners)
         assert first == second

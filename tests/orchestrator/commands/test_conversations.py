@@ -14,6 +14,7 @@ from envs import Action, Observation, Task
 from orchestrator import RunError, UsageError, evaluate, load_policy, train
 from orchestrator.commands.preflight import load_recipe
 from orchestrator.loop.evaluation import training_agent
+from orchestrator.monitor.packing import Packer
 from orchestrator.monitor.records import rollout_record, turn_rows
 from orchestrator.rollout.worker import local_workers
 from orchestrator.runs.episode_table import from_parquet, to_parquet
@@ -48,9 +49,9 @@ def test_calls_and_thinking_reach_the_environment_the_records_and_the_table(tmp_
         ) + "<|im_end|>"
 
     groups, recipe = played(CALCULATOR, reciting(tokenizer_for("qwen3"), script))
-    record = rollout_record(groups, recipe.reward)
+    record = rollout_record(packed := Packer(recipe.reward)(groups), recipe.reward)
     assert (record["tool_calls"], record["malformed_calls"], record["failures"]) == (4, 0, 0)
-    (tmp_path / "table").write_bytes(to_parquet(1, groups))
+    (tmp_path / "table").write_bytes(to_parquet(1, [group.rows for group in packed]))
     stored = from_parquet(tmp_path / "table")[0][0]
     assert stored.tools[0]["function"]["name"] == "multiply"
     assert [message["role"] for message in stored.turns[1].messages] == ["tool", "tool"]
@@ -63,7 +64,10 @@ def test_a_malformed_call_is_counted():
     groups, recipe = played(
         CALCULATOR, reciting(tokenizer_for("smollm2"), lambda _: "<tool_call>{</tool_call><|im_end|>")
     )
-    assert (rollout_record(groups, recipe.reward)["malformed_calls"], groups[0][0].ending) == (2, "done")
+    assert (rollout_record(Packer(recipe.reward)(groups), recipe.reward)["malformed_calls"], groups[0][0].ending) == (
+        2,
+        "done",
+    )
 
 
 @pytest.mark.parametrize(

@@ -138,7 +138,7 @@ def test_text_that_is_no_path_stays_text(text):
     "path", [*BUNDLED.glob("*.yaml"), *ROOT.glob("experiments/examples/*.yaml")], ids=lambda p: p.stem
 )
 def test_shipped_recipes_load(path):
-    assert load_recipe(path, needs_model=path.stem != "umbra-cluster").curriculum.stages  # its model is not fetched
+    assert load_recipe(path, needs_model=not path.stem.startswith(("umbra-cluster", "qwen"))).curriculum.stages
 
 
 def test_the_reference_lists_every_key():

@@ -4,6 +4,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from orchestrator.backends.native.host import ModelHost
+from orchestrator.cluster.roles import Seat
 from orchestrator.commands.train import train
 from orchestrator.core.errors import RunError, UsageError
 from orchestrator.core.sampling import ChatRequest
@@ -74,7 +75,7 @@ def test_evaluation_uses_plain_rewards(tiny, tmp_path):
 
 
 def test_the_model_writes_without_its_adapter_and_keeps_it(tiny, tmp_path):
-    host = ModelHost(toy_recipe(tmp_path, tiny()), cores=1)
+    host = ModelHost(toy_recipe(tmp_path, tiny()), Seat())
     requests = [ChatRequest(text="a word", seed=1)]
     untrained = host._engine.chat(requests)
     for weight in host._model.trainable.values():

@@ -1,0 +1,134 @@
+"""Estimate the memory of learners, samplers and reward models. The factors were measured on CPUs."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from functools import cache
+
+from orchestrator.backends.base import Estimator
+from orchestrator.config.schema import Recipe
+from orchestrator.config.vllm import gpus_of
+from orchestrator.core.needs import Needs, Workload
+from orchestrator.policy.dimensions import Dimensions, classifier_dimensions, policy_dimensions
+from orchestrator.policy.frozen import MAX_PACKED_WEIGHTS
+from orchestrator.policy.model import CPU_PASS_TOKENS
+from orchestrator.policy.packed import can_pack
+from orchestrator.rollout.env_factory import reward_models_of
+
+_TORCH_PROCESS = 0.62e9
+_VLLM_PROCESSES = 2.0e9
+_VLLM_CPU_CACHE = 2**30
+_NF4_BYTES = 0.56
+_KEPT_PER_OUTPUT = 2.4  # the values that the backward pass keeps, for each output of a linear layer
+_LOGITS = 128 * 4 * 4  # rows at once, copies, bytes
+_SPARE_PAGES = 1.5
+
+
+def estimator_for(first: Recipe) -> Estimator:
+    judges = [classifier_dimensions(one.source, first.policy) for one in reward_models_of(first.env).values()]
+    sized = cache(lambda lora: policy_dimensions(first.policy.model_copy(update={"lora": lora})))
+
+    def estimate(recipe: Recipe, role: str, work: Workload, on_gpu: bool) -> Needs:
+        model = sized(recipe.policy.lora)
+        room = min(recipe.policy.max_context, model.positions or recipe.policy.max_context)
+        work = replace(work, prompt=min(work.prompt, room), rest=min(work.rest, max(room - work.prompt, 1)))
+        if role == "reward models":
+            return reward_needs(judges, work, on_gpu=on_gpu)
+        return (learner_needs if role == "learner" else sampler_needs)(recipe, model, work, on_gpu=on_gpu)
+
+    return estimate
+
+
+def learner_needs(recipe: Recipe, model: Dimensions, work: Workload, *, on_gpu: bool) -> Needs:
+    policy, cluster, size = recipe.policy, recipe.cluster, _bytes_each(recipe, on_gpu)
+    parts = cluster.learners if cluster.shard == "fsdp" else 1
+    trained = model.adapter or model.weights - model.in_blocks * (1 - 1 / parts)
+    copies = 1 + (1 if recipe.algorithm.optimizer == "muon" else 2) + bool(recipe.algorithm.kl)
+    # Gradients of whole weights are summed in one more copy; FSDP gathers two blocks at a time.
+    summed = (model.adapter or model.weights - model.in_blocks * (parts > 1)) * (cluster.learners > 1)
+    gathered = 2 * model.in_blocks / model.layers * (size if policy.lora else 8) * (parts > 1)
+
+    tokens = math.ceil(work.distinct / cluster.learners)
+    each_pass = min(tokens, _pass_tokens(recipe, on_gpu))
+    held = min(tokens, max(2 * each_pass, work.longest + each_pass))
+    layers = min(model.layers, (policy.lora and policy.lora.top_layers) or model.layers)
+    per_layer = _KEPT_PER_OUTPUT * model.layer_outputs * size
+    if policy.gradient_checkpointing:
+        activations = held * layers * model.width * 4 + each_pass * per_layer
+    else:
+        activations = held * layers * per_layer
+    activations += held * model.keys_and_values * (size + 4) + _LOGITS * model.vocabulary
+    activations += 0 if policy.lora else 4 * model.vocabulary * model.width  # a slice's gradient of the output layer
+
+    needs = Needs(
+        weights=_weights(recipe, model, on_gpu, parts, learns=True) + gathered,
+        optimizer=4 * (copies * trained + summed),
+        activations=activations,
+        process=_TORCH_PROCESS,
+    )
+    if cluster.samplers:
+        return needs
+    sampler = sampler_needs(recipe, model, work, on_gpu=on_gpu)
+    if cluster.engine == "vllm":
+        served = {"cache": sampler.on_device(sampler.cache), "wanted_cache": sampler.on_device(sampler.wanted_cache)}
+        return replace(needs, **served, taking_turns=on_gpu, process=sampler.process)
+    if policy.lora and policy.reuse_activations and not (policy.gradient_checkpointing or cluster.deterministic):
+        taped = min(tokens, policy.token_budget) * model.layers * model.layer_outputs * size
+        needs = replace(needs, activations=activations + taped)
+    return replace(needs, cache=sampler.cache, wanted_cache=sampler.wanted_cache, taking_turns=True)
+
+
+def sampler_needs(recipe: Recipe, model: Dimensions, work: Workload, *, on_gpu: bool) -> Needs:
+    cluster, size = recipe.cluster, _bytes_each(recipe, on_gpu)
+    by_vllm, tokens = cluster.engine == "vllm", work.distinct / (cluster.samplers or cluster.learners or 1)
+    if by_vllm and cluster.vllm.urls:
+        return Needs(process=_TORCH_PROCESS)
+    per_token = model.keys_and_values * (size if by_vllm else (size + 4) / 2)  # our keys are kept in fp32
+    least, most = work.longest * per_token, recipe.policy.cache_bytes
+    passing = 4 * min(tokens, _pass_tokens(recipe, on_gpu)) * model.layer_outputs * size + _LOGITS * model.vocabulary
+    if not by_vllm:
+        return Needs(
+            weights=_weights(recipe, model, on_gpu, 1, learns=False),
+            activations=passing,
+            cache=least,
+            wanted_cache=max(least, min(tokens * per_token * _SPARE_PAGES, most or math.inf)),
+            process=_TORCH_PROCESS,
+        )
+    devices = gpus_of(cluster.vllm) if on_gpu else 1
+    context = min(recipe.policy.max_context, model.positions or math.inf) * per_token  # it starts with no less
+    fixed = most or (0 if on_gpu else _VLLM_CPU_CACHE)
+    return Needs(
+        weights=(model.weights + model.adapter) * size / devices,
+        activations=passing,
+        cache=max(fixed, context / devices),
+        wanted_cache=fixed or math.inf,
+        process=_TORCH_PROCESS + _VLLM_PROCESSES,
+    )
+
+
+def reward_needs(models: list[Dimensions], work: Workload, *, on_gpu: bool) -> Needs:
+    tokens = max(work.longest, min(work.episodes * work.longest, 16384 if on_gpu else 1024))
+    return Needs(
+        weights=sum(model.weights * (model.stored_bits / 8 if on_gpu else 4) for model in models),
+        activations=max(4 * tokens * model.layer_outputs * (2 if on_gpu else 4) for model in models),
+        process=_TORCH_PROCESS,
+    )
+
+
+def _bytes_each(recipe: Recipe, on_gpu: bool) -> int:
+    return 4 if recipe.cluster.precision == "fp32" or (recipe.cluster.precision == "auto" and not on_gpu) else 2
+
+
+def _pass_tokens(recipe: Recipe, on_gpu: bool) -> int:
+    return recipe.policy.token_budget if on_gpu else min(recipe.policy.token_budget, CPU_PASS_TOKENS)
+
+
+def _weights(recipe: Recipe, model: Dimensions, on_gpu: bool, parts: int, *, learns: bool) -> float:
+    size = _bytes_each(recipe, on_gpu) if recipe.policy.lora else 4
+    in_a_block = _NF4_BYTES if recipe.policy.quantize else model.stored_bits / 8 if model.stored_bits < 16 else size
+    weights = (model.weights - model.in_blocks) * size + model.in_blocks * in_a_block / parts + 4 * model.adapter
+    packed = recipe.policy.lora and in_a_block == 4 and parts == 1 and not on_gpu and can_pack()
+    if packed and model.in_blocks <= MAX_PACKED_WEIGHTS:
+        weights += (1 + learns) * model.weights * model.stored_bits / 8
+    return weights

@@ -1,0 +1,168 @@
+"""Whether a run would fit, and what to change if not. No weights are loaded."""
+
+from __future__ import annotations
+
+import json
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import asdict
+from itertools import combinations, islice
+from typing import Any
+
+from orchestrator.backends.selection import backend_for
+from orchestrator.cluster.machines import Machine, joins_a_cluster, present_machines
+from orchestrator.cluster.placing import Placed, gigabytes, place
+from orchestrator.config.model_source import ModelSource
+from orchestrator.config.reading import with_overrides
+from orchestrator.config.schema import Recipe
+from orchestrator.core.episodes import Episode
+from orchestrator.core.errors import RunError, UsageError
+from orchestrator.core.machine import total_memory
+from orchestrator.core.needs import Workload
+from orchestrator.rollout.agents import RandomAgent
+from orchestrator.rollout.worker import local_workers
+from orchestrator.tasks.source import make_task
+
+_TASKS_PER_STAGE = 4
+_CHARACTERS_PER_TOKEN = 3.5
+_TEMPLATE_TOKENS = 10  # around a message
+_MOST_CHANGES, _MOST_ADVICE = 4, 3
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|OutOfMemoryError|MemoryError|can't allocate memory|running low on memory|\bOOM\b", re.IGNORECASE
+)
+_SAVINGS = (
+    "policy.gradient_checkpointing=true",
+    "policy.token_budget=512",
+    "policy.lora={}",
+    "cluster.precision=bf16",
+    "policy.quantize=4bit",
+)
+
+
+def plan_run(recipe: Recipe, machines: Sequence[Machine]) -> dict[str, Any]:
+    """As `plan --json`."""
+    planner = _Planner(recipe, machines)
+    placed = planner.placed(recipe)
+    return {
+        "fits": not placed.problems,
+        "actors": placed.actors,
+        "problems": placed.problems,
+        "advice": planner.advice() if placed.problems else [],
+        "tokens": asdict(planner.work),
+    }
+
+
+@contextmanager
+def advising_on_memory(recipe: Recipe) -> Iterator[None]:
+    """The system may end a process without a word, so a model that is large for this machine is planned first."""
+    if _may_be_too_large(recipe) and not (plan := plan_run(recipe, present_machines()))["fits"]:
+        logging.getLogger(__name__).warning("%s", " ".join(["This may not fit.", *plan["problems"], *plan["advice"]]))
+    try:
+        yield
+    except (MemoryError, RuntimeError, RunError) as error:
+        if not (found := _OUT_OF_MEMORY.search(text := f"{type(error).__name__}: {error}")):
+            raise
+        said = next(line for line in text.splitlines() if found[0] in line)[:300]
+        raise RunError(f"the run ran out of memory ({said}). {_after_running_out(recipe)}") from None
+
+
+def _after_running_out(recipe: Recipe) -> str:
+    planner = _Planner(recipe, present_machines())
+    if problems := planner.placed(recipe).problems:
+        return " ".join([*problems, *planner.advice()])
+    savings = ", ".join(f"{change} ({gigabytes(size)})" for change, size in planner.savings()) or "a smaller model"
+    return (
+        f"`drillyard plan` expects {gigabytes(_largest(planner.placed(recipe)))} for its largest actor, so episodes "
+        f"may be longer than it assumes, or other programs hold memory. Lower policy.max_context, or try {savings}"
+    )
+
+
+def _may_be_too_large(recipe: Recipe) -> bool:
+    source = ModelSource(recipe.policy.model, recipe.policy.revision)
+    if not backend_for(recipe).training_roles(recipe).host or joins_a_cluster():
+        return False
+    with suppress(AttributeError, KeyError, TypeError):
+        config = json.loads((source.adapter_base() or source).find("config.json").read_bytes())  # type: ignore[union-attr]
+        text = config.get("text_config", config)
+        return bool(12 * text["hidden_size"] ** 2 * text["num_hidden_layers"] * 32 > total_memory())
+    return False
+
+
+class _Planner:
+    def __init__(self, recipe: Recipe, machines: Sequence[Machine]) -> None:
+        self._recipe, self._machines, self._backend = recipe, machines, backend_for(recipe)
+        self._estimate, self.work = self._backend.estimator(recipe), _workload(recipe)
+
+    def placed(self, recipe: Recipe) -> Placed:
+        roles = self._backend.training_roles(recipe)
+        return place(recipe, roles, self._machines, lambda role, gpu: self._estimate(recipe, role, self.work, gpu))
+
+    def advice(self) -> list[str]:
+        """Each has been planned in its turn."""
+        found = [
+            f"With {changes}, it fits: its largest actor needs {gigabytes(_largest(placed))}."
+            for changes, placed in islice(self._fitting(), _MOST_ADVICE)
+        ]
+        return found or ["No setting makes it fit; it needs more memory or more machines, or a smaller model."]
+
+    def savings(self) -> list[tuple[str, float]]:
+        sizes = [(change, _largest(placed)) for change in _SAVINGS if (placed := self._changed(change))]
+        return [(change, size) for change, size in sizes if size < _largest(self.placed(self._recipe))]
+
+    def _fitting(self) -> Iterator[tuple[str, Placed]]:
+        options, enough = [*self._layouts(), *_SAVINGS], list[set[str]]()
+        for some in (some for size in range(1, _MOST_CHANGES + 1) for some in combinations(options, size)):
+            needless = any(fewer <= set(some) for fewer in enough)
+            if not needless and (placed := self._changed(" ".join(some))) and not placed.problems:
+                enough.append(set(some))
+                yield " ".join(some), placed
+
+    def _layouts(self) -> list[str]:
+        cluster, gpus = self._recipe.cluster, sum(machine.gpus for machine in self._machines)
+        places, layouts = gpus or len(self._machines), []
+        if (samplers := max(1, min(cluster.samplers, places // 2) or places // 4)) < places - 1:
+            layouts.append(f"cluster.shard=fsdp cluster.learners={places - samplers} cluster.samplers={samplers}")
+        if cluster.learners + cluster.samplers > places:
+            layouts.append(f"cluster.shard=none cluster.learners={places} cluster.samplers=0")
+        if cluster.device == "cuda" and not gpus:
+            layouts.append("cluster.device=cpu")
+        return layouts + ["cluster.env_workers=2"] * (cluster.env_workers > 2)
+
+    def _changed(self, changes: str) -> Placed | None:
+        """None where they are refused."""
+        if len({change.partition("=")[0] for change in changes.split()}) < len(changes.split()):
+            return None
+        if "policy.lora=" in changes and self._recipe.policy.lora:
+            return None
+        try:
+            recipe = self._backend.fit(with_overrides(Recipe, self._recipe.model_dump(), changes.split()))
+        except UsageError:
+            return None
+        return None if recipe.policy.quantize and not recipe.policy.lora else self.placed(recipe)
+
+
+def _largest(placed: Placed) -> float:
+    return float(max(actor["weights"] and actor["total"] for actor in placed.actors))
+
+
+def _workload(recipe: Recipe) -> Workload:
+    """From a few episodes of a random policy, as if every free-text reply ran to its limit."""
+    stages, algorithm = recipe.curriculum.stages or (), recipe.algorithm
+    tasks = [make_task(recipe.seed, stage, "train", index) for stage in stages for index in range(_TASKS_PER_STAGE)]
+    with closing(local_workers(recipe)) as workers:
+        episodes = [episode for (episode,) in workers.play(tasks, 1, RandomAgent(0))]
+    if not (lengths := [_lengths(episode, recipe) for episode in episodes if episode.turns]):
+        raise RunError(f"no episode could be played, to see how long they are:\n{episodes[0].error}")
+    prompt, rest = max(lengths, key=sum)
+    return Workload(prompt, rest, algorithm.groups, algorithm.groups * algorithm.group_size)
+
+
+def _lengths(episode: Episode, recipe: Recipe) -> tuple[int, int]:
+    def tokens(text: str) -> int:
+        return round(len(text) / _CHARACTERS_PER_TOKEN) + _TEMPLATE_TOKENS
+
+    first, *later = (tokens(turn.observation) for turn in episode.turns)
+    replies = sum(tokens(turn.action) // 4 if turn.choices else recipe.policy.max_new_tokens for turn in episode.turns)
+    return first + tokens(episode.instructions + json.dumps(list(episode.tools))), sum(later) + replies

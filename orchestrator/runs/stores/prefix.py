@@ -1,0 +1,63 @@
+"""The objects under one URI, by their names below it."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from envs.stores import open_store, shown
+from orchestrator.core.errors import UsageError
+
+AT_ONCE = 8
+_PIECE_BYTES = 2**24
+
+
+class Prefix:
+    """A store's faults are `OSError`s."""
+
+    def __init__(self, uri: str) -> None:
+        try:
+            self._system, self._root = open_store(uri)
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+        self.shown, self.name = shown(uri), PurePosixPath(self._root).name or "run"
+
+    def names(self, under: str = "") -> list[str]:
+        from pyarrow.fs import FileSelector
+
+        selector = FileSelector(f"{self._root}/{under}".rstrip("/"), allow_not_found=True, recursive=True)
+        found = (one.path.removeprefix(f"{self._root}/") for one in self._system.get_file_info(selector) if one.is_file)
+        return [name for name in found if ".." not in name.split("/") and not name.startswith("/")]
+
+    def read(self, name: str) -> bytes:
+        with self._system.open_input_stream(f"{self._root}/{name}", compression=None) as source:
+            return bytes(source.read())
+
+    def write(self, name: str, source: IO[bytes], size: int) -> None:
+        """The object appears whole, or not at all."""
+        path = f"{self._root}/{name}"
+        if self._system.type_name in ("local", "hdfs"):
+            self._system.create_dir(str(PurePosixPath(path).parent))
+        with self._system.open_output_stream(path, compression=None) as target:
+            while size and (piece := source.read(min(size, _PIECE_BYTES))):
+                size -= target.write(piece)
+
+    def delete(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self._system.delete_file(f"{self._root}/{name}")
+
+    def download(self, names: Iterable[str], folder: Path) -> None:
+        def fetch(name: str) -> None:
+            (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+            with (
+                self._system.open_input_stream(f"{self._root}/{name}", compression=None) as source,
+                path.open("wb") as target,
+            ):
+                shutil.copyfileobj(source, target, _PIECE_BYTES)
+
+        with ThreadPoolExecutor(AT_ONCE) as pool:
+            list(pool.map(fetch, names))

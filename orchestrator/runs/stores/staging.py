@@ -1,0 +1,175 @@
+"""A local folder that stands for one in a store: to write, or to read."""
+
+from __future__ import annotations
+
+import logging
+import os
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+
+from envs.process_group import process_group
+from envs.stores import as_uri, scratch_folder
+from orchestrator.core.errors import RunError, UsageError
+from orchestrator.core.interrupts import abort
+from orchestrator.runs.stores import lease
+from orchestrator.runs.stores.mirror import Mirror, whole_files
+from orchestrator.runs.stores.prefix import Prefix
+
+Location = str | os.PathLike[str]
+"""A path, or the URI of a folder in an object store."""
+
+LAST_UPLOAD_S = 900.0
+_FIRST_ANSWER_S = 90.0
+_PAUSE_S = 1.0
+_PASSING = ("NETWORK_CONNECTION", "SERVICE_UNAVAILABLE", "SLOW_DOWN", "INTERNAL_FAILURE", "TIMEOUT", "status 5")
+_Result = TypeVar("_Result")
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def staged(out: Location, *, resume: bool) -> Iterator[Path]:
+    """The folder to write for `--out`. Afterwards the store has all of it, however the block ended."""
+    if (uri := as_uri(os.fspath(out))) is None:
+        yield Path(out)
+        return
+    prefix = Prefix(uri)
+    _check_usable(prefix, _patiently(prefix, prefix.names), resume=resume)
+    claim = _patiently(prefix, lambda: lease.Lease(prefix))
+    scratch = Path(tempfile.mkdtemp(prefix="drillyard-out-")).resolve()
+    (folder := scratch / prefix.name).mkdir()
+    with _Writer(prefix, claim, folder) as writer, process_group(str(scratch)), _named(folder, prefix):
+        stored = [name for name in _patiently(prefix, prefix.names) if "/." not in f"/{name}"]
+        _check_usable(prefix, stored, resume=resume)
+        _patiently(prefix, lambda: prefix.download(whole_files(stored), folder))
+        writer.begin(stored)
+        yield folder
+
+
+@contextmanager
+def fetched(location: Location, wanted: Callable[[list[str]], list[str]] = list) -> Iterator[Path]:
+    """A folder to read. Of one in a store, the `wanted` files are copied, and stay until the process ends."""
+    if (uri := as_uri(os.fspath(location))) is None:
+        yield Path(location)
+        return
+    prefix = Prefix(uri)
+    (folder := scratch_folder().resolve() / prefix.name).mkdir()
+    _patiently(prefix, lambda: prefix.download(wanted(whole_files(prefix.names())), folder))
+    with _named(folder, prefix):
+        yield folder
+
+
+def put_file(content: Path, uri: str) -> None:
+    folder, _, name = (parts := uri.partition("?"))[0].rpartition("/")
+    prefix = Prefix(folder + parts[1] + parts[2])
+
+    def send() -> None:
+        with content.open("rb") as source:
+            prefix.write(name, source, content.stat().st_size)
+
+    _patiently(prefix, send)
+
+
+class _Writer(ExitStack):
+    """One thread renews the lease and another uploads, so that a large file cannot make the run look dead."""
+
+    def __init__(self, prefix: Prefix, claim: lease.Lease, folder: Path) -> None:
+        super().__init__()
+        self._prefix, self._claim, self._folder = prefix, claim, folder
+        self._mirror: Mirror | None = None
+        self._behind = False
+        self.callback(abort, None)
+        self.callback(claim.release)
+        self._repeat(lambda: self._check(claim.renew), lease.BEAT_S)
+        self.callback(self._finish)
+
+    def begin(self, stored: list[str]) -> None:
+        self._mirror = Mirror(self._folder, self._prefix, stored, lambda: self._check(self._claim.holds))
+        self._repeat(self._push, _PAUSE_S, restful=True)
+
+    def _check(self, holds: Callable[[], bool]) -> None:
+        if not holds():
+            abort(error := RunError(f"another run has taken {self._prefix.shown} over, so this one writes no more"))
+            raise error
+
+    def _push(self) -> None:
+        assert self._mirror is not None
+        try:
+            self._mirror.push()
+        except OSError as error:
+            if not self._behind:
+                logger.warning("Cannot write to %s, and will keep trying: %s", self._prefix.shown, error)
+            self._behind = True
+            raise
+        if self._behind:
+            self._behind = False
+            logger.warning("%s has caught up.", self._prefix.shown)
+
+    def _finish(self) -> None:
+        deadline = time.monotonic() + LAST_UPLOAD_S
+        while self._mirror:
+            with suppress(OSError):
+                self._push()
+                break
+            if time.monotonic() > deadline:
+                raise RunError(
+                    f"{self._prefix.shown} took no upload for {LAST_UPLOAD_S:g} s. All is kept in {self._folder}; "
+                    "copy it to the store, or go on there with --resume"
+                )
+            time.sleep(_PAUSE_S)
+        shutil.rmtree(self._folder.parent)
+
+    def _repeat(self, work: Callable[[], None], pause: float, *, restful: bool = False) -> None:
+        """A `restful` one waits as long as it last worked."""
+
+        def loop(took: float = 0.0) -> None:
+            while not done.wait(max(pause, min(took, 30) * restful)):
+                started = time.monotonic()
+                with suppress(OSError, RunError):
+                    work()
+                took = time.monotonic() - started
+
+        done, thread = threading.Event(), threading.Thread(target=loop, name="store", daemon=True)
+        thread.start()
+        self.callback(thread.join)
+        self.callback(done.set)
+
+
+def _check_usable(prefix: Prefix, names: list[str], *, resume: bool) -> None:
+    if not (names := whole_files(names)):
+        return
+    if not {"config.yaml", "rollout.json", "sweep.json"}.intersection(names):
+        raise UsageError(f"--out {prefix.shown} holds other files; give a new or empty folder")
+    if not resume:
+        raise UsageError(f"--out {prefix.shown} already holds a run; add --resume to continue it, or choose another")
+
+
+def _patiently(prefix: Prefix, work: Callable[[], _Result]) -> _Result:
+    deadline, told = time.monotonic() + _FIRST_ANSWER_S, ""
+    while True:
+        try:
+            return work()
+        except OSError as error:
+            if not any(sign in str(error) for sign in _PASSING):
+                raise UsageError(f"cannot use {prefix.shown}: {error}") from None
+            if time.monotonic() > deadline:
+                raise RunError(f"no answer from {prefix.shown} in {_FIRST_ANSWER_S:g} s: {error}") from None
+            if not told:
+                logger.warning("Waiting for %s: %s", prefix.shown, told := str(error))
+        time.sleep(_PAUSE_S)
+
+
+@contextmanager
+def _named(folder: Path, prefix: Prefix) -> Iterator[None]:
+    """Messages speak of the store, not of the copy."""
+    try:
+        yield
+    except (UsageError, RunError) as error:
+        error.args = tuple(str(part).replace(str(folder), prefix.shown) for part in error.args)
+        raise

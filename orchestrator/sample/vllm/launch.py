@@ -1,0 +1,46 @@
+"""The arguments under which a server samples as the recipe says."""
+
+import torch
+
+from orchestrator.config.model_source import ModelSource
+from orchestrator.config.schema import Recipe
+from orchestrator.config.vllm import flag_value
+from orchestrator.core.errors import RunError
+from orchestrator.core.machine import free_memory
+from orchestrator.policy.loading import Placement
+
+_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+_CPU_CACHE_BYTES = 2**30  # vLLM takes it all at once
+
+
+def server_arguments(
+    recipe: Recipe, base: ModelSource, placement: Placement, *, context: int, rank: int, gpu_share: float | None
+) -> list[str]:
+    """`rank` is LoRA's, or 0. `gpu_share` is what a learner leaves of its GPU. The user's arguments win."""
+    policy, given = recipe.policy, recipe.cluster.vllm.args
+    words = [base.name, "--served-model-name", "base", "--max-model-len", str(context)]
+    words += ["--dtype", str(placement.dtype).removeprefix("torch."), "--generation-config", "vllm"]
+    words += ["--logprobs-mode", "processed_logprobs", "--enable-prefix-caching", "--disable-uvicorn-access-log"]
+    words += ["--revision", base.revision] if base.revision else []
+    words += ["--trust-remote-code"] if policy.trust_remote_code else []
+    if rank > _RANKS[-1]:
+        raise RunError(f"policy.lora.rank: vLLM takes at most {_RANKS[-1]}")
+    if rank:
+        words += ["--enable-lora", "--max-lora-rank", str(min(one for one in _RANKS if one >= rank))]
+    on_cpu = placement.device == "cpu"
+    if cache := policy.cache_bytes or on_cpu * min(_CPU_CACHE_BYTES, free_memory() // 4):
+        words += ["--kv-cache-memory-bytes", str(int(cache))]
+    if on_cpu and flag_value(given, "--no-enforce-eager") is None:
+        words.append("--enforce-eager")  # compiling takes minutes there
+    if gpu_share is not None and not on_cpu:
+        words += ["--enable-sleep-mode", "--gpu-memory-utilization", f"{gpu_share:.2f}"]
+    return [*words, *given]
+
+
+def share_beside_learner(placement: Placement, trainable_bytes: int) -> float:
+    """The learner's gradients and moments are still to come. Its activations exist only while the server sleeps."""
+    if placement.device == "cpu":
+        return 1.0
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    return max(0.05, min(0.9, (free - 3 * trainable_bytes) / total - 0.05))

@@ -1,0 +1,84 @@
+"""A vLLM server that we start: on loopback, with a key, and never outliving us."""
+
+import os
+import re
+import secrets
+import shlex
+import socket
+import subprocess
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from envs.process_group import process_group
+from orchestrator.core.errors import RunError
+
+_HOST = "127.0.0.1"
+_SETTINGS = {
+    "VLLM_SERVER_DEV_MODE": "1",  # for the routes that reload, pause and sleep
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": _HOST,
+}
+_CAUSE = re.compile(r"\b\w*(Error|Exception): |\berror: ")
+_LOG_BYTES = 2**18
+_CAUSES_SHOWN, _LINES_SHOWN = 4, 6
+
+
+class ServerProcess:
+    def __init__(self, command: str, arguments: Sequence[str], threads: int, scratch: Path) -> None:
+        self._command, self._arguments, self._threads = command, arguments, threads
+        self._log = scratch / "server.log"
+        self._running = ExitStack()
+        self.url, self.key = "", secrets.token_hex()
+
+    def start(self) -> None:
+        self.stop()
+        with socket.create_server((_HOST, 0)) as free:
+            port = free.getsockname()[1]
+        self.url = f"http://{_HOST}:{port}"
+        words = [*shlex.split(self._command), "serve", *self._arguments, "--host", _HOST, "--port", str(port)]
+        loopback = {f"{library}_SOCKET_IFNAME": socket.if_indextoname(1) for library in ("GLOO", "NCCL")}
+        own = {"VLLM_API_KEY": self.key, "OMP_NUM_THREADS": str(self._threads)}
+        # Its libraries are not ours, and it must not join our cluster.
+        inherited = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "RAY_ADDRESS")}
+        group = self._running.enter_context(process_group())
+        try:
+            with self._log.open("wb") as log:
+                self._process = subprocess.Popen(
+                    words,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    env=inherited | _SETTINGS | loopback | own,
+                    process_group=group,
+                )
+        except OSError as error:
+            self.stop()
+            raise RunError(
+                f"cluster.vllm.command: cannot run {words[0]}: {error.strerror}. Install vLLM in an environment of "
+                "its own on each node, and give the path of its `vllm`"
+            ) from None
+        self._running.callback(self._process.wait)
+        self._running.callback(self._process.kill)
+
+    def stop(self) -> None:
+        self._running.close()
+
+    @property
+    def exit_status(self) -> int | None:
+        return self._process.poll()
+
+    @property
+    def signs_of_life(self) -> int:
+        """Rises as it starts."""
+        return self._log.stat().st_size
+
+    def last_words(self) -> str:
+        """Its first errors are the cause, and the last only say that it failed."""
+        with self._log.open("rb") as log:
+            log.seek(max(0, self.signs_of_life - _LOG_BYTES))
+            lines = log.read().decode(errors="replace").replace(self.key, "KEY").splitlines()
+        causes = dict.fromkeys(line[found.start() :] for line in lines if (found := _CAUSE.search(line)))
+        return "\n".join(line[:600] for line in list(causes)[:_CAUSES_SHOWN] or lines[-_LINES_SHOWN:])

@@ -1,0 +1,136 @@
+"""A `Sampler` whose replies come from vLLM. Its requests live on a thread of its own."""
+
+import asyncio
+import os
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable, Collection, Coroutine, Hashable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from envs.open_files import allow_many_open_files
+from envs.process_group import process_group
+from orchestrator.config.schema import ClusterConfig
+from orchestrator.core.errors import RunError
+from orchestrator.core.sampling import Piece, Sampled, SampleRequest
+from orchestrator.policy.weight_pieces import PROBE_FILE, Probe
+from orchestrator.sample.vllm.connection import Connection
+from orchestrator.sample.vllm.engine import Engine, Served
+from orchestrator.sample.vllm.process import ServerProcess
+from orchestrator.sample.vllm.replies import draw_reply
+
+_MOMENT_S = 0.02
+_AT_ONCE = 1024  # for each server; more would only wait there, on a socket each
+
+
+class VllmSampler:
+    invariant = False
+
+    def __init__(
+        self, cluster: ClusterConfig, urls: Sequence[str], arguments: Sequence[str], *, threads: int, exact: bool
+    ) -> None:
+        """Without `urls`, it starts a server with the `arguments`."""
+        allow_many_open_files()
+        self._open: dict[Hashable, Future[Sampled]] = {}
+        self._ended: SimpleQueue[tuple[Hashable, Future[Sampled]]] = SimpleQueue()
+        self._engines: list[Engine] = []
+        self._weights: Path | None = None
+        self._loop = asyncio.new_event_loop()
+        with ExitStack() as stack:
+            self._scratch = _scratch_folder(stack, cluster.vllm.shared_folder)
+            (thread := threading.Thread(target=self._loop.run_forever, name="vllm", daemon=True)).start()
+            stack.callback(self._stop, thread)
+            servers: Sequence[ServerProcess | str] = urls or [
+                ServerProcess(cluster.vllm.command, arguments, threads, self._scratch)
+            ]
+            self._run(self._start(servers, cluster.actor_timeout_s, exact=exact and not urls))
+            self.close = stack.pop_all().close
+
+    @property
+    def progress(self) -> int:
+        """Rises while it waits for a server to start."""
+        return sum(engine.connection.polls for engine in self._engines)
+
+    def step(
+        self, new: Mapping[Hashable, SampleRequest], cancelled: Collection[Hashable] = ()
+    ) -> dict[Hashable, Sampled]:
+        for key in self._open.keys() & cancelled:
+            self._open.pop(key).cancel()
+        for key, request in new.items():
+            self._open[key] = asyncio.run_coroutine_threadsafe(self._reply(request), self._loop)
+            self._open[key].add_done_callback(partial(lambda *pair: self._ended.put(pair), key))
+        ended: dict[Hashable, Sampled] = {}
+        with suppress(Empty):
+            while self._open:
+                key, future = self._ended.get(block=not ended, timeout=_MOMENT_S)
+                if self._open.get(key) is future:
+                    ended[key] = self._open.pop(key).result()
+        return ended
+
+    def load_weights(self, pieces: Iterable[Piece]) -> None:
+        folder = Path(tempfile.mkdtemp(dir=self._scratch))
+        folder.chmod(0o755)
+        for piece in pieces:
+            for name, content in piece.items():
+                (folder / name).write_bytes(content)
+        self.serve(Served(folder, Probe.parse((folder / PROBE_FILE).read_bytes())))
+        before, self._weights = self._weights, folder
+        if before:
+            shutil.rmtree(before)
+
+    def serve(self, served: Served) -> None:
+        self._on_each(lambda engine: engine.load(served))
+
+    def forget(self) -> None:
+        """Its servers manage their own caches."""
+
+    def sleep(self) -> None:
+        """Until the next weights."""
+        self._on_each(Engine.sleep)
+
+    async def _start(self, servers: Sequence[ServerProcess | str], patience_s: float, *, exact: bool) -> None:
+        key = os.environ.get("VLLM_API_KEY", "")
+        self._engines = [Engine(Connection(server, key, patience_s), exact=exact) for server in servers]
+        self._slots = asyncio.Semaphore(_AT_ONCE * len(servers))
+        await asyncio.gather(*(engine.start() for engine in self._engines))
+
+    async def _reply(self, request: SampleRequest) -> Sampled:
+        async with self._slots:
+            return await draw_reply(self._engines[request.group % len(self._engines)], request)
+
+    def _on_each(self, work: Callable[[Engine], Coroutine[Any, Any, None]]) -> None:
+        async def all_at_once() -> None:
+            await asyncio.gather(*map(work, self._engines))
+
+        self._run(all_at_once())
+
+    def _run(self, work: Coroutine[Any, Any, None]) -> None:
+        asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    def _stop(self, thread: threading.Thread) -> None:
+        async def close() -> None:
+            for task in (others := asyncio.all_tasks() - {asyncio.current_task()}):
+                task.cancel()
+            await asyncio.gather(*others, return_exceptions=True)
+            await asyncio.gather(*(engine.close() for engine in self._engines))
+
+        self._run(close())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        thread.join()
+        self._loop.close()
+
+
+def _scratch_folder(stack: ExitStack, shared: str | None) -> Path:
+    try:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="drillyard-vllm-", dir=shared)))
+    except OSError as error:
+        raise RunError(f"cluster.vllm.shared_folder: cannot write in {shared}: {error.strerror}") from None
+    stack.enter_context(process_group(str(folder)))
+    if shared:
+        folder.chmod(0o755)  # the servers may run as another user
+    return folder

@@ -1,0 +1,61 @@
+"""What vLLM and sharding refuse, and how a server's start fails. It needs no vLLM."""
+
+import shlex
+import sys
+
+import psutil
+import pytest
+
+from orchestrator.commands.train import train
+from orchestrator.core.errors import RunError, UsageError
+from orchestrator.monitor.gap import check_gap
+from tests.support import toy_recipe
+
+SHARDED = "cluster={env_workers: 1, learners: 2, samplers: 1, shard: fsdp}"
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["cluster.vllm.command=other"], "is for cluster.engine=vllm"),
+        (["cluster.engine=vllm", "algorithm.name=ppo"], "PPO's critic"),
+        (["cluster.engine=vllm", "algorithm.name=trl"], "cluster.engine"),
+        (["cluster.engine=vllm", "cluster.deterministic=true"], "cannot be honoured by vLLM"),
+        (["cluster.engine=vllm", "policy.quantize=4bit"], "other weights"),
+        (["cluster.engine=vllm", "cluster.vllm.args=--host=0.0.0.0"], "sets --host itself"),
+        (["cluster.engine=vllm", "cluster.vllm.args=-tp 2"], "several GPUs cannot share"),
+        (["cluster.engine=vllm", "cluster.vllm={urls: 'http://127.0.0.1:1', args: -x}"], "servers that we start"),
+        (["cluster.shard=fsdp"], "needs Ray"),
+        ([SHARDED, "cluster.samplers=0"], "do not sample"),
+        ([SHARDED, "cluster.precision=fp16"], "fp16"),
+        ([SHARDED, "policy.quantize=4bit"], "cannot be sharded"),
+    ],
+)
+def test_settings_that_cannot_be_combined_are_refused(tmp_path, tiny, settings, message):
+    with pytest.raises(UsageError, match=message):
+        toy_recipe(tmp_path, tiny(), *settings)
+
+
+def test_a_missing_command_is_named(tmp_path, tiny):
+    with pytest.raises(RunError, match="cannot run no-such-vllm"):
+        train(toy_recipe(tmp_path, tiny(), "cluster={engine: vllm, vllm: {command: no-such-vllm}}"), tmp_path / "run")
+
+
+def test_a_server_that_ends_gives_its_own_error_and_leaves_no_child(tmp_path, tiny):
+    (tmp_path / "server.py").write_text(
+        "import subprocess, sys\n"
+        "print(subprocess.Popen(['sleep', '60']).pid, file=open(sys.argv[1], 'w'), flush=True)\n"
+        "raise ValueError('no room for the cache')"
+    )
+    command = shlex.join(map(str, (sys.executable, tmp_path / "server.py", tmp_path / "pid")))
+    with pytest.raises(RunError, match=r"(?s)status 1.*ValueError: no room for the cache"):
+        train(toy_recipe(tmp_path, tiny(), "cluster.engine=vllm", f"cluster.vllm.command={command}"), tmp_path / "run")
+    left = [one for one in psutil.process_iter() if one.pid == int((tmp_path / "pid").read_text())]
+    assert all(one.status() == "zombie" for one in psutil.wait_procs(left, timeout=5)[1])
+
+
+def test_a_large_gap_stops_the_run_with_its_causes_and_lag_is_allowed_for():
+    check_gap({"step": 3, "staleness/max": 0, "logprob_gap/mean": 0.03})
+    check_gap({"step": 3, "staleness/max": 1, "logprob_gap/mean": 0.4})
+    with pytest.raises(RunError, match=r"step 3.*are 0.4 a token.*Likely causes"):
+        check_gap({"step": 3, "staleness/max": 0, "logprob_gap/mean": 0.4})

@@ -1,0 +1,25 @@
+"""One of several sharded learners, without Ray. It repeats the updates that a single learner recorded."""
+
+import pickle
+import sys
+from pathlib import Path
+
+from orchestrator.backends.native.host import ModelHost
+from orchestrator.cluster.roles import Seat
+from orchestrator.learn.peers import LearnerGroup
+
+root, rank, size = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
+peers = LearnerGroup()
+if not rank:
+    print(port := peers.listen("127.0.0.1", size), flush=True)
+peers.join("127.0.0.1", int(input()) if rank else port, rank, size)
+for folder in sorted(root.iterdir()):
+    recipe, updates = pickle.loads((folder / "updates").read_bytes())
+    cluster = recipe.cluster.model_copy(update={"shard": "fsdp", "learners": size, "samplers": 1})
+    host = ModelHost(recipe.model_copy(update={"cluster": cluster}), Seat(peers=peers))
+    for number, update in enumerate(updates):
+        if number == 3 and folder.name.endswith("resumed"):
+            host.load(folder / "third")
+        host.update(*update)
+    host.save(folder / "saved")
+    host.export(folder / "exported")
