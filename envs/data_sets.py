@@ -19,6 +19,7 @@ MAX_FILE_BYTES = 2_000_000_000
 
 _FORMATS = {".csv": "csv", ".tsv": "csv", ".json": "json", ".jsonl": "json", ".parquet": "parquet"}
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_JSON_OBJECTS = re.compile(r"\s*(\[\s*)?\{")
 _NOT_SPACE = re.compile(r"\S")
 
 Row = dict[str, Any]
@@ -56,6 +57,19 @@ def cell_of(row: Row, column: str) -> Any:
     """None where it is blank."""
     cell = row.get(column, row.get(column_key(column)))
     return cell if _filled(cell) else None
+
+
+def decoded(cell: Any) -> Any:
+    """Arrow gives all mappings of a column the same keys, with nulls. Some data sets avoid that by holding JSON."""
+    if isinstance(cell, str) and _JSON_OBJECTS.match(cell):
+        return json.loads(cell)
+    return _without_nulls(cell)
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _under_both_names(row: Row, keys: Mapping[str, str]) -> Row:

@@ -4,8 +4,10 @@ import hashlib
 import importlib
 import importlib.util
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 
 def import_source(source: str) -> ModuleType:
@@ -14,6 +16,18 @@ def import_source(source: str) -> ModuleType:
         return _import_file(Path(source))
     _make_importable(Path.cwd())
     return importlib.import_module(source)
+
+
+def find_function(reference: str) -> Callable[..., Any]:
+    source, colon, name = reference.rpartition(":")
+    if not colon:
+        raise ValueError(f"name the function {reference!r} as my_rewards.py:function or package.module:function")
+    if source.endswith(".py") and not Path(source).is_file():
+        raise ValueError(f"there is no file {source}")
+    function: Callable[..., Any] | None = getattr(import_source(source), name, None)
+    if not callable(function):
+        raise ValueError(f"{source} has no function {name!r}")
+    return function
 
 
 def _import_file(path: Path) -> ModuleType:

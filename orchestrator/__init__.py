@@ -16,7 +16,7 @@ finally:
     del sys.path[0]
 
 from orchestrator.api import audit, evaluate, load_policy, train
-from orchestrator.core.errors import RunError, UsageError
+from orchestrator.core.errors import RunError, StopRun, UsageError
 from orchestrator.core.loaded_policy import Policy
 
-__all__ = ["Policy", "RunError", "UsageError", "audit", "evaluate", "load_policy", "train"]
+__all__ = ["Policy", "RunError", "StopRun", "UsageError", "audit", "evaluate", "load_policy", "train"]

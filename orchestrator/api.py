@@ -23,24 +23,34 @@ def train(
     *,
     resume: bool = False,
     on_step: Callable[[dict[str, Any]], None] = lambda _: None,
+    start_from: Location | None = None,
 ) -> dict[str, Any]:
-    """Returns the run's summary. `on_step` gets each row of metrics.jsonl."""
+    """Returns the run's summary. `on_step` gets each row of metrics.jsonl, and may raise `StopRun`."""
     from orchestrator.commands.preflight import load_recipe
     from orchestrator.runs.stores import staged
 
     with running_loop_hidden(), staged(out, resume=resume) as folder:
-        resolved = load_recipe(recipe, _as_texts(overrides), resuming=folder if resume else None)
+        changes = _as_texts(overrides) + _as_texts({} if start_from is None else {"start_from": start_from})
+        resolved = load_recipe(recipe, changes, resuming=folder if resume else None)
         from orchestrator.commands import train as command
 
         return command.train(resolved, folder, resume=resume, on_step=on_step)
 
 
-def evaluate(recipe: RecipeSource, policy: Location = "model", overrides: Overrides = ()) -> dict[str, Any]:
-    """`policy` is `model`, `random`, `expert`, `constant:ACTION`, a run folder or a URL. As `eval --json`."""
+def evaluate(
+    recipe: RecipeSource,
+    policy: Location = "model",
+    overrides: Overrides = (),
+    *,
+    against: Location | None = None,
+    out: Location | None = None,
+) -> dict[str, Any]:
+    """A policy is `model`, `random`, `expert`, `constant:ACTION`, `RUN[@STEP]` or a URL. As `eval --json`."""
     from orchestrator.commands import evaluate as command
 
     with running_loop_hidden():
-        return command.evaluate(recipe, fspath(policy), _as_texts(overrides))
+        other = None if against is None else fspath(against)
+        return command.evaluate(recipe, fspath(policy), _as_texts(overrides), against=other, out=out)
 
 
 def audit(recipe: RecipeSource, overrides: Overrides = (), *, seconds: float = 15) -> dict[str, Any]:
@@ -56,10 +66,10 @@ def audit(recipe: RecipeSource, overrides: Overrides = (), *, seconds: float = 1
 
 
 def load_policy(run: Location, *, device: str = "cpu") -> Policy:
-    """The policy of a finished run, in this process. It needs neither Ray nor the environment."""
-    from orchestrator.commands.load_policy import load
+    """The policy of a finished run or of `RUN@STEP`, in this process. It needs no Ray."""
+    from orchestrator.commands import trained
 
-    return load(run, device)
+    return trained.load_policy(run, device)
 
 
 def _as_texts(overrides: Overrides) -> list[str]:

@@ -12,6 +12,8 @@ CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
+# The least that a learner can do, so that a test sees only what it sets.
+PLAIN = {"optimizer": "adam", "credit": "episode", "scale": "batch", "explore": 0}
 
 
 def write_recipe(folder, model, env="Echo"):
@@ -19,7 +21,7 @@ def write_recipe(folder, model, env="Echo"):
         "steps": 3,
         "env": {"name": f"{TOYS}:{env}"},
         "policy": {"model": str(model), "max_new_tokens": 4},
-        "algorithm": {"groups": 4, "group_size": 4, "lr": 0.01},
+        "algorithm": {"groups": 4, "group_size": 4, "lr": 0.01, **PLAIN},
         "cluster": {"env_workers": 0, "threads": 1},
         "eval": {"episodes": 4},
         "wandb": {"mode": "disabled"},

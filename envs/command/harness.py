@@ -20,8 +20,8 @@ from envs.data_sets import Row
 from envs.delimited import column_key
 from envs.event_loop import running_loop_hidden
 from envs.harness import LLM, BoundedHarness
+from envs.loading import find_function
 from envs.messages import Message
-from envs.prompts.graders import find_function
 from envs.prompts.sources import NO_PROMPT, parse_sources
 from envs.prompts.splits import Endless, load_splits
 from envs.task import Split, Task

@@ -1,12 +1,10 @@
 """A prompt and a reply; with tools, as many replies as have calls."""
 
-import json
-import re
 from collections.abc import Awaitable, Hashable, Mapping, Sequence
 from typing import Any, Self
 
 from envs.base import Action, Observation, Step
-from envs.data_sets import Row
+from envs.data_sets import Row, decoded
 from envs.kinds import Finite, GroupGraded, ModelGraded, Progress, RewardModel, then
 from envs.messages import Message, checked_messages, with_instructions, written
 from envs.prompts import conduct
@@ -19,7 +17,6 @@ from envs.task import Split, Task
 from envs.tools import Schema, schemas_of
 
 _JUDGE = "the judge"
-_JSON_OBJECTS = re.compile(r"\s*(\[\s*)?\{")
 
 
 class Prompts(GroupGraded, ModelGraded, Finite):
@@ -95,7 +92,7 @@ class Prompts(GroupGraded, ModelGraded, Finite):
         messages = with_instructions(self._instructions, prompt)
         apart = messages[0]["role"] == "system" and bool(messages[0]["content"]) and len(messages) > 1
         self.instructions = messages[0]["content"] if apart else ""
-        template_args = _decoded(self._row.get("chat_template_kwargs")) or {}
+        template_args = decoded(self._row.get("chat_template_kwargs")) or {}
         return Observation(messages=messages[apart:], template_args=template_args)
 
     def _noting_results(self, step: Step) -> Step:
@@ -124,18 +121,5 @@ class Prompts(GroupGraded, ModelGraded, Finite):
 
 def _described_tools(row: Row) -> tuple[Schema, ...]:
     """A column `tools` of names or other text is only for the reward functions."""
-    tools = _decoded(row.get("tools"))
+    tools = decoded(row.get("tools"))
     return schemas_of(tools) if isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools) else ()
-
-
-def _decoded(cell: Any) -> Any:
-    """Arrow gives all mappings of a column the same keys, with nulls. Some data sets avoid that by holding JSON."""
-    if isinstance(cell, str) and _JSON_OBJECTS.match(cell):
-        return json.loads(cell)
-    return _without_nulls(cell)
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -7,13 +7,12 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cache
 from numbers import Real
-from pathlib import Path
 from typing import Any, NoReturn
 
 from envs.base import Action
 from envs.data_sets import Row
 from envs.kinds import Judged
-from envs.loading import import_source
+from envs.loading import find_function
 from envs.messages import Message
 from envs.prompts.verl import from_verl, is_for_verl
 from envs.prompts.waiting import Overlapping
@@ -81,18 +80,6 @@ class Logs:
                 metrics[column] = float(value)
             elif value is not None:
                 notes[column] = str(value)
-
-
-def find_function(reference: str) -> Callable[..., Any]:
-    source, colon, name = reference.rpartition(":")
-    if not colon:
-        raise ValueError(f"name the function {reference!r} as my_rewards.py:function or package.module:function")
-    if source.endswith(".py") and not Path(source).is_file():
-        raise ValueError(f"there is no file {source}")
-    grader: Grader | None = getattr(import_source(source), name, None)
-    if not callable(grader):
-        raise ValueError(f"{source} has no function {name!r}")
-    return grader
 
 
 @cache

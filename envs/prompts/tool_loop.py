@@ -10,8 +10,9 @@ from envs.base import Observation, Step
 from envs.data_sets import Row
 from envs.event_loop import running_loop_hidden
 from envs.kinds import then
+from envs.loading import find_function
 from envs.messages import Message, checked_messages
-from envs.prompts.graders import Grader, find_function
+from envs.prompts.graders import Grader
 from envs.tools import schemas_of
 
 _Function = Callable[..., Any]

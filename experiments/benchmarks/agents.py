@@ -21,6 +21,7 @@ from orchestrator.commands.preflight import load_recipe
 from orchestrator.core.episodes import Group
 from orchestrator.core.sampling import Tokens
 from orchestrator.loop.trainer import Trainer
+from orchestrator.loop.warm_start import warm_start
 
 _EXAMPLES = Path(calculator.__file__).parent
 _FRAMEWORKS = ("agents-sdk", "langchain", "curl")
@@ -51,11 +52,12 @@ def train_framework(name: str) -> None:
     recipe = load_recipe(_EXAMPLES / "agents" / f"{name}.yaml", ["cluster.env_workers=0"])
     with launch(recipe) as runtime:
         trainer = Trainer(recipe, runtime)
-        before = trainer.evaluate()["score"]
-        list(trainer.warm_start())
+        before = trainer.evaluate().result["score"]
+        list(warm_start(recipe, runtime))
         for _ in range(recipe.steps):
             print(f"{name}: {counted_step(trainer, runtime)}", flush=True)
-        print(f"{name}: the held-out score went from {before:.2f} to {trainer.evaluate()['score']:.2f}", flush=True)
+        after = trainer.evaluate().result["score"]
+        print(f"{name}: the held-out score went from {before:.2f} to {after:.2f}", flush=True)
 
 
 def overhead() -> None:
@@ -65,7 +67,7 @@ def overhead() -> None:
     recipes = [load_recipe(_EXAMPLES / "calculator.yaml", one) for one in (settings, as_harness)]
     with launch(recipes[0]) as first, launch(recipes[1]) as second, tempfile.TemporaryDirectory() as folder:
         trainers = [Trainer(*pair) for pair in zip(recipes, (first, second), strict=True)]
-        list(trainers[0].warm_start())
+        list(warm_start(recipes[0], first))
         seconds, same, episodes = [0.0, 0.0], 0, 0
         for step in range(1 + _TIMED_STEPS):
             first.learner.save(Path(folder))

@@ -8,7 +8,7 @@ from envs.prompts.samples import SAMPLES
 from orchestrator.commands.evaluate import open_policy
 from orchestrator.commands.preflight import load_recipe
 from orchestrator.core.episodes import mean_by_name, scores_of
-from orchestrator.loop.evaluation import score_interval
+from orchestrator.core.intervals import score_interval
 from orchestrator.rollout.agents import ConstantAgent
 from orchestrator.tasks.source import make_task
 

@@ -13,6 +13,7 @@ from rewards import Kind
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LORA_RANK, LORA_ALPHA = 8, 16
+AS_IN_TRL = {"optimizer": "adam", "credit": "episode", "scale": "group"}
 
 # Each is one token after a space.
 _WORDS = "the gate is red and a van was blue but we saw green roof on old stone bridge near town".split()  # noqa: SIM905
@@ -75,7 +76,7 @@ def job_recipe(job: Job, model: Path, *overrides: str) -> Recipe:
     settings = {
         "env": {"name": f"{__name__}:JobEnv", "options": {"job": asdict(job) | {"lora_targets": None}}},
         "policy": {"model": model, "max_new_tokens": job.new_tokens, "lora": lora},
-        "algorithm": {"groups": job.prompts, "group_size": job.samples, "lr": 1e-6},
+        "algorithm": {"groups": job.prompts, "group_size": job.samples, "lr": 1e-6, **AS_IN_TRL},
     }
     return load_recipe(settings, overrides)
 

@@ -58,7 +58,7 @@ def sharding(_folder: Path, _command: str) -> None:
         recipe = load_recipe(_recipe("Kinds", policy=policy, algorithm=algorithm, cluster=cluster))
         with launch(recipe) as runtime:
             Trainer(recipe, runtime).step()
-            held.append(runtime.teach(_state_bytes)["bytes"])  # type: ignore[arg-type]
+            held.append(runtime.teach(_state_bytes)["bytes"])
         del runtime
     print(f"sharding: {held[0] / 1e9:.2f} GB alone, {held[1] / 1e9:.2f} for the first of two: {held[1] / held[0]:.1%}")
 
@@ -74,7 +74,7 @@ def _state_bytes(host: Any, _recipe: Any) -> dict[str, float]:
 def plan(folder: Path, _command: str) -> None:
     """Two steps of free text, a checkpoint and the export, in one process."""
     for model in _MODELS:
-        for lora in ({}, None):
+        for lora in (dict[str, Any](), None):
             policy = {"model": model, "lora": lora, "max_new_tokens": 16}
             (file := folder / "recipe.yaml").write_text(json.dumps(_recipe("Owners", steps=2, policy=policy)))
             expected = sum(one["total"] for one in plan_run(load_recipe(file), present_machines())["actors"]) / 1e9

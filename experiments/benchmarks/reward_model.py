@@ -46,7 +46,7 @@ def train_ours(out: Path, seed: int, steps: int) -> None:
         "steps": steps,
         "env": {"name": "prompts", "options": files | {"rewards": [{"model": JUDGE, "label": "POSITIVE"}]}},
         "policy": {"model": POLICY, "chat_template": "raw", "max_new_tokens": _NEW_TOKENS},
-        "algorithm": {"groups": _GROUPS, "group_size": _SAMPLES, "lr": _LR, "scale": "group"},
+        "algorithm": {"groups": _GROUPS, "group_size": _SAMPLES, "lr": _LR, "scale": "group", "optimizer": "adam"},
         "eval": {"episodes": 0},
         "wandb": {"mode": "disabled"},
     }

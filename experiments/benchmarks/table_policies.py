@@ -7,7 +7,7 @@ from statistics import fmean
 
 from envs import Observation, Task
 from envs.datacentric import Datacentric
-from orchestrator.loop.evaluation import score_interval
+from orchestrator.core.intervals import score_interval
 from orchestrator.tasks.source import make_task
 from rewards import compose
 

@@ -6,6 +6,6 @@ policy:
   max_new_tokens: 32
   lora: {rank: 16, alpha: 32, targets: [q_proj, v_proj, o_proj, down_proj], top_layers: 20}
 warm_start: {episodes: 64, batch: 2, lr: 6e-3}
-algorithm: {groups: 4, group_size: 8, optimizer: muon, lr: 2e-3, schedule: linear, warmup: 3, scale: success}
+algorithm: {groups: 4, group_size: 8, credit: episode, lr: 2e-3, schedule: linear, warmup: 3}
 curriculum: {stages: [one_table]}
 eval: {every: 0, episodes: 200, stages: [one_table]}

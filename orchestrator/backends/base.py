@@ -43,6 +43,14 @@ class Backend(ABC):
     def load_policy(self, trained: PolicyConfig, model: Path, device: str) -> Policy: ...
 
     @abstractmethod
+    def export_checkpoint(self, recipe: Recipe, checkpoint: Path, out: Path, *, tools: bool) -> None:
+        """Into an empty folder, as the run would have if it had ended there."""
+
+    @abstractmethod
+    def convert(self, trained: PolicyConfig, model: Path, out: Path, *, merge: bool, precision: str | None) -> None:
+        """An export, merged or in another precision, into an empty folder."""
+
+    @abstractmethod
     def estimator(self, recipe: Recipe) -> Estimator: ...
 
     def model_to_start_from(self, model: Path) -> str:
@@ -51,4 +59,4 @@ class Backend(ABC):
 
     def repeats_batches(self, recipe: Recipe) -> bool:
         """Whether the policy moves between sampling a token and learning from it, so that a clip can act."""
-        return recipe.algorithm.epochs > 1
+        return recipe.algorithm.epochs * recipe.algorithm.splits > 1

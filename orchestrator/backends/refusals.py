@@ -8,7 +8,10 @@ from orchestrator.core.errors import UsageError
 
 _FOR_PPO = ("algorithm.gae_lambda", "algorithm.value_")
 FOR_ACTORS = ("cluster.samplers", "cluster.learners", "cluster.max_staleness", "cluster.shard")
-FOR_OUR_LEARNER = ("cluster.engine", "cluster.vllm.", "cluster.shard")
+FOR_OUR_LEARNER = (
+    *("cluster.engine", "cluster.vllm.", "cluster.shard"),
+    *(f"algorithm.{key}" for key in ("loss", "advantage", "splits", "skip_cut_off")),
+)
 
 
 def refuse_mlp_settings(recipe: Recipe) -> None:
@@ -24,8 +27,8 @@ def check_shared_settings(recipe: Recipe) -> None:
     algorithm = recipe.algorithm
     if algorithm.optimizer == "muon" and recipe.policy.lora is None:
         raise UsageError("algorithm.optimizer: muon is for LoRA; with policy.lora=null, set it to adam")
-    if not recipe.steps and not recipe.warm_start.episodes:
-        raise UsageError("steps: should be at least 1, unless warm_start.episodes is set")
+    if not recipe.steps and not recipe.warm_start.wanted:
+        raise UsageError("steps: should be at least 1, unless warm_start.episodes or warm_start.data is set")
     if algorithm.name != "ppo":
         refuse(recipe, _FOR_PPO, "is for algorithm.name=ppo")
         if algorithm.group_size < 2:

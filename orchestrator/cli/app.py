@@ -1,6 +1,7 @@
 """Commands and their arguments. Each imports its work when it runs, so that `--help` is quick."""
 
 import json
+import shlex
 import signal
 import sys
 from collections.abc import Callable
@@ -23,8 +24,21 @@ app = typer.Typer(
 RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file or a bundled name.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as algorithm.lr=1e-4.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Continue the folder, or start it if it is empty.")]
-Policy = Annotated[str, typer.Option(help="random, expert, constant:ACTION, model, a run folder or a server's URL.")]
+Policy = Annotated[str, typer.Option(help="random, expert, constant:ACTION, model, RUN[@STEP] or a server's URL.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+
+
+@app.command()
+def init(
+    folder: Annotated[Path, typer.Argument(help="It is created if need be.")],
+    kind: Annotated[Literal["env", "prompts", "tools", "agent"], typer.Option(help="What you bring.")] = "env",
+) -> None:
+    """Write a small working project."""
+    from orchestrator.commands.init import write_project
+
+    names = write_project(folder.expanduser(), kind)
+    print(as_text(f"Wrote {', '.join(names)}. Next:\n  cd {shlex.quote(str(folder.expanduser()))}"))
+    print("  drillyard audit recipe.yaml\n  drillyard train recipe.yaml --out runs/first")
 
 
 @app.command()
@@ -33,13 +47,14 @@ def train(
     out: Annotated[str, typer.Option(help="The run folder: a path, or a URI such as s3://bucket/run.")],
     overrides: Overrides = None,
     resume: Resume = False,
+    start_from: Annotated[str | None, typer.Option("--from", help="Begin with RUN@STEP or RUN@best.")] = None,
 ) -> None:
     """Train a policy with GRPO or PPO."""
     from orchestrator.cli.display import show_summary, step_progress
     from orchestrator.config.reading import read_recipe
 
     with step_progress(read_recipe(recipe, overrides or ()).steps) as on_step:
-        summary = api.train(recipe, out, overrides or (), resume=resume, on_step=on_step)
+        summary = api.train(recipe, out, overrides or (), resume=resume, on_step=on_step, start_from=start_from)
     show_summary(summary, out)
 
 
@@ -48,13 +63,15 @@ def evaluate(
     recipe: RecipeName,
     overrides: Overrides = None,
     policy: Policy = "model",
+    against: Annotated[str | None, typer.Option(help="Another policy, to compare with on the same tasks.")] = None,
+    out: Annotated[str | None, typer.Option(help="A folder for the result and the episodes.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Score a policy on held-out tasks."""
     from orchestrator.cli.display import show_evaluation
 
     with results_only_on_stdout():
-        result = api.evaluate(recipe, policy, overrides or ())
+        result = api.evaluate(recipe, policy, overrides or (), against=against, out=out)
     _emit(result, show_evaluation, as_json=as_json)
 
 
@@ -239,6 +256,53 @@ def report(
     from orchestrator.commands import report as command
 
     print(as_text(f"Wrote {command.report(runs, out)}."))
+
+
+@app.command()
+def transcripts(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="Or a folder that `rollout` or `eval` wrote.")],
+    step: Annotated[str | None, typer.Option(help="One step, or a range such as 10-20.")] = None,
+    min_score: float | None = None,
+    max_score: float | None = None,
+    term: Annotated[str | None, typer.Option(help="Only episodes in which it was not 0.")] = None,
+    stage: str | None = None,
+    failed: Annotated[bool, typer.Option("--failed", help="Only episodes that failed.")] = False,
+    held_out: Annotated[bool, typer.Option("--held-out", help="The evaluations' episodes.")] = False,
+    limit: Annotated[int, typer.Option(min=0, max=10**9, help="0 shows all.")] = 10,
+    as_json: AsJson = False,
+) -> None:
+    """Show stored episodes, the newest steps first."""
+    from orchestrator.cli.display import show_transcripts
+    from orchestrator.commands.transcripts import Wanted, find_transcripts
+
+    wanted = Wanted(
+        steps=step, min_score=min_score, max_score=max_score, term=term, stage=stage, failed=failed, held_out=held_out
+    )
+    _emit({"episodes": find_transcripts(run, wanted, limit)}, show_transcripts, as_json=as_json)
+
+
+@app.command()
+def export(
+    run: Annotated[str, typer.Argument(metavar="RUN[@STEP]", help="A finished run, RUN@STEP or RUN@best.")],
+    out: Annotated[str, typer.Option(help="A new folder, or a URI.")],
+    merge: Annotated[bool, typer.Option("--merge", help="Add a LoRA adapter into its base model.")] = False,
+    dtype: Annotated[Literal["fp32", "bf16", "fp16", "float32", "bfloat16", "float16"] | None, typer.Option()] = None,
+) -> None:
+    """Write a model folder for transformers or vLLM."""
+    from envs.stores import shown
+    from orchestrator.commands import trained
+
+    precision = dtype and dtype.replace("bfloat", "bf").replace("float", "fp")
+    trained.export(run, out, merge=merge, precision=precision)
+    print(as_text(f"Wrote {shown(out)}."))
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of recipes, for editors."""
+    from orchestrator.config.json_schema import recipe_schema
+
+    print(json.dumps(recipe_schema(), indent=1))
 
 
 def _emit(result: dict[str, Any], show: Callable[[dict[str, Any]], None], *, as_json: bool) -> None:

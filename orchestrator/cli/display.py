@@ -54,6 +54,14 @@ def show_evaluation(result: dict[str, Any]) -> None:
     for name, row in _rows(result):
         table.add_row(name, _score(row), number(row["return"]), str(row["episodes"]), str(row["failures"]))
     show(table)
+    if result["pass_at"].keys() - {"1"}:
+        print(", ".join(f"pass@{k} {value:.2f}" for k, value in result["pass_at"].items()))
+    for one in result.get("failed", ()):
+        print(as_text(f"Failed, so it scores 0: task {one['task_index']} of {one['stage']}: {one['error']}"))
+    if other := result.get("against"):
+        low, high = result["difference_ci"]
+        print(f"The other policy scores {_score(other)}, with {other['failures']} failed.")
+        print(f"Task by task, the paired difference is {result['difference']:+.2f} ({low:+.2f} to {high:+.2f}).")
     if measures := [*result["metrics"], *result["costs"]]:
         table = Table("", *map(as_text, result["stages"]), box=None)
         for name in measures:
@@ -71,13 +79,34 @@ def show_summary(summary: dict[str, Any], out: str) -> None:
         for rows in zip(*(_rows(summary[phase]) for phase in phases), strict=True):
             table.add_row(rows[0][0], *(_score(row) if judged else number(row["return"]) for _, row in rows))
         show(table)
-    for note in summary.get("notes", ()):
-        print(note)
+    for note in (*summary.get("notes", ()), *summary.get("diagnosis", ())):
+        print(as_text(note))
     print(as_text(f"The trained model is in {inside(out, 'model')}, and the report in {inside(out, 'report.html')}."))
 
 
 def inside(folder: str, name: str) -> str:
     return f"{shown(uri)}/{name}" if (uri := as_uri(folder)) else str(Path(folder, name))
+
+
+def show_transcripts(result: dict[str, Any]) -> None:
+    def part(label: str, text: str) -> None:
+        print(as_text(f"  {label:>8}: " + text.strip().replace("\n", "\n" + " " * 12)))
+
+    for one in result["episodes"]:
+        figures = f"score {number(one['score'])}, return {number(one['return'])}, {one['ending']}"
+        print(as_text(f"step {one['step']}, group {one['group']}, replica {one['replica']}, {one['stage']}: {figures}"))
+        if one["instructions"]:
+            part("told", one["instructions"])
+        for turn in one["turns"]:
+            part("saw", turn["observation"])
+            part("said", turn["action"])
+            if paid := ", ".join(f"{name} {value:+.3g}" for name, value in turn["terms"].items() if value):
+                part("earned", paid)
+        if one["error"]:
+            part("error", one["error"])
+        print()
+    if not result["episodes"]:
+        print("No episode matches.")
 
 
 def show_rollout(result: dict[str, Any]) -> None:

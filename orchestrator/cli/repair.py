@@ -8,7 +8,6 @@ from typing import Any
 from envs.datacentric.mending import mend
 from envs.datacentric.sheets import is_parquet
 from envs.datacentric.user_table import load_user_table
-from envs.stores import as_uri
 from orchestrator.cli.terminal import as_text
 from orchestrator.commands.evaluate import open_policy
 from orchestrator.commands.preflight import load_recipe
@@ -16,7 +15,9 @@ from orchestrator.config.reading import BUNDLED, read_recipe
 from orchestrator.core.errors import RunError, UsageError
 from orchestrator.core.files import write_file
 from orchestrator.rollout.served import is_url
-from orchestrator.runs.folder import RunFolder, finished_run
+from orchestrator.runs.folder import only, open_run
+from orchestrator.runs.pointers import Pointer
+from orchestrator.runs.stores import fetched
 from orchestrator.tasks.source import make_task
 
 _EXAMPLES = 3
@@ -37,9 +38,9 @@ def repair_table(table: Path, target: str, out: Path, policy: str, rules: Sequen
     except ValueError as error:
         raise UsageError(str(error)) from None
     options: dict[str, Any] = {"table": str(table), "target": target, "rules": list(rules), "inject": False}
-    if as_uri(policy) and not is_url(policy):
-        policy = str(finished_run(policy).path)
-    if (trained := RunFolder(Path(policy).expanduser()).config).is_file():
+    if not is_url(policy) and (pointer := Pointer.parse(policy)).may_be_a_run:
+        with fetched(pointer.run, only()) as run:
+            trained = open_run(run).config
         options |= {key: value for key, value in read_recipe(trained).env.options.items() if key in _FROM_THE_RUN}
     recipe = load_recipe(BUNDLED / "datacentric.yaml", _SETTINGS, needs_model=policy == "model")
     recipe = recipe.model_copy(update={"env": recipe.env.model_copy(update={"options": options})})

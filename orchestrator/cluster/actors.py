@@ -15,7 +15,7 @@ import ray
 
 from envs.kinds import Judged
 from orchestrator.cluster.histories import Abridged, Histories, abridged, restored
-from orchestrator.cluster.roles import Roles, Seat, Teaching
+from orchestrator.cluster.roles import Roles, Seat
 from orchestrator.cluster.shipping import InputFiles, NodeCopies
 from orchestrator.cluster.transfer import FolderEnd
 from orchestrator.config.schema import Recipe
@@ -24,6 +24,7 @@ from orchestrator.core.errors import RunError, UsageError
 from orchestrator.core.files import NO_ROOM
 from orchestrator.core.machine import usable_cores
 from orchestrator.core.sampling import ChatRequest, Reply
+from orchestrator.credit.lesson import Teaching
 from orchestrator.policy.reward_models import Question, RewardModels
 from orchestrator.rollout.batcher import ContinuousBatcher
 from orchestrator.rollout.jobs import Job, Packing
@@ -170,6 +171,7 @@ class ModelActor(ComputingActor):
     async def load(self, recipe: Recipe, roles: Roles, inputs: list[InputFiles], seat: Seat, sharers: int) -> None:
         """`sharers` is how many models may compute on this node at once. Several learners wait for `start`."""
         seat = replace(seat, cores=max(1, self._cores() // sharers), locate=self._copies.here)
+        recipe = self._copies.relocated(recipe, inputs)
         self._peers, self._recipe = None, recipe
         if seat.learns and recipe.cluster.learners > 1:
             self._peers = await self._compute(roles.peers, recipe)

@@ -14,12 +14,13 @@ import ray
 
 from orchestrator.cluster.actors import ModelActor, RemoteSampler, RemoteScorer, RewardActor, Weights
 from orchestrator.cluster.resources import Bundle, Capacity
-from orchestrator.cluster.roles import Seat, Teaching
+from orchestrator.cluster.roles import Seat
 from orchestrator.cluster.supervisor import ActorLost, Supervisor, all_of, answer
 from orchestrator.cluster.transfer import Remote, read_by, written_by
 from orchestrator.config.schema import Recipe
 from orchestrator.core.errors import LearnerLost
 from orchestrator.core.sampling import ChatRequest
+from orchestrator.credit.lesson import Teaching
 from orchestrator.policy.reward_models import RewardModels
 
 _RETRY_S = 0.1
@@ -67,7 +68,10 @@ class RemoteModel:
         self._on_learners("export", partial(self._write, "export", folder, args=(tools,)))
 
     def load(self, folder: Path) -> None:
-        self._on_learners("load", partial(self._load, folder))
+        self._on_learners("load", partial(self._load, "load", folder))
+
+    def begin_from(self, folder: Path) -> None:
+        self._on_learners("load", partial(self._load, "begin_from", folder))
 
     def start(self, faults: Counter[str]) -> None:
         for index in range(self._cluster.samplers):
@@ -159,10 +163,10 @@ class RemoteModel:
             calls = [actor.call.remote(method, there, *args) for actor, there in zip(writers, places, strict=True)]
             await all_of([answer(call) for call in calls])
 
-    async def _load(self, folder: Path, learners: list[Any]) -> None:
+    async def _load(self, method: str, folder: Path, learners: list[Any]) -> None:
         async def load(actor: Any) -> None:
             async with read_by(_folder_end(actor), folder) as there:
-                await answer(actor.call.remote("load", there))
+                await answer(actor.call.remote(method, there))
 
         await all_of([load(actor) for actor in learners])
         await self._publish(learners)

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from orchestrator.config.schema import Recipe
 from orchestrator.core.sampling import ChatRequest, Piece, Reply
+from orchestrator.credit.lesson import Teaching
 from orchestrator.rollout.jobs import Worker, Workers
 from orchestrator.rollout.worker import EnvWorker
 
@@ -74,10 +75,6 @@ class Roles:
 
 
 SCRIPTED = Roles()
-
-
-Teaching = Callable[[Any, Recipe], dict[str, float]]
-"""It changes a learner's weights, and is run where that is."""
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,9 @@ def inputs_of(recipe: Recipe, *, model: bool) -> list[InputFiles]:
     if model:
         source = ModelSource(recipe.policy.model, recipe.policy.revision)
         names = [one.name for one in (source, source.adapter_base()) if one]
-        return [stamped(Path(name)) for name in (*names, recipe.policy.chat_template or "") if _is_path(name)]
+        folders = {folder for name in recipe.algorithm.own_functions.values() for folder in _code_of(name)}
+        given = [stamped(Path(name)) for name in (*names, recipe.policy.chat_template or "") if _is_path(name)]
+        return [*(stamped(folder, importable=True) for folder in sorted(folders)), *given]
     envs: Sequence[Member | EnvConfig] = (
         list(read_members(recipe.env).values()) if recipe.env.name == MIX else [recipe.env]
     )
@@ -113,7 +115,8 @@ class NodeCopies:
         sys.path += [self.here(given.root) for given in inputs if given.importable]
         settings = recipe.model_dump(mode="json")
         env = recipe.env.model_copy(update=self._moved(settings["env"]))
-        return recipe.model_copy(update={"env": env})
+        algorithm = recipe.algorithm.model_copy(update=self._moved(recipe.algorithm.own_functions))
+        return recipe.model_copy(update={"env": env, "algorithm": algorithm})
 
     def _moved(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -150,6 +153,10 @@ def _is_clutter(path: Path) -> bool:
     """Caches, virtual environments, and our own output folders, which have a lock."""
     marked = any(os.path.exists(path / name) for name in ("pyvenv.cfg", ".lock"))
     return marked or path.name in ("__pycache__", "wandb", "node_modules")
+
+
+def _code_of(function: str) -> list[Path]:
+    return [Path(function.partition(".py:")[0]).parent] if ".py:" in function else _uninstalled(function)
 
 
 def _uninstalled(name: str) -> list[Path]:

@@ -15,7 +15,7 @@ from envs.stores import as_uri, shown
 from orchestrator.commands.evaluate import open_policy
 from orchestrator.config.schema import Recipe
 from orchestrator.core import files
-from orchestrator.core.errors import UsageError
+from orchestrator.core.errors import UsageError, located
 from orchestrator.core.formats import FORMAT
 from orchestrator.core.interrupts import Interrupted, deferred_interrupts
 from orchestrator.core.packed import PackedGroup
@@ -25,7 +25,9 @@ from orchestrator.rollout.env_factory import make_env
 from orchestrator.rollout.failures import failure_watch_for
 from orchestrator.rollout.jobs import MAX_LIVE_REPLICAS, PendingGroup, Workers
 from orchestrator.rollout.player import Agent
+from orchestrator.rollout.served import is_url
 from orchestrator.runs.folder import RunFolder, claim_folder
+from orchestrator.runs.pointers import Pointer
 from orchestrator.tasks.source import make_task
 
 MAX_EPISODES = 10**9
@@ -39,8 +41,8 @@ def collect(
     """Episode N is always the same training task: the curriculum's stages take turns."""
     if not 0 < episodes <= MAX_EPISODES:
         raise UsageError(f"--episodes: should be from 1 to {MAX_EPISODES:,}")
-    is_run = (Path(policy).expanduser() / "config.yaml").is_file()
-    name = str(Path(policy).expanduser().resolve()) if is_run else shown(policy) if as_uri(policy) else policy
+    with located(f"--policy {shown(policy)}"):
+        name = _lasting_name(policy)
     with claim_folder(out, recipe, resume=resume, rollout=True) as folder:
         if folder.rollout.exists() and (before := json.loads(folder.rollout.read_bytes())["policy"]) != name:
             raise UsageError(f"--policy: {folder.path} holds episodes of {before}; give that, or choose another --out")
@@ -56,6 +58,14 @@ def collect(
         summary = header | shards.totals()
         files.write_file(folder.rollout, json.dumps(summary, indent=2).encode())
         return summary
+
+
+def _lasting_name(policy: str) -> str:
+    """The same in any working directory, and whichever step is the best later."""
+    if is_url(policy) or policy.startswith("constant:") or not (pointer := Pointer.parse(policy)).may_be_a_run:
+        return shown(policy) if is_url(policy) else policy
+    run = shown(pointer.run) if as_uri(pointer.run) else str(Path(pointer.run).expanduser().resolve())
+    return f"{run}@{pointer.find()[1]}" if pointer.at else run
 
 
 def _tasks(recipe: Recipe, numbers: range) -> Iterator[Task]:

@@ -1,36 +1,88 @@
-"""Evaluate a policy by its name: `random`, `expert`, `constant:ACTION`, `model`, a run folder or a server's URL."""
+"""Evaluate a policy by its name: `random`, `expert`, `constant:ACTION`, `model`, a run, a checkpoint or a URL."""
 
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 from envs.mix import member_at
-from envs.stores import as_uri
+from envs.stores import shown
 from orchestrator.backends.selection import backend_for
 from orchestrator.cluster.deploy import deploy
 from orchestrator.cluster.roles import SCRIPTED
 from orchestrator.commands.preflight import load_recipe
-from orchestrator.config.reading import Source, name_of, read_recipe
+from orchestrator.commands.trained import find_trained
+from orchestrator.config.reading import Source, name_of
 from orchestrator.config.schema import Recipe, with_whole_episodes
+from orchestrator.core import files
 from orchestrator.core.errors import UsageError, located, suggest
-from orchestrator.loop.evaluation import evaluate_agent, evaluation_agent, training_agent
+from orchestrator.core.formats import FORMAT
+from orchestrator.core.intervals import paired_difference
+from orchestrator.loop.evaluation import Evaluation, evaluate_agent, evaluation_agent, training_agent
 from orchestrator.rollout.agents import ConstantAgent, ExpertAgent, ModelAgent, RandomAgent
 from orchestrator.rollout.env_factory import defines, make_env, name_of_env
 from orchestrator.rollout.jobs import Workers
 from orchestrator.rollout.player import Agent
 from orchestrator.rollout.served import is_url, served_agent
-from orchestrator.runs.folder import RunFolder, finished_run
+from orchestrator.runs.folder import RunFolder, claim_folder
+from orchestrator.runs.pointers import Pointer
+from orchestrator.runs.stores import Location, staged
 
 _NAMES = ("random", "expert", "constant:ACTION", "model")
 
 
-def evaluate(source: Source, policy: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    recipe = load_recipe(source, overrides, needs_model=policy == "model")
+def evaluate(
+    source: Source,
+    policy: str,
+    overrides: Sequence[str] = (),
+    *,
+    against: str | None = None,
+    out: Location | None = None,
+) -> dict[str, Any]:
+    recipe = load_recipe(source, overrides, needs_model="model" in (policy, against))
     if not recipe.eval.episodes:
         raise UsageError(f"{name_of(source)}: eval.episodes is 0; add, for example, eval.episodes=64")
-    with open_policy(recipe, policy, overrides) as (workers, agent):
-        return evaluate_agent(recipe, workers, agent)
+    if against is not None:
+        _check_comparable(recipe, against)
+
+    def play(name: str) -> Evaluation:
+        with open_policy(recipe, name, overrides) as (workers, agent):
+            return evaluate_agent(recipe, workers, agent)
+
+    with _output(out, recipe) as folder:
+        ours = play(policy)
+        result = dict(ours.result)
+        if against is not None:
+            other = play(against)
+            result |= {"against": other.result} | paired_difference([(other.scores, ours.scores)])
+        if folder:
+            files.write_file(folder.evaluation, json.dumps({"format": FORMAT} | result, indent=2).encode())
+            folder.begin(recipe, 0)
+            folder.write_episodes(0, ours.groups)
+        return result
+
+
+def _check_comparable(recipe: Recipe, against: str) -> None:
+    """Before the first policy has been played for nothing."""
+    with closing(make_env(recipe.env)) as env:
+        if not any(member_at(env, stage).scored for stage in recipe.eval.stages or ()):
+            raise UsageError(f"--against: {name_of_env(env)} has no score to compare by; give it a judge")
+    if not (against == "model" or is_url(against) or _scripted(against, recipe, evaluation_agent(recipe), ())):
+        with located(f"--against {shown(against)}"):
+            if (pointer := _pointer(against)).at:
+                pointer.find()
+
+
+@contextmanager
+def _output(out: Location | None, recipe: Recipe) -> Iterator[RunFolder | None]:
+    if out is None:
+        yield None
+        return
+    if Path(out).suffix.lower() in (".json", ".jsonl", ".csv", ".parquet"):
+        raise UsageError(f"--out {out}: give a folder, which gets the result and the episodes")
+    with staged(out, resume=False) as local, claim_folder(local, recipe, resume=False) as folder:
+        yield folder
 
 
 @contextmanager
@@ -51,9 +103,12 @@ def open_policy(
     elif policy == "model":
         roles = backend_for(recipe).playing_roles(recipe)
     else:
-        run = _finished_run(policy)
-        trained = read_recipe(run.config)
-        recipe, roles = backend_for(trained).with_trained(recipe, trained.policy, run.model, overrides)
+        with located(f"--policy {shown(policy)}"):
+            _pointer(policy)
+            trained = find_trained(policy)
+        recipe, roles = backend_for(trained.recipe).with_trained(
+            recipe, trained.recipe.policy, trained.model, overrides
+        )
     # Nothing is learned, so every model is a sampler, which is replaced alone if it is lost.
     models = {"samplers": recipe.cluster.samplers or recipe.cluster.learners, "learners": 0}
     recipe = recipe.model_copy(update={"cluster": recipe.cluster.model_copy(update=models)})
@@ -79,10 +134,7 @@ def _scripted(policy: str, recipe: Recipe, model: ModelAgent, stages: Sequence[s
         return ConstantAgent(action)
 
 
-def _finished_run(policy: str) -> RunFolder:
-    if not as_uri(policy) and not RunFolder(Path(policy).expanduser()).config.is_file():
-        raise UsageError(
-            f"--policy {policy}: neither a run folder, a URL nor a known policy; {suggest(policy, _NAMES)}"
-        )
-    with located(f"--policy {policy}"):
-        return finished_run(policy)
+def _pointer(policy: str) -> Pointer:
+    if not (pointer := Pointer.parse(policy)).may_be_a_run:
+        raise UsageError(f"neither a run folder, a URL nor a known policy; {suggest(policy, _NAMES)}")
+    return pointer

@@ -7,8 +7,9 @@ from pathlib import Path
 from envs.kinds import Finite
 from envs.mix import Mix, has_agent, member_at
 from orchestrator.backends.selection import backend_for
+from orchestrator.commands.origin import with_origin
 from orchestrator.config.reading import Source, merged, name_of, read_settings, with_overrides
-from orchestrator.config.schema import Recipe
+from orchestrator.config.schema import Recipe, with_defaults
 from orchestrator.core.errors import UsageError, located, suggest
 from orchestrator.rollout.env_factory import defines, make_env, name_of_env, stages_with_expert
 from orchestrator.runs.resuming import with_stored_values
@@ -21,14 +22,28 @@ def load_recipe(
     settings = read_settings(source)
     with located(name_of(source)):
         settings = merged(settings, overrides=overrides)
-        recipe = with_overrides(Recipe, with_stored_values(settings, resuming) if resuming else settings, ())
+        settings = with_origin(with_stored_values(settings, resuming) if resuming else settings, resuming)
+        recipe = with_overrides(Recipe, settings, ())
         return resolve(recipe, needs_model=needs_model)
 
 
 def resolve(recipe: Recipe, *, needs_model: bool = True) -> Recipe:
-    backend = backend_for(recipe)
+    backend, recipe = backend_for(recipe), _resolve_evaluation(recipe)
     recipe = _resolve_against_env(backend.fit(recipe))
     return backend.resolve_model(recipe) if needs_model else recipe
+
+
+def _resolve_evaluation(recipe: Recipe) -> Recipe:
+    config = recipe.eval
+    if recipe.checkpoint.best and not config.episodes:
+        raise UsageError("checkpoint.best: it goes by the held-out score; set eval.episodes above 0")
+    if (truncated := config.top_p < 1 or config.top_k) or config.samples > 1:
+        config = with_defaults(config, temperature=recipe.policy.temperature)
+        if truncated and not config.temperature:
+            raise UsageError("eval.temperature: at 0, eval.top_p and eval.top_k would have no effect; raise it")
+        if not config.temperature:
+            logging.getLogger(__name__).warning("At eval.temperature=0, a model's samples of a task are all alike.")
+    return recipe.model_copy(update={"eval": config})
 
 
 def _resolve_against_env(recipe: Recipe) -> Recipe:
@@ -45,7 +60,10 @@ def _resolve_against_env(recipe: Recipe) -> Recipe:
     _check_names("env.end_training_on", recipe.env.end_training_on, list(env.terms), "term")
     _check_names("curriculum.stages", recipe.curriculum.stages or (), env.stages, "stage")
     _check_names("eval.stages", recipe.eval.stages or (), [*env.stages, *env.suites], "stage")
-    if recipe.warm_start.episodes and not stages_with_expert(env, recipe.curriculum.stages or env.stages):
+    if max(recipe.eval.pass_at, default=1) > 1 and not env.scored:
+        raise UsageError(f"eval.pass_at: {name_of_env(env)} has no score to pass by; give it a judge")
+    from_expert = recipe.warm_start.episodes and not recipe.warm_start.data
+    if from_expert and not stages_with_expert(env, recipe.curriculum.stages or env.stages):
         raise UsageError(f"warm_start.episodes: {name_of_env(env)} has no `expert` method; add one, or set 0")
     trained = [member_at(env, stage) for stage in recipe.curriculum.stages or env.stages]
     for member in trained:

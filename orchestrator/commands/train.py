@@ -10,13 +10,15 @@ from typing import Any
 
 from orchestrator.backends.selection import backend_for
 from orchestrator.commands.launch import launch
+from orchestrator.commands.origin import origin_of
 from orchestrator.commands.plan import advising_on_memory
 from orchestrator.config.schema import Recipe
 from orchestrator.config.secrets import public_settings
-from orchestrator.core.errors import UsageError
+from orchestrator.core.errors import StopRun, UsageError
 from orchestrator.core.interrupts import deferred_interrupts
 from orchestrator.core.machine import in_job_copy
-from orchestrator.loop.run import OnStep, Run
+from orchestrator.loop.run import Beginning, OnStep, Run
+from orchestrator.loop.scripts import read_scripts
 from orchestrator.report.page import write_report
 from orchestrator.runs.folder import RunFolder, claim_folder
 
@@ -33,7 +35,10 @@ def train(recipe: Recipe, out: Path, *, resume: bool = False, on_step: OnStep = 
                 write_report([folder.path], folder.report)
             return summary
         with advising_on_memory(recipe), start_run(recipe, folder, on_step) as run, deferred_interrupts():
-            run.advance(recipe.steps)
+            try:
+                run.advance(recipe.steps)
+            except StopRun as stop:
+                return run.finish(stopped=str(stop) or "on_step raised StopRun")
             return run.finish()
 
 
@@ -46,10 +51,11 @@ def start_run(recipe: Recipe, folder: RunFolder, on_step: OnStep = lambda _: Non
     if summary and saved_step is None:
         start = backend_for(recipe).model_to_start_from(folder.model)
         raise UsageError(f"{folder.path} has no checkpoint to extend; train a new run with policy.model={start}")
+    beginning = Beginning() if saved_step is not None else Beginning(origin_of(recipe), read_scripts(recipe))
     _warn_of_surprises(recipe)
     logger.info("Loading %s.", recipe.policy.model)
     report = partial(write_report, [folder.path], folder.report)
-    with launch(recipe) as runtime, closing(Run(recipe, runtime, folder, on_step, report)) as run:
+    with launch(recipe) as runtime, closing(Run(recipe, runtime, folder, on_step, report, beginning)) as run:
         yield run
 
 

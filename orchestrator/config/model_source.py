@@ -26,6 +26,8 @@ class ModelSource:
             raise UsageError(
                 f"policy.model: {self.name} holds an mlp, which no new run can start from; extend it with --resume"
             )
+        elif "@" in folder.name:
+            raise UsageError(f"policy.model: to train on from the checkpoint {self.name}, give it as --from")
         elif (folder / "model").is_dir():
             raise UsageError(f"policy.model: {self.name} is a run folder; its model is {folder / 'model'}")
         else:
@@ -49,6 +51,17 @@ class ModelSource:
             return None
         name = settings["base_model_name_or_path"]
         return ModelSource(name, None if Path(name).is_dir() else settings.get("revision"))
+
+    def architecture(self) -> dict[str, Any]:
+        """The config.json of the weights under any adapter."""
+        file = (self.adapter_base() or self).find("config.json")
+        try:
+            return dict(json.loads(file.read_bytes())) if file else {}
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"policy.model: cannot read {file}: {error}") from None
+
+    def is_quantized(self) -> bool:
+        return "quantization_config" in self.architecture()
 
     def commit(self) -> str | None:
         """On the hub, whose cache keeps each commit's files in a folder of that name."""

@@ -16,7 +16,7 @@ from pydantic_core import ErrorDetails
 
 from envs.stores import as_uri, local_file
 from orchestrator.config.command import anchored_command
-from orchestrator.config.schema import COMMAND, MLP, RAW, Recipe
+from orchestrator.config.schema import COMMAND, MLP, NAMED, RAW, Recipe
 from orchestrator.core.errors import UsageError, located, suggest
 from orchestrator.core.formats import check_format
 
@@ -200,6 +200,14 @@ def anchored(settings: dict[str, Any], base: Path) -> dict[str, Any]:
         policy["model"] = absolute(model)
     if isinstance(policy, dict) and isinstance(template := policy.get("chat_template"), str) and template != RAW:
         policy["chat_template"] = absolute(template)
+    if isinstance(algorithm := settings.get("algorithm"), dict):
+        for key in NAMED:
+            file, colon, function = str(algorithm.get(key)).partition(".py:")
+            if colon:
+                algorithm[key] = f"{absolute(file + '.py')}:{function}"
+    for section, key in ((settings, "start_from"), (settings.get("warm_start"), "data")):
+        if isinstance(section, dict) and isinstance(path := section.get(key), str) and path and not as_uri(path):
+            section[key] = absolute(path)
     if isinstance(cluster := settings.get("cluster"), dict) and isinstance(vllm := cluster.get("vllm"), dict):
         if isinstance(command := vllm.get("command"), str) and "/" in command and os.path.isfile(absolute(command)):
             vllm["command"] = shlex.quote(absolute(command))

@@ -1,11 +1,13 @@
 """Every key of a recipe."""
 
+import math
 import shlex
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field, JsonValue, field_validator
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, JsonValue, ValidationInfo, field_validator
 
 from envs import Split
+from orchestrator.core.errors import suggest
 from rewards import Normalize
 
 MLP = "mlp"
@@ -14,6 +16,8 @@ RAW = "raw"
 """Likewise, as `policy.chat_template`."""
 COMMAND, MIX = "command", "mix"
 """As `env.name`."""
+NAMED = {"loss": ("clip", "dr_grpo", "gspo", "cispo"), "advantage": ("group", "leave_one_out")}
+"""Keys of `algorithm` that take one of these names, or a function of the user's."""
 FORMER_DEFAULTS: dict[str, tuple[Any, ...]] = {"policy.history": ("full",)}
 """A stored config.yaml names every key, so these must pass wherever the default does."""
 
@@ -112,11 +116,16 @@ class AlgorithmConfig(Section):
     """How the learning rate falls over `steps`."""
     warmup: Count = 0
     """Steps over which the learning rate rises."""
+    loss: str = "clip"
+    """`clip`, `dr_grpo`, `gspo`, `cispo` or `my_loss.py:function`."""
+    advantage: str = "group"
+    """`group`, `leave_one_out` or `my_credit.py:function`."""
     credit: Literal["episode", "turn"] = "episode"
     scale: Literal["batch", "group", "success", "none"] = "batch"
     gamma: Share = 1.0
     """Discount per turn."""
-    clip: float = Field(default=0.2, gt=0)
+    clip: float | tuple[float, float] = 0.2
+    """How far the probability ratio may fall and rise: one number for both, or two."""
     average: Literal["token", "sequence"] = "token"
     """Whether each token or each episode weighs the same in the loss."""
     kl: Coefficient = 0.0
@@ -126,7 +135,13 @@ class AlgorithmConfig(Section):
     explore: Coefficient = 0.0
     """Weight of a pull towards the uniform distribution over `choices`. Unlike entropy, it revives a lost choice."""
     epochs: Positive = 1
-    """Updates on each batch."""
+    """Passes over each batch."""
+    splits: Positive = 1
+    """Parts of a batch, each its own update."""
+    refill: bool = False
+    """Play more groups in place of tied ones."""
+    skip_cut_off: bool = False
+    """Replies that reached their limit of tokens get no loss."""
     max_grad_norm: float = Field(default=1.0, gt=0)
     importance_cap: float = Field(default=2.0, gt=1)
     """With overlap: the most that a token may weigh for being likelier now than when it was sampled."""
@@ -143,14 +158,47 @@ class AlgorithmConfig(Section):
     trl: dict[str, JsonValue] = {}
     """TRL: keys of its `GRPOConfig`."""
 
+    @property
+    def clip_bounds(self) -> tuple[float, float]:
+        return self.clip if isinstance(self.clip, tuple) else (self.clip, self.clip)
+
+    @property
+    def own_functions(self) -> dict[str, str]:
+        return {key: value for key, names in NAMED.items() if (value := getattr(self, key)) not in names}
+
+    @field_validator("clip", mode="before")
+    @classmethod
+    def _one_bound_or_two(cls, value: Any) -> Any:
+        bounds = value if isinstance(value, list | tuple) else [value] * 2
+        try:
+            low, high = map(float, bounds)
+        except (TypeError, ValueError):
+            low = high = 0
+        if not (0 < low < math.inf and 0 < high < math.inf):
+            raise ValueError("give a number above 0, or two, such as [0.2, 0.28]")
+        return (low, high) if bounds is value else low
+
+    @field_validator(*NAMED)
+    @classmethod
+    def _a_name_or_a_function(cls, value: str, info: ValidationInfo) -> str:
+        if value not in (names := NAMED[str(info.field_name)]) and ":" not in value:
+            raise ValueError(f"{suggest(value, names)} (name your own as my_file.py:function)")
+        return value
+
 
 class WarmStartConfig(Section):
     episodes: Count = Field(default=0, le=10_000_000)
-    """Of the expert's, each imitated once."""
+    """To imitate: the expert's or, with `data`, those. 0 then stands for each of them once."""
+    data: str | None = Field(default=None, min_length=1)
+    """A file of conversations, or a folder of `rollout`'s, whose best episodes are taken."""
     batch: Positive = 4
     """Episodes in an update."""
     lr: float | None = Field(default=None, gt=0)
     """null: the algorithm's. It follows the algorithm's schedule, over the warm start's own updates."""
+
+    @property
+    def wanted(self) -> bool:
+        return bool(self.episodes or self.data)
 
 
 class AdversaryConfig(Section):
@@ -278,12 +326,34 @@ class EvalConfig(Section):
     split: Split = "eval"
     seed: Count = 0
     temperature: Coefficient = 0.0
+    """0 takes the likeliest token. With `samples`, `top_p` or `top_k`, the default is the policy's."""
+    samples: Positive = Field(default=1, le=4096)
+    """Episodes of each task."""
+    pass_at: tuple[Positive, ...] = Field(default=(1,), max_length=64)
+    """For each k: the chance that one of k samples scores 1."""
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    top_k: Count = 0
+    """0: no limit."""
+
+    @field_validator("pass_at", mode="before")
+    @classmethod
+    def _one_number_needs_no_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, int) else value
+
+    @field_validator("pass_at")
+    @classmethod
+    def _needs_as_many_samples(cls, value: tuple[int, ...], info: ValidationInfo) -> tuple[int, ...]:
+        if (most := max(value, default=0)) > (samples := info.data.get("samples", most)):
+            raise ValueError(f"pass@{most} needs eval.samples of at least {most}, and that is {samples}")
+        return value
 
 
 class CheckpointConfig(Section):
     every: Count = 20
     """0: only at the end."""
     keep: Positive = 2
+    best: bool = False
+    """Also keep the step with the best held-out score."""
 
 
 class WandbConfig(Section):
@@ -297,6 +367,8 @@ class Recipe(Section):
     seed: Count = Field(default=0, lt=2**63)
     steps: Count = 100
     """0 for a warm start alone."""
+    start_from: str | None = Field(default=None, min_length=1)
+    """As `--from`: the checkpoint of another run, `RUN@STEP` or `RUN@best`."""
     env: EnvConfig
     policy: PolicyConfig = PolicyConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
@@ -309,6 +381,16 @@ class Recipe(Section):
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     wandb: WandbConfig = WandbConfig()
+    tensorboard: bool = False
+    """Write event files into the run folder."""
+
+
+_Section = TypeVar("_Section", bound=Section)
+
+
+def with_defaults(section: _Section, **defaults: Any) -> _Section:
+    """For the keys that the recipe leaves out."""
+    return section.model_copy(update={key: one for key, one in defaults.items() if key not in section.model_fields_set})
 
 
 def with_whole_episodes(recipe: Recipe) -> Recipe:

@@ -23,7 +23,7 @@ def public_settings(recipe: Recipe) -> dict[str, Any]:
     """The recipe as it may be saved or logged."""
     settings = recipe.model_dump(mode="json")
     settings["env"]["options"] = concealed(settings["env"]["options"])
-    return settings
+    return settings | concealed({key: settings[key] for key in ("start_from", "warm_start")})
 
 
 def concealed(settings: dict[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,14 @@ class RunError(Exception):
     """The run failed: exit status 1."""
 
 
+class StopRun(Exception):
+    """Raise it in `on_step` to end the run there, with its evaluation, model and report."""
+
+
+class Diverged(RunError):
+    """The model's numbers are no longer finite."""
+
+
 class LearnerLost(RunError):
     """The weights since the last checkpoint went with it."""
 

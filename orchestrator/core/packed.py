@@ -19,7 +19,7 @@ class Sealed:
         return Sealed, (self._content if isinstance(self._content, bytes) else pickle.dumps(self._content),)
 
     def open(self) -> Group:
-        return pickle.loads(self._content) if isinstance(self._content, bytes) else self._content  # type: ignore[no-any-return]
+        return pickle.loads(self._content) if isinstance(self._content, bytes) else self._content
 
 
 class Rows(NamedTuple):

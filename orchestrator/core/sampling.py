@@ -65,6 +65,8 @@ class ChatRequest:
     """The same for requests that share prefixes."""
     temperature: float = 1.0
     """0 takes the likeliest token."""
+    top_p: float = 1.0
+    top_k: int = 0
     for_learner: bool = False
     demonstration: str | None = None
     """Give this reply, with the ids that sampling it would have had. The model does not run."""
@@ -114,6 +116,8 @@ class SampleRequest:
     seed: int = 0
     group: int = 0
     temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
     for_learner: bool = False
     """The turn will be trained on: a critic values it, and the learner may want the sampler's work."""
 

@@ -3,12 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean, stdev
 
 from orchestrator.config.schema import AlgorithmConfig
 from orchestrator.core.episodes import Episode, Group
 from orchestrator.core.sampling import Sampled
+from orchestrator.credit.advantages import Advantage, advantage_named, are_tied, from_the_mean, from_the_others
 from orchestrator.credit.batch import EPSILON, Batch, Example
 from orchestrator.credit.objective import Objective
 from orchestrator.credit.returns import returns_to_go
@@ -31,7 +32,7 @@ def grpo_credit(groups: Sequence[Group], algorithm: AlgorithmConfig, objective: 
     credited_turns: list[tuple[int, Sampled, _Credit]] = []
     batch_credits: list[_Credit] = []
     tied: list[bool] = []
-    episode_number = 0
+    episode_number, compare = 0, advantage_named(algorithm.advantage)
     for group in groups:
         episodes = [episode for episode in group if episode.trainable]
         if not episodes:
@@ -39,10 +40,10 @@ def grpo_credit(groups: Sequence[Group], algorithm: AlgorithmConfig, objective: 
         turns = [[turn.sampled for turn in episode.turns if turn.sampled] for episode in episodes]
         returns = [_returns(episode, objective, algorithm.gamma) for episode in episodes]
         if algorithm.credit == "turn":
-            credits = _turn_credit(returns, turns)
+            credits = _turn_credit(returns, turns, compare)
             group_credits = [credit for episode_credits in credits for credit in episode_credits]
         else:
-            group_credits = _centre([episode_returns[0] for episode_returns in returns])
+            group_credits = _centre([episode_returns[0] for episode_returns in returns], compare)
             credits = [
                 [credit] * len(episode_turns) for credit, episode_turns in zip(group_credits, turns, strict=True)
             ]
@@ -70,12 +71,9 @@ def _returns(episode: Episode, objective: Objective, gamma: float) -> list[_Retu
     return list(zip(*(returns_to_go(signal, gamma) for signal in objective.signals(episode, gamma)), strict=True))
 
 
-def _centre(returns: list[_Returns]) -> list[_Credit]:
-    # Rounding must not turn a tie into a signal, which scaling would then blow up.
-    signals = [
-        (0.0,) * len(values) if math.isclose(min(values), max(values), rel_tol=1e-12, abs_tol=1e-12) else values
-        for values in zip(*returns, strict=True)
-    ]
+def _centre(returns: list[_Returns], compare: Advantage) -> list[_Credit]:
+    by_signal = list(zip(*returns, strict=True))
+    signals = [(0.0,) * len(values) if are_tied(values) else values for values in by_signal]
     varied = [values for values in signals if any(values)]
     reward, *costs = signals
     # Where costs differ, the best are the cheapest.
@@ -84,29 +82,22 @@ def _centre(returns: list[_Returns]) -> list[_Credit]:
     spread = math.hypot(*map(stdev, varied))
     return_range = max((max(values) - min(values) for values in varied), default=0.0)
     success = return_range * fmean(math.isclose(value, best) for value in merits)
-    means = [fmean(values) for values in signals]
-    return [
-        _Credit(tuple(value - mean for value, mean in zip(episode_returns, means, strict=True)), spread, success)
-        for episode_returns in zip(*signals, strict=True)
-    ]
+    return [_Credit(centred, spread, success) for centred in zip(*map(compare, by_signal), strict=True)]
 
 
-def _turn_credit(returns: list[list[_Returns]], turns: list[list[Sampled]]) -> list[list[_Credit]]:
+def _turn_credit(returns: list[list[_Returns]], turns: list[list[Sampled]], compare: Advantage) -> list[list[_Credit]]:
+    """A turn whose prompt no other has is held against all the others at its index."""
     credits: list[list[_Credit]] = [[] for _ in returns]
+    when_alone = from_the_others if compare is from_the_mean else compare
     for turn in range(max(map(len, returns))):
         present = [episode for episode, episode_returns in enumerate(returns) if turn < len(episode_returns)]
-        credit_among_all = dict(zip(present, _centre([returns[episode][turn] for episode in present]), strict=True))
+        found = dict(zip(present, _centre([returns[episode][turn] for episode in present], when_alone), strict=True))
         episodes_by_prompt = defaultdict(list)
         for episode in present:
             episodes_by_prompt[turns[episode][turn].prompt].append(episode)
-        for episodes in episodes_by_prompt.values():
-            if len(episodes) > 1:
-                turn_credits = _centre([returns[episode][turn] for episode in episodes])
-            else:
-                # The distance from the others' mean is n / (n - 1) times that from everyone's.
-                alone = credit_among_all[episodes[0]]
-                factor = len(present) / max(len(present) - 1, 1)
-                turn_credits = [replace(alone, centred=tuple(value * factor for value in alone.centred))]
-            for episode, credit in zip(episodes, turn_credits, strict=True):
-                credits[episode].append(credit)
+        for alike in episodes_by_prompt.values():
+            if len(alike) > 1:
+                found |= zip(alike, _centre([returns[episode][turn] for episode in alike], compare), strict=True)
+        for episode in present:
+            credits[episode].append(found[episode])
     return credits

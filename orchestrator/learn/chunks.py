@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from orchestrator.core.sampling import Sampled, Tokens
 from orchestrator.credit.batch import Example
-from orchestrator.learn.losses import token_shares
+from orchestrator.learn.losses import Average, token_shares
 from orchestrator.policy.devices import to_device
 from orchestrator.policy.paths import ComputePath, Pass
 from orchestrator.policy.tree import ROOT, PrefixTree, depth_first
@@ -29,6 +29,7 @@ class Slice:
     allowed: Tokens | None
     rows: Tensor
     columns: Tensor
+    episodes: Tensor
     sampled_logprobs: Tensor
     advantages: Tensor
     regularizer_weights: Tensor
@@ -36,6 +37,8 @@ class Slice:
     reference_logprobs: Tensor | None = None
     start_logprobs: Tensor | None = None
     """Under the weights that the batch met."""
+    episode_moves: Tensor | None = None
+    """The mean change of the log-probabilities since then, over each token's episode."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,7 @@ class _Decision:
 def lay_out(
     examples: Sequence[Example],
     path: ComputePath[Any],
-    average: Literal["token", "sequence"],
+    average: Average,
     *,
     linear: bool = False,
     rank: tuple[int, int] = (0, 1),
@@ -105,6 +108,16 @@ def lay_out(
         )
         for work in path.plan(tree, spots)
     ]
+
+
+def in_parts(examples: Sequence[Example], count: int) -> list[list[Example]]:
+    """Of whole episodes, in their order, so that replicas stay together and share their tokens."""
+    episodes = list(dict.fromkeys(example.episode for example in examples))
+    places = {episode: place * count // len(episodes) for place, episode in enumerate(episodes)}
+    parts = defaultdict(list)
+    for example in examples:
+        parts[places[example.episode]].append(example)
+    return list(parts.values())
 
 
 class _Turns:
@@ -146,7 +159,7 @@ def _slices(by_spot: list[list[_Decision]], share: dict[int, float], device: tor
         for start in range(0, len(order), _ROWS_OF_LOGITS):
             spots = order[start : start + _ROWS_OF_LOGITS]
             entries = [(row, one) for row, spot in enumerate(spots) for one in chosen[spot]]
-            places = [(row, one.column) for row, one in entries]
+            places = [(row, one.column, one.example.episode) for row, one in entries]
             figures = [
                 (one.logprob, one.example.advantage, one.example.regularizer_weight, share[one.example.episode])
                 for _, one in entries

@@ -20,6 +20,9 @@ class Learner(Protocol):
 
     def load(self, folder: Path) -> None: ...
 
+    def begin_from(self, folder: Path) -> None:
+        """Take only the weights of another run's checkpoint."""
+
     def export(self, folder: Path, tools: bool = False) -> None:
         """Put the trained model into an empty folder. `tools` says whether training offered it any."""
 
@@ -28,6 +31,9 @@ class TextLearner(Learner, Protocol):
     """For a warm start and an adversary that writes. A backend without it refuses those settings."""
 
     def imitate(self, examples: Sequence[Example], lr: float) -> dict[str, float]: ...
+
+    def demonstrated(self, request: ChatRequest) -> Reply | None:
+        """The request's demonstration, of any length that fits the context. Only a `Teaching` can ask for it."""
 
     def start_afresh(self) -> None:
         """Forget the optimizer's moments, and take the present policy as the KL reference."""

@@ -10,12 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.config.schema import AlgorithmConfig
-from orchestrator.core.errors import RunError
 from orchestrator.core.files import os_errors_of_libraries
 from orchestrator.credit.batch import Example
 from orchestrator.learn import losses
 from orchestrator.learn.checkpoint_files import check_revision, note_revision, read_tensors, read_weights, write_tensors
-from orchestrator.learn.chunks import Chunk, Slice, ValueTargets, lay_out
+from orchestrator.learn.chunks import Chunk, Slice, ValueTargets, in_parts, lay_out
 from orchestrator.learn.moments import moments_of, restore_moments
 from orchestrator.learn.muon import Muon
 from orchestrator.learn.peers import LearnerGroup
@@ -38,12 +37,11 @@ class NativeLearner:
         *,
         stale: bool = False,
         foreign: bool = False,
-        loss: str = "clip",
     ) -> None:
         """`stale` says that examples may come from earlier weights, and `foreign` that another engine drew them."""
         self._model, self._config, self._peers = model, config, peers or LearnerGroup()
         self._stale, self._foreign = stale or foreign, foreign
-        self._policy_loss = losses.LOSSES[loss]
+        self._policy_loss = losses.loss_named(config.loss)
         # Small gradients would vanish in fp16.
         self._scaler = torch.amp.GradScaler(model.placement.device, enabled=model.placement.dtype == torch.float16)
         weights = model.trainable.values()
@@ -60,24 +58,37 @@ class NativeLearner:
         return self._chunks_done
 
     def update(self, examples: Sequence[Example], lr: float) -> dict[str, float]:
-        """One optimizer step for each epoch. A batch without a decision changes nothing."""
+        """One optimizer step for each part of each epoch. A batch without a decision changes nothing."""
         config = self._config
-        if not _anything_to_learn(examples):
+        if not (parts := [self.lay_out(part) for part in in_parts(examples, config.splits) if _can_teach(part)]):
             return {"logprob_gap": 0.0, "updates": 0}
-        other_terms = config.entropy or config.explore or config.kl or self._model.critic
-        on_policy = config.epochs == 1 and not self._stale and not self._model.layout.sharded
-        linear = self._policy_loss.linear_in_advantages and on_policy and not other_terms
-        chunks = lay_out(examples, self._model.path, config.average, linear=linear, rank=self._rank)
         self._batches += 1
         recomputed_gap = self._recomputed_gap(examples) if self._batches % _RECOMPUTE_EVERY == 2 else 0.0
-        epochs = [self.accumulate_gradient(chunks) | self._descend(lr) for _ in range(self._config.epochs)]
-        means = {name: sum(stats[name] for stats in epochs) / len(epochs) for name in epochs[0]}
-        means |= {key: epochs[0][key] for key in means.keys() & {"logprob_gap/mean"}}
-        return means | {"logprob_gap": max(epochs[0]["logprob_gap"], recomputed_gap), "updates": len(epochs)}
+        for chunks in parts[1:] if self._stale else ():
+            for part, logprobs in self._present_logprobs(chunks):
+                part.start_logprobs = logprobs
+        updates = [
+            self.accumulate_gradient(chunks, moved=number > 0) | self._descend(lr)
+            for number, chunks in enumerate(parts * config.epochs)
+        ]
+        first, skipped = updates[0], sum(int(stats.get("skipped_updates", 0)) for stats in updates)
+        means = {name: sum(stats.get(name, 0) for stats in updates) / len(updates) for name in first}
+        means |= {key: first[key] for key in means.keys() & {"logprob_gap/mean"}}
+        counts = {"updates": len(updates) - skipped, "skipped_updates": skipped}
+        return means | counts | {"logprob_gap": max(first["logprob_gap"], recomputed_gap)}
+
+    def lay_out(self, examples: Sequence[Example]) -> list[Chunk]:
+        config, loss = self._config, self._policy_loss
+        explores = config.explore and any(example.sampled.allowed for example in examples)
+        other_terms = config.entropy or explores or config.kl or self._model.critic
+        on_policy = config.epochs == config.splits == 1 and not self._stale and not self._model.layout.sharded
+        linear = loss.linear_in_advantages and on_policy and not other_terms
+        average = self._model.config.max_new_tokens if loss.fixed_length else config.average
+        return lay_out(examples, self._model.path, average, linear=linear, rank=self._rank)
 
     def imitate(self, examples: Sequence[Example], lr: float) -> dict[str, float]:
         """One optimizer step on the log-likelihood of the examples' actions."""
-        if not _anything_to_learn(examples):
+        if not _can_teach(examples):
             return {}
         chunks = lay_out(examples, self._model.path, self._config.average, rank=self._rank)
         return self.accumulate_gradient(chunks, imitating=True) | self._descend(lr)
@@ -90,14 +101,18 @@ class NativeLearner:
         for name, reference in self._reference.items():
             reference.copy_(self._model.trainable[name])
 
-    def accumulate_gradient(self, chunks: Sequence[Chunk], *, imitating: bool = False) -> dict[str, float]:
-        """Leave the batch's gradient on the trainable weights."""
+    def accumulate_gradient(
+        self, chunks: Sequence[Chunk], *, imitating: bool = False, moved: bool = True
+    ) -> dict[str, float]:
+        """Leave the batch's gradient on the trainable weights. Unless `moved`, they are those that it met."""
         loss = self._imitation_loss if imitating else self._loss
         for weight in self._model.weights.values():
             weight.grad = torch.zeros_like(weight)  # not None, with which the optimizer would pass a weight over
         self._model.layout.attach_gradients()
         if self._reference and not imitating:
             self._score_under_reference(chunks)
+        if self._policy_loss.by_episode and not imitating:
+            self._measure_episode_moves(chunks, moved)
         totals: _Totals = defaultdict(float, {} if imitating else {"logprob_gap": 0.0})
         for chunk, hidden in self._hidden_states(chunks):
             # The loss goes back to the hidden states a slice at a time, so only one slice's logits exist at once.
@@ -136,6 +151,14 @@ class NativeLearner:
         if (folder / _SCALER).exists():
             self._scaler.load_state_dict(json.loads((folder / _SCALER).read_bytes()))
 
+    def begin_from(self, folder: Path) -> None:
+        """A critic is taken over only if it estimates as many signals."""
+        check_revision(folder, self._model.revision)
+        saved, critic = read_weights(folder, self._model.weights, self._model.layout), self._model.critic_weights
+        fitting = [name for name, weight in critic.items() if name in saved and saved[name].shape == weight.shape]
+        self._model.set_weights({name: saved[name] for name in (*self._model.trainable, *fitting)})
+        self.start_afresh()
+
     @property
     def _rank(self) -> tuple[int, int]:
         return self._peers.rank, self._peers.size
@@ -146,22 +169,23 @@ class NativeLearner:
 
     def _descend(self, lr: float) -> dict[str, float]:
         """The critic's learning rate follows the policy's schedule."""
-        config, norms = self._config, []
-        rates = (lr, lr * config.value_lr / config.lr)
-        for (optimizer, weights), rate in zip(self._optimizers(), rates, strict=False):
-            self._scaler.scale(torch.zeros((), device=self._model.placement.device))  # it starts at its first use
-            self._scaler.unscale_(optimizer)
+        config, scaler, norms = self._config, self._scaler, []
+        scaler.scale(torch.zeros((), device=self._model.placement.device))  # it starts at its first use
+        for optimizer, weights in self._optimizers():
+            scaler.unscale_(optimizer)
             norms.append(self._peers.gradient_norm(weights, self._model.layout.split))
             torch.nn.utils.clip_grads_with_norm_(weights.values(), config.max_grad_norm, norms[-1])
-            if not norms[-1].isfinite() and self._scaler.get_scale() <= 1:
-                raise RunError("the gradient is not finite; lower algorithm.lr, or the largest reward weights")
+        # While the loss is scaled up, an overflow is the scaler's business.
+        skipped = not all(norm.isfinite() for norm in norms) and scaler.get_scale() <= 1
+        for (optimizer, _), rate in zip(self._optimizers(), (lr, lr * config.value_lr / config.lr), strict=False):
             for group in optimizer.param_groups:
                 group["lr"] = rate
-            self._scaler.step(optimizer)
-        self._scaler.update()
+            if not skipped:
+                scaler.step(optimizer)
+        scaler.update()
         self._model.weights_changed()
-        figures = {"grad_norm": float(norms[0].nan_to_num(0, 0))}
-        return figures | {"overflows": float(not norms[0].isfinite())} if self._scaler.is_enabled() else figures
+        figures = {"grad_norm": float(norms[0].nan_to_num(0, 0))} | ({"skipped_updates": 1} if skipped else {})
+        return figures | {"overflows": float(not norms[0].isfinite())} if scaler.is_enabled() else figures
 
     def _value_loss(self, hidden: Tensor, valued: ValueTargets, totals: _Totals) -> Tensor:
         """`value_weight` scales what reaches the shared weights; the head learns at its own rate regardless."""
@@ -189,14 +213,15 @@ class NativeLearner:
         if part.start_logprobs is None:
             part.start_logprobs = logprobs.detach() if self._stale else part.sampled_logprobs
         importance = (part.start_logprobs - part.sampled_logprobs).exp().clamp(max=config.importance_cap)
-        moved = (logprobs.detach() - part.start_logprobs).exp() - 1
-        measured = {"entropy": entropy, "clipped_share": moved.abs() > config.clip}
+        start = part.start_logprobs if part.episode_moves is None else logprobs.detach() - part.episode_moves
+        moved, (low, high) = (logprobs.detach() - start).exp() - 1, config.clip_bounds
+        measured = {"entropy": entropy, "clipped_share": (moved < -low) | (moved > high)}
         if self._stale:
             measured["capped_share"] = importance == config.importance_cap
         if part.reference_logprobs is not None:
             measured["kl"] = importance * losses.kl_estimate(logprobs, part.start_logprobs, part.reference_logprobs)
             regularizers = regularizers + config.kl * measured["kl"]
-        loss = importance * self._policy_loss.per_token(logprobs, part.start_logprobs, part.advantages, config)
+        loss = importance * self._policy_loss.per_token(logprobs, start, part.advantages, config)
         loss = loss + part.regularizer_weights * regularizers
         drift = logprobs.detach() - part.sampled_logprobs
         if self._foreign:
@@ -221,9 +246,28 @@ class NativeLearner:
         if all(part.reference_logprobs is not None for chunk in chunks for part in chunk.slices):
             return
         with self._model.swapped(self._reference):
-            for chunk, hidden in self._hidden_states(chunks, reuse=False):
-                for part in chunk.slices:
-                    part.reference_logprobs = self._distributions(hidden, part)[part.rows, part.columns]
+            for part, logprobs in self._present_logprobs(chunks):
+                part.reference_logprobs = logprobs
+
+    @torch.no_grad()
+    def _measure_episode_moves(self, chunks: Sequence[Chunk], moved: bool) -> None:
+        """An episode's tokens lie in several passes, and with several learners, so this takes a pass of its own."""
+        totals = defaultdict[str, float](float)
+        for part, logprobs in self._present_logprobs(chunks) if moved else ():
+            start = part.sampled_logprobs if part.start_logprobs is None else part.start_logprobs
+            for episode, move in zip(part.episodes.tolist(), (logprobs - start).tolist(), strict=True):
+                totals[f"{episode}"] += move
+                totals[f"{episode} tokens"] += 1
+        sums = self._peers.sum_figures(dict(totals))
+        for part in (part for chunk in chunks for part in chunk.slices):
+            means = [sums[f"{one}"] / sums[f"{one} tokens"] if moved else 0.0 for one in part.episodes.tolist()]
+            part.episode_moves = part.advantages.new_tensor(means)
+
+    @torch.no_grad()
+    def _present_logprobs(self, chunks: Sequence[Chunk]) -> Iterator[tuple[Slice, Tensor]]:
+        for chunk, hidden in self._hidden_states(chunks, reuse=False):
+            for part in chunk.slices:
+                yield part, self._distributions(hidden, part)[part.rows, part.columns]
 
     @torch.no_grad()
     def _recomputed_gap(self, examples: Sequence[Example]) -> float:
@@ -243,5 +287,5 @@ class NativeLearner:
         return gap
 
 
-def _anything_to_learn(examples: Sequence[Example]) -> bool:
+def _can_teach(examples: Sequence[Example]) -> bool:
     return any(example.sampled.decisions or example.targets for example in examples)

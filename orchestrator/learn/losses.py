@@ -9,6 +9,11 @@ import torch
 from torch import Tensor
 
 from orchestrator.config.schema import AlgorithmConfig
+from orchestrator.core.errors import RunError
+from orchestrator.core.own_functions import call_own
+
+Average = Literal["token", "sequence"] | int
+"""What weighs the same in a batch's loss; or the length that every episode counts as."""
 
 
 @dataclass(frozen=True)
@@ -17,14 +22,46 @@ class Loss:
     """From the tokens' log-probabilities now, those that the batch met, and their advantages."""
     linear_in_advantages: bool = False
     """Whether its first gradient on a batch is zero where advantages cancel. Only then are tied groups passed over."""
+    by_episode: bool = False
+    """Each token's ratio is its episode's geometric mean."""
+    fixed_length: bool = False
+    """Each episode counts as `policy.max_new_tokens` long."""
 
 
 def _clipped(logprobs: Tensor, start_logprobs: Tensor, advantages: Tensor, config: AlgorithmConfig) -> Tensor:
-    ratio = (logprobs - start_logprobs).exp()
-    return -torch.minimum(ratio * advantages, ratio.clamp(1 - config.clip, 1 + config.clip) * advantages)
+    ratio, (low, high) = (logprobs - start_logprobs).exp(), config.clip_bounds
+    return -torch.minimum(ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages)
 
 
-LOSSES = {"clip": Loss(_clipped, linear_in_advantages=True)}
+def _capped(logprobs: Tensor, start_logprobs: Tensor, advantages: Tensor, config: AlgorithmConfig) -> Tensor:
+    """A token past the cap keeps its gradient."""
+    return -(logprobs.detach() - start_logprobs).exp().clamp(max=1 + config.clip_bounds[1]) * advantages * logprobs
+
+
+def _own(logprobs: Tensor, start_logprobs: Tensor, advantages: Tensor, config: AlgorithmConfig) -> Tensor:
+    given = {"logprobs": logprobs, "old_logprobs": start_logprobs.clone(), "advantages": advantages.clone()}
+    loss = call_own("algorithm.loss", config.loss, **given)
+    if not isinstance(loss, Tensor) or loss.shape != logprobs.shape:
+        found = f"the shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+        raise RunError(
+            f"algorithm.loss: {config.loss} must return a tensor with a loss for each token, of the shape "
+            f"{tuple(logprobs.shape)} here, not {found}. Do not average it: algorithm.average does that"
+        )
+    if logprobs.requires_grad and torch.is_grad_enabled() and not loss.requires_grad:
+        raise RunError(f"algorithm.loss: what {config.loss} returns has no gradient; compute it from `logprobs`")
+    return loss
+
+
+LOSSES = {
+    "clip": Loss(_clipped, linear_in_advantages=True),
+    "dr_grpo": Loss(_clipped, linear_in_advantages=True, fixed_length=True),
+    "gspo": Loss(_clipped, linear_in_advantages=True, by_episode=True),
+    "cispo": Loss(_capped, linear_in_advantages=True),
+}
+
+
+def loss_named(name: str) -> Loss:
+    return LOSSES.get(name) or Loss(_own)
 
 
 def clipped_value_loss(values: Tensor, sampled_values: Tensor, targets: Tensor, clip: float) -> Tensor:
@@ -44,9 +81,9 @@ def entropy(distributions: Tensor) -> Tensor:
     return -(distributions.exp() * distributions).sum(dim=-1)
 
 
-def token_shares(episodes: Sequence[int], average: Literal["token", "sequence"]) -> list[float]:
+def token_shares(episodes: Sequence[int], average: Average) -> list[float]:
     """From the episode of each token. Fixed for the whole batch, so splitting it cannot change the gradient."""
     if average == "token":
         return [1 / len(episodes) for _ in episodes]
     lengths = Counter(episodes)
-    return [1 / (lengths[episode] * len(lengths)) for episode in episodes]
+    return [1 / ((lengths[episode] if average == "sequence" else average) * len(lengths)) for episode in episodes]

@@ -2,17 +2,19 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
+from dataclasses import dataclass
 from itertools import chain
 from statistics import fmean
 from typing import Any
 
-import numpy as np
-
 from orchestrator.config.schema import Recipe
-from orchestrator.core.episodes import Episode, mean_by_name, mean_totals
+from orchestrator.core.episodes import Summary, mean_by_name, mean_totals, scores_of
 from orchestrator.core.errors import UsageError
-from orchestrator.credit.returns import plain_return
+from orchestrator.core.intervals import TaskScores, pass_at, score_interval
+from orchestrator.core.packed import PackedGroup
+from orchestrator.monitor.packing import Packer
+from orchestrator.monitor.records import shortened
 from orchestrator.rollout.agents import ModelAgent
 from orchestrator.rollout.env_factory import held_out_problems
 from orchestrator.rollout.failures import FailureWatch
@@ -20,14 +22,24 @@ from orchestrator.rollout.jobs import Workers
 from orchestrator.rollout.player import Agent
 from orchestrator.tasks.source import make_task
 
-_RESAMPLES = 2000
-_RESAMPLES_AT_ONCE = 100  # all at once could take gigabytes
-_Played = list[tuple[Hashable, Episode]]
-"""A stage's episodes, each with its problem."""
+_MOST_FAILURES_NAMED = 20
+_FULL_MARKS = 1 - 1e-9
+_Tasks = list[list[Summary]]
+"""A stage's episodes, by their problem."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    result: dict[str, Any]
+    """As `drillyard eval --json`."""
+    groups: list[PackedGroup]
+    scores: TaskScores
+    """Of the stages that have a judge."""
 
 
 def evaluation_agent(recipe: Recipe) -> ModelAgent:
-    return ModelAgent(seed=recipe.eval.seed, temperature=recipe.eval.temperature, history=recipe.policy.history)
+    sampling = recipe.eval.model_dump(include={"seed", "temperature", "top_p", "top_k"})
+    return ModelAgent(history=recipe.policy.history, **sampling)
 
 
 def training_agent(recipe: Recipe, *, for_learner: bool = False) -> ModelAgent:
@@ -35,62 +47,66 @@ def training_agent(recipe: Recipe, *, for_learner: bool = False) -> ModelAgent:
     return ModelAgent(seed=recipe.seed, temperature=policy.temperature, history=policy.history, for_learner=for_learner)
 
 
-def evaluate_agent(recipe: Recipe, workers: Workers, agent: Agent) -> dict[str, Any]:
-    """The result of `drillyard eval --json`. A failed episode scores 0."""
-    config, by_stage = recipe.eval, {}
+def evaluate_agent(recipe: Recipe, workers: Workers, agent: Agent) -> Evaluation:
+    """A failed episode scores 0."""
+    config, by_stage, played = recipe.eval, dict[str, _Tasks](), list[PackedGroup]()
     for stage in config.stages or ():
         if not (problems := held_out_problems(recipe.env, config.split, stage, config.episodes)):
             raise UsageError(
                 f"eval.split: the environment has no {config.split} tasks; for prompts, set {config.split}_data"
             )
         tasks = [make_task(config.seed, stage, config.split, index) for index in range(len(problems))]
-        groups = workers.play(tasks, 1, agent)
+        played += (groups := workers.play_packed(tasks, config.samples, agent, Packer(recipe.reward)))
         FailureWatch(recipe.env.max_failure_share).check(groups)
-        by_stage[stage] = [(problem, episode) for problem, (episode,) in zip(problems, groups, strict=True)]
-    stages = {name: _summarise([played], recipe) for name, played in by_stage.items()}
-    result = _summarise(list(by_stage.values()), recipe) | {"stages": stages}
+        by_problem = defaultdict[Hashable, list[Summary]](list)
+        for problem, group in zip(problems, groups, strict=True):
+            by_problem[problem] += group
+        by_stage[stage] = list(by_problem.values())
+    stages = {name: _summarise([tasks], config.pass_at) for name, tasks in by_stage.items()}
+    result = _summarise(list(by_stage.values()), config.pass_at) | {"stages": stages}
+    if failed := [episode for group in played for episode in group if episode.failed]:
+        result["failed"] = list(map(_named, failed[:_MOST_FAILURES_NAMED]))
     if "too_long" in result:
         logging.getLogger(__name__).warning(
             "%(too_long)d of %(episodes)d held-out prompts leave no room for a reply (policy.max_context), "
             "so they score 0 and have no return.",
             result,
         )
-    return result
+    scores = {stage: found for stage, tasks in by_stage.items() if (found := _task_scores(tasks))}
+    return Evaluation(result, played, scores)
 
 
-def score_interval(strata: Sequence[Sequence[float]]) -> list[float]:
-    """A 95% bootstrap interval for the mean, resampling tasks within each stage."""
-    rng = np.random.default_rng(0)
-    totals = np.zeros(_RESAMPLES)
-    for scores in strata:
-        values = np.array(scores)
-        for part in np.split(totals, _RESAMPLES // _RESAMPLES_AT_ONCE):
-            part += values[rng.integers(len(values), size=(len(part), len(values)))].sum(axis=1)
-    return [float(bound) for bound in np.quantile(totals / sum(map(len, strata)), [0.025, 0.975])]
+def _task_scores(tasks: _Tasks) -> list[float]:
+    return [fmean(scores) for scores in map(scores_of, tasks) if scores]
 
 
-def _task_scores(played: _Played) -> list[float]:
-    by_problem = defaultdict(list)
-    for problem, episode in played:
-        if episode.score is not None:
-            by_problem[problem].append(episode.score)
-    return [fmean(scores) for scores in by_problem.values()]
+def _named(episode: Summary) -> dict[str, Any]:
+    task, cause = episode.task, shortened(str(episode.error).strip().rpartition("\n")[2], 300)
+    return {
+        "stage": task.stage,
+        "task_index": task.index,
+        "task_seed": task.seed,
+        "sample": episode.replica,
+        "error": cause,
+    }
 
 
-def _summarise(strata: list[_Played], recipe: Recipe) -> dict[str, Any]:
-    episodes = [episode for stratum in strata for _, episode in stratum]
+def _summarise(strata: list[_Tasks], ks: tuple[int, ...]) -> dict[str, Any]:
+    tasks = list(chain(*strata))
+    episodes = list(chain(*tasks))
     sound = [episode for episode in episodes if not episode.failed]
-    returns = [plain_return(episode, recipe.reward) for episode in sound if episode.trainable]
+    returns = [episode.earned for episode in sound if episode.actions and episode.has_return]
     scores = list(filter(None, map(_task_scores, strata)))
-    tasks = sum(len({problem for problem, _ in stratum}) for stratum in strata)
+    passes = [(len(some), sum(one >= _FULL_MARKS for one in some)) for some in map(scores_of, tasks) if some]
     counts = {
-        "tasks": tasks if tasks < len(episodes) else 0,
+        "tasks": len(tasks) if len(tasks) < len(episodes) else 0,
         "too_long": sum(episode.never_fitted for episode in episodes),
         "unrewarded": sum(not episode.has_return for episode in sound),
     }
     return {
-        "score": fmean(chain(*scores)) if any(scores) else None,
-        "score_ci": score_interval(scores) if any(scores) else None,
+        "score": fmean(chain(*scores)) if scores else None,
+        "score_ci": score_interval(scores) if scores else None,
+        "pass_at": {str(k): fmean(pass_at(k, *task) for task in passes) for k in ks if passes},
         "return": fmean(returns) if returns else None,
         "episodes": len(episodes),
         "failures": len(episodes) - len(sound),

@@ -3,26 +3,34 @@
 import logging
 import math
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
 from orchestrator.config.reading import flatten
 from orchestrator.config.schema import Recipe
 from orchestrator.core import files
-from orchestrator.core.errors import LearnerLost, RunError
+from orchestrator.core.errors import Diverged, LearnerLost, RunError
 from orchestrator.core.formats import FORMAT
 from orchestrator.core.interrupts import Interrupted, check_interrupt
 from orchestrator.core.packed import PackedGroup
+from orchestrator.loop.divergence import way_on
 from orchestrator.loop.runtime import Runtime
+from orchestrator.loop.scripts import Script
 from orchestrator.loop.trainer import Trainer
+from orchestrator.loop.warm_start import warm_start
+from orchestrator.monitor.diagnosis import diagnose
 from orchestrator.monitor.records import episode_record, evaluation_record, sample_rows
-from orchestrator.monitor.wandb_sink import WandbSink
+from orchestrator.monitor.sinks import Sinks
+from orchestrator.runs.checkpoints import Checkpoint
 from orchestrator.runs.folder import RunFolder
 
 _LIBRARIES = ("drillyard", "peft", "ray", "torch", "transformers")
 _WARM_START_REPORTS = 20
 _EPISODES_TO_WANDB = 16
+_MOST_SKIPPED_STEPS = 3
+_FIRST_DIAGNOSIS = 10
 _NO_JUDGE = "The environment has no judge, so there is no score: this run cannot check for reward hacking."
 
 logger = logging.getLogger(__name__)
@@ -30,39 +38,50 @@ logger = logging.getLogger(__name__)
 OnStep = Callable[[dict[str, Any]], None]
 
 
+@dataclass(frozen=True)
+class Beginning:
+    """What a run needs until its first checkpoint."""
+
+    origin: Checkpoint | None = None
+    scripts: Sequence[Script] = ()
+
+
 class Run:
     def __init__(
-        self, recipe: Recipe, runtime: Runtime, folder: RunFolder, on_step: OnStep, write_report: Callable[[], None]
+        self,
+        recipe: Recipe,
+        runtime: Runtime,
+        folder: RunFolder,
+        on_step: OnStep,
+        write_report: Callable[[], None],
+        beginning: Beginning,
     ) -> None:
         self._recipe, self._runtime, self._folder, self._on_step = recipe, runtime, folder, on_step
-        self._write_report = write_report
-        self._warm = bool(recipe.warm_start.episodes)
+        self._write_report, self._beginning, self._warm = write_report, beginning, recipe.warm_start.wanted
         self._learner = runtime.learner.describe()
         logger.info("Training %(trainable_weights)d weights on %(device)s, by the %(path)s path.", self._learner)
-        self._restarts = 0
+        self._restarts = self._skipped_in_a_row = 0
+        self._causes_told: set[str] = set()
         self._return_to_checkpoint()
         self._notes = [] if self._trainer.scored else [_NO_JUDGE]
         for note in self._notes:
             logger.warning("%s", note)
-        self._wandb = WandbSink(recipe, folder.path)
+        self._sinks = Sinks(recipe, folder.path, self._trainer.steps_done if self._started else None)
 
     def advance(self, until: int) -> dict[str, Any] | None:
         """Train up to a step, and return the evaluation there."""
         self._surviving(lambda: self._advance(until))
         return self._evaluations.get((until, self._warm))
 
-    def finish(self) -> dict[str, Any]:
+    def finish(self, stopped: str | None = None) -> dict[str, Any]:
         """Write the model, the summary and the report. Short of `steps`, the run can be extended later."""
         folder, steps = self._folder, self._trainer.steps_done
 
         def export() -> None:
             self._advance(steps)
             self._save()
-            tools = any(
-                "tool_calls" in row for log in (folder.warm_start, folder.metrics) for row in files.read_rows(log)
-            )
             with files.new_folder(folder.model) as model:
-                self._runtime.learner.export(model, tools)
+                self._runtime.learner.export(model, folder.offered_tools())
 
         self._surviving(export)
         summary = {
@@ -74,6 +93,8 @@ class Run:
             "after": self._evaluations.get((steps, self._warm)),
             **({"warm_start": self._evaluations.get((0, True))} if self._warm else {}),
             "notes": self._notes,
+            "diagnosis": [cause.advice for cause in diagnose(files.read_rows(folder.metrics), self._recipe)],
+            **({"stopped": stopped} if stopped else {}),
         }
         folder.write_summary(summary)
         self._write_report()
@@ -81,7 +102,7 @@ class Run:
 
     def close(self) -> None:
         self._trainer.close()
-        self._wandb.close()
+        self._sinks.close()
 
     def _surviving(self, work: Callable[[], None]) -> None:
         lost = False
@@ -102,6 +123,8 @@ class Run:
                     ) from None
                 lost, self._restarts = True, self._restarts + 1
                 logger.warning("Going back to the last checkpoint: %s", loss)
+            except Diverged as error:
+                raise RunError(f"the run has diverged: {error}. {way_on(self._recipe, self._folder)}") from None
             except Interrupted:
                 if self._started and not lost:
                     self._save()
@@ -117,18 +140,21 @@ class Run:
             self._trainer.load(checkpoint)
             logger.info("Resuming after step %d.", checkpoint.step)
         folder.begin(self._recipe, self._trainer.steps_done)
-        # Step 0 has two where there is a warm start: before it, and after.
-        self._evaluations = {(row.pop("step"), row.pop("warm", False)): row for row in files.read_rows(folder.evals)}
+        self._evaluations = {(row.pop("step"), row.pop("warm", False)): row for row in folder.evaluations.rows()}
 
     def _advance(self, until: int) -> None:
         if not self._started:
+            if origin := self._beginning.origin:
+                self._trainer.begin_from(origin)
             if before := self._evaluate(warm=False):
-                self._wandb.log({"step": 0} | before)
+                self._sinks.log({"step": 0} | before)
             if self._warm:
                 self._warm_start()
             self._started = True
         if self._trainer.steps_done == 0 and self._warm and (record := self._evaluate(warm=True)):
-            self._wandb.log({"step": 0} | {f"warm_start/{key}": value for key, value in record.items()})
+            self._sinks.log({"step": 0} | {f"warm_start/{key}": value for key, value in record.items()})
+        if self._trainer.steps_done == 0 and (self._recipe.start_from or self._recipe.checkpoint.best):
+            self._save()
         while self._trainer.steps_done < until:
             check_interrupt()
             self._step(until)
@@ -147,11 +173,14 @@ class Run:
                 record |= self._evaluate(warm=self._warm)
         finally:
             files.append_rows(folder.metrics, [record])
-            self._wandb.log(record, tables)
+            self._sinks.log(record, tables)
+        self._check_progress(record)
+        if recipe.checkpoint.best and "eval/score" in record and folder.evaluations.best_step() == step:
+            self._save()
         self._on_step(dict(record))
         fatal = [code for code in record["alarms"] if code in recipe.alarms.stop_on]
         # Last, so that every record of a checkpointed step is on disk.
-        if fatal or self._due(recipe.checkpoint.every):
+        if fatal or (self._due(recipe.checkpoint.every) and not self._skipped_in_a_row):
             self._save()
         if fatal:
             self._write_report()
@@ -160,9 +189,24 @@ class Run:
                 "To go on, add --resume and alarms.stop_on=[]"
             )
 
+    def _check_progress(self, record: dict[str, Any]) -> None:
+        step = record["step"]
+        if skipped := record.get("skipped_updates"):
+            logger.warning("Step %d: the gradient is not finite, so %d update(s) were skipped.", step, skipped)
+        self._skipped_in_a_row = 0 if record["updates"] else self._skipped_in_a_row + bool(skipped)
+        if self._skipped_in_a_row == _MOST_SKIPPED_STEPS:
+            raise Diverged(f"the gradient was not finite in {_MOST_SKIPPED_STEPS} steps in a row, up to step {step}")
+        # Ever more rarely, since it reads all steps.
+        if step % _FIRST_DIAGNOSIS == 0 and (step // _FIRST_DIAGNOSIS).bit_count() == 1 and step < self._recipe.steps:
+            for cause in diagnose(files.read_rows(self._folder.metrics), self._recipe):
+                if cause.name not in self._causes_told:
+                    self._causes_told.add(cause.name)
+                    logger.warning("Step %d: %s", step, cause.advice)
+
     def _save(self) -> None:
         if self._saved_step != self._trainer.steps_done:
-            self._trainer.save(self._folder.checkpoints)
+            best = self._folder.evaluations.best_step() if self._recipe.checkpoint.best else None
+            self._trainer.save(self._folder.checkpoints, best)
             self._saved_step = self._trainer.steps_done
 
     def _store_episodes(self, step: int, groups: list[PackedGroup]) -> dict[str, list[dict[str, Any]]]:
@@ -176,7 +220,7 @@ class Run:
 
     def _warm_start(self) -> None:
         self._folder.warm_start.unlink(missing_ok=True)
-        for record in self._trainer.warm_start():
+        for record in warm_start(self._recipe, self._runtime, self._beginning.scripts):
             files.append_rows(self._folder.warm_start, [record])
             if "loss" in record and record["update"] % math.ceil(record["updates"] / _WARM_START_REPORTS) == 0:
                 logger.info("Warm start, update %(update)d of %(updates)d: loss %(loss).3f.", record)
@@ -191,8 +235,13 @@ class Run:
         if not self._recipe.eval.episodes or (step, warm) in self._evaluations:
             return {}
         logger.info("Evaluating on held-out tasks.")
-        result = self._evaluations[step, warm] = self._trainer.evaluate()
-        files.append_rows(self._folder.evals, [{"step": step} | ({"warm": True} if warm else {}) | result])
+        evaluation = self._trainer.evaluate()
+        result = self._evaluations[step, warm] = evaluation.result
+        row = {"step": step} | ({"warm": True} if warm else {}) | result
+        self._folder.evaluations.add(row, evaluation.groups, evaluation.scores)
+        for failure in result.get("failed", ())[:1]:
+            message = "%d held-out episodes failed. The first, task %d of %s: %s"
+            logger.warning(message, result["failures"], failure["task_index"], failure["stage"], failure["error"])
         if (score := result["score"]) is not None:
             logger.info("Held-out score at step %d: %.2f (95%%: %.2f to %.2f).", step, score, *result["score_ci"])
         elif result["return"] is not None:

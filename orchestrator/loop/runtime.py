@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import cast
 
-from orchestrator.credit.lesson import Lesson
+from orchestrator.credit.lesson import Teaching
 from orchestrator.credit.registry import Credit
 from orchestrator.learn.contract import Learner, TextLearner
 from orchestrator.rollout.jobs import Workers
@@ -15,8 +15,8 @@ class Runtime:
     workers: Workers
     credit: Credit
     learner: Learner
-    teach: Callable[[Lesson], dict[str, float]]
-    """Has the learner `update` on it, where that is."""
+    teach: Callable[[Teaching], dict[str, float]]
+    """Runs it where the learner is."""
     restart_learners: Callable[[], None]
     """After `LearnerLost`. The new ones have the initial weights."""
 

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -17,14 +17,13 @@ from orchestrator.core.seeds import derive_seed
 from orchestrator.credit.lesson import Lesson
 from orchestrator.credit.objective import Objective
 from orchestrator.learn.schedule import learning_rate
-from orchestrator.loop.evaluation import evaluate_agent, evaluation_agent, training_agent
+from orchestrator.loop.evaluation import Evaluation, evaluate_agent, evaluation_agent, training_agent
 from orchestrator.loop.runtime import Runtime
-from orchestrator.loop.warm_start import warm_start
 from orchestrator.monitor.gap import check_gap
 from orchestrator.monitor.monitor import Monitor
 from orchestrator.monitor.packing import Packer
 from orchestrator.monitor.records import rollout_record
-from orchestrator.rollout.buffer import RolloutBuffer
+from orchestrator.rollout.buffer import RolloutBuffer, Taken
 from orchestrator.rollout.env_factory import make_env
 from orchestrator.rollout.failures import FitWatch, failure_watch_for
 from orchestrator.runs.checkpoints import Checkpoint, Checkpoints
@@ -73,11 +72,12 @@ class Trainer:
         step, position = self.steps_done + 1, self._curriculum.position()
         started = time.perf_counter()
 
-        groups, ages = self._play(step)
-        played = time.perf_counter()
+        taken = self._play(step)
+        groups, played = taken.played, time.perf_counter()
 
         lr = learning_rate(algorithm, step, recipe.steps)
-        learned = self._runtime.teach(Lesson([one.sealed for one in groups], self._runtime.credit, self._objective, lr))
+        sealed = [group.sealed for group in taken.taught]
+        learned = self._runtime.teach(Lesson(sealed, self._runtime.credit, self._objective, lr))
         self._curriculum.observe(groups)
         applied = self._objective.observe(groups)
         raced = self._race.observe(groups, step, self._write) if self._race else {}
@@ -91,7 +91,7 @@ class Trainer:
             "seconds/update": finished - played,
             **position,
             **rollout_record(groups, recipe.reward, self._costs),
-            **ages,
+            **taken.figures,
             **self._new_faults(),
             **learned,
             **applied,
@@ -100,37 +100,42 @@ class Trainer:
         check_gap(record)
         return StepResult(record | self._monitor.observe(record, groups), groups)
 
-    def warm_start(self) -> Iterator[dict[str, Any]]:
-        return warm_start(self._recipe, self._runtime)
-
-    def evaluate(self) -> dict[str, Any]:
+    def evaluate(self) -> Evaluation:
         return evaluate_agent(self._recipe, self._runtime.workers, evaluation_agent(self._recipe))
 
-    def save(self, checkpoints: Checkpoints) -> None:
+    def save(self, checkpoints: Checkpoints, spare: int | None = None) -> None:
         state = {name: part.state() for name, part in self._stateful().items()}
-        checkpoints.save(self.steps_done, state, self._runtime.learner.save, self._recipe.checkpoint.keep)
+        checkpoints.save(self.steps_done, state, self._runtime.learner.save, self._recipe.checkpoint.keep, spare)
 
     def load(self, checkpoint: Checkpoint) -> None:
         self._runtime.learner.load(checkpoint.folder)
-        for name, state in checkpoint.state.items():
-            self._stateful()[name].restore(state)
+        self._restore(checkpoint)
         self.steps_done = checkpoint.step
+
+    def begin_from(self, checkpoint: Checkpoint) -> None:
+        """Another run's."""
+        self._runtime.learner.begin_from(checkpoint.folder)
+        self._restore(checkpoint)
 
     def close(self) -> None:
         self._buffer.cancel()
 
-    def _play(self, step: int) -> tuple[list[PackedGroup], dict[str, float]]:
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        for name, state in checkpoint.state.items():
+            self._stateful()[name].restore(state)
+
+    def _play(self, step: int) -> Taken:
         """If interrupted, it leaves the state as it was, so that a checkpoint repeats the step."""
         before = [(part, part.state()) for part in (self._curriculum, self._race) if part]
         try:
-            groups, ages = self._buffer.take(step)
+            taken = self._buffer.take(step)
         except Interrupted:
             for part, state in before:
                 part.restore(state)
             raise
-        self._failures.check(groups)
-        self._fit.check(groups)
-        return groups, ages
+        self._failures.check(taken.played)
+        self._fit.check(taken.played)
+        return taken
 
     def _next_tasks(self, count: int) -> list[Task]:
         tasks = self._curriculum.next_tasks(count)

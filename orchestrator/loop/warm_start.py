@@ -1,16 +1,25 @@
-"""Imitate the environment's expert before reinforcement learning, on the tokens that it will see."""
+"""Imitate the expert or recorded conversations before reinforcement learning, on the tokens that it will see."""
 
-from collections.abc import Iterator
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any
 
 from orchestrator.config.schema import Recipe
 from orchestrator.core.episodes import scores_of
 from orchestrator.core.errors import RunError
+from orchestrator.core.sampling import History, Sampled
 from orchestrator.core.seeds import derive_seed
 from orchestrator.credit.batch import Example
+from orchestrator.credit.lesson import finite
+from orchestrator.learn.contract import TextLearner
 from orchestrator.learn.schedule import learning_rate
 from orchestrator.loop.runtime import Runtime
+from orchestrator.loop.scripts import Script
 from orchestrator.monitor.packing import summarised
 from orchestrator.monitor.records import call_counts
 from orchestrator.rollout.agents import DemonstrationAgent
@@ -18,21 +27,45 @@ from orchestrator.rollout.env_factory import make_env, stages_with_expert
 from orchestrator.rollout.failures import failure_watch_for
 from orchestrator.tasks.source import make_task
 
+_WARNINGS = {
+    "left_out": "%d turns of warm_start.data were left out, since they do not fit policy.max_context.",
+    "over_the_limit": "%d replies of warm_start.data are longer than policy.max_new_tokens allows the policy's.",
+}
 
-def warm_start(recipe: Recipe, runtime: Runtime) -> Iterator[dict[str, Any]]:
-    """A record for each update. The curriculum's stages take turns, as far as they have an expert."""
+
+def warm_start(recipe: Recipe, runtime: Runtime, scripts: Sequence[Script] = ()) -> Iterator[dict[str, Any]]:
+    """A record for each update."""
+    config = recipe.warm_start
+    numbers, totals = range(len(scripts) or config.episodes), Counter[str]()
+    updates = math.ceil(len(numbers) / config.batch)
+    algorithm = recipe.algorithm.model_copy(update={"lr": config.lr or recipe.algorithm.lr})
+    expert = None if scripts else _from_the_expert(recipe, runtime)
+    for update in range(updates):
+        batch, lr = (
+            slice(update * config.batch, (update + 1) * config.batch),
+            learning_rate(algorithm, update + 1, updates),
+        )
+        record = expert(numbers[batch], lr) if expert else runtime.teach(_Imitation(scripts[batch], lr))
+        totals.update({name: int(record.get(name, 0)) for name in ("turns", *_WARNINGS)})
+        yield {"update": update + 1, "updates": updates} | record
+    if not totals["turns"]:
+        raise RunError("warm_start: no turn to imitate fits the model's context; raise policy.max_context")
+    for name in _WARNINGS.keys() & +totals:
+        logging.getLogger(__name__).warning(_WARNINGS[name], totals[name])
+    runtime.text_learner.start_afresh()
+
+
+def _from_the_expert(recipe: Recipe, runtime: Runtime) -> Callable[[range, float], dict[str, Any]]:
+    """The curriculum's stages take turns, as far as they have an expert."""
     with closing(make_env(recipe.env)) as env:
         stages = stages_with_expert(env, recipe.curriculum.stages or ())
         failures = failure_watch_for(env, recipe.env.max_failure_share)
-    config, seed = recipe.warm_start, derive_seed(recipe.seed, "warm start")
-    tasks = [make_task(seed, stages[n % len(stages)], "train", n // len(stages)) for n in range(config.episodes)]
-    batches = [tasks[start : start + config.batch] for start in range(0, len(tasks), config.batch)]
-    algorithm = recipe.algorithm.model_copy(update={"lr": config.lr or recipe.algorithm.lr})
+    seed = derive_seed(recipe.seed, "warm start")
     agent = DemonstrationAgent(seed=recipe.seed, temperature=recipe.policy.temperature, history=recipe.policy.history)
-    taught = 0
-    for number, batch in enumerate(batches, 1):
-        groups = runtime.workers.play(batch, 1, agent)
-        failures.check(groups)
+
+    def imitate(numbers: range, lr: float) -> dict[str, Any]:
+        tasks = [make_task(seed, stages[n % len(stages)], "train", n // len(stages)) for n in numbers]
+        failures.check(groups := runtime.workers.play(tasks, 1, agent))
         episodes = [episode for (episode,) in groups if not episode.failed]
         examples = [
             Example(turn.sampled, 1.0, index)
@@ -40,17 +73,50 @@ def warm_start(recipe: Recipe, runtime: Runtime) -> Iterator[dict[str, Any]]:
             for turn in episode.turns
             if turn.sampled
         ]
-        taught += len(examples)
-        learned = runtime.text_learner.imitate(examples, learning_rate(algorithm, number, len(batches)))
-        scores = scores_of(episodes)
-        expert_score = sum(scores) / len(scores) if scores else None
-        yield {
-            "update": number,
-            "updates": len(batches),
+        return {
             "turns": len(examples),
-            "expert_score": expert_score,
+            "expert_score": fmean(scores) if (scores := scores_of(episodes)) else None,
             **call_counts([summarised(episode, recipe.reward) for episode in episodes]),
-        } | learned
-    if not taught:
-        raise RunError("warm_start: no turn of the expert's fits the model's context; raise policy.max_context")
-    runtime.text_learner.start_afresh()
+            **finite(runtime.text_learner.imitate(examples, lr)),
+        }
+
+    return imitate
+
+
+@dataclass(frozen=True)
+class _Imitation:
+    """It is run where the learner is, which has the tokenizer."""
+
+    scripts: Sequence[Script]
+    lr: float
+
+    def __call__(self, learner: TextLearner, recipe: Recipe) -> dict[str, float]:
+        examples = [
+            Example(sampled, 1.0, number)
+            for number, script in enumerate(self.scripts)
+            for sampled in _rendered(script, learner, remembers=recipe.policy.history != "last")
+        ]
+        requests = [line.request for script in self.scripts for line in script]
+        calls = sum(str(request.demonstration).count("<tool_call>") for request in requests)
+        return {
+            "turns": len(examples),
+            "left_out": len(requests) - len(examples),
+            "over_the_limit": sum(len(one.sampled.action) > recipe.policy.max_new_tokens for one in examples),
+            **({"tool_calls": calls} if any(request.tools for request in requests) else {}),
+            **finite(learner.imitate(examples, self.lr)),
+        }
+
+
+def _rendered(script: Script, learner: TextLearner, *, remembers: bool) -> Iterator[Sampled]:
+    """As far as it fits the context."""
+    done: dict[int, tuple[History, Sampled | None]] = {-1: (History(), None)}
+    for number, line in enumerate(script):
+        if (earlier := done.get(line.follows if remembers else -1)) is None:
+            continue
+        request = replace(line.request, history=earlier[0])
+        if (reply := learner.demonstrated(request)) and reply.error:
+            raise RunError(f"warm_start.data: {reply.error}")
+        if reply and reply.sampled:
+            sampled = reply.sampled.following(earlier[1]) if earlier[1] else reply.sampled
+            done[number] = request.history_after(reply), sampled
+            yield sampled

@@ -1,7 +1,7 @@
 """Alarms: pure checks on the recent steps of the current stage."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import StatisticsError, fmean, linear_regression
 
@@ -14,6 +14,8 @@ _FLAT_SCORE = 0.05
 _LOST_SCORE = 0.2
 _LEAST_RISE = 0.5  # of what the base terms pay for a whole point of score
 _ALL_TIED = 0.95
+# NO_SIGNAL ends only well inside its bounds, and over more steps, or chance would turn it on and off.
+_CLEARLY_UNTIED, _CLEARLY_SOLVED, _WINDOWS_TO_RECOVER = 0.75, 0.97, 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +43,11 @@ class Alarm:
 
 
 def check(
-    points: Sequence[Point], window: int, limits: Mapping[str, float], kinds: Mapping[str, Kind]
+    points: Sequence[Point],
+    window: int,
+    limits: Mapping[str, float],
+    kinds: Mapping[str, Kind],
+    ringing: Collection[str] = (),
 ) -> Iterator[Alarm]:
     if len(points) < window:
         return
@@ -54,7 +60,11 @@ def check(
     least_bits = 0.5 if max(point.choices for point in recent) in (1, 2) else 1.0
     if score is not None and score < POOR_SCORE and (bits := fmean(p.entropy_bits for p in recent)) < least_bits:
         yield Alarm("ACTION_COLLAPSE", f"the actions have {bits:.2f} bits of entropy, and the score is {score:.2f}")
-    if (score is None or score < _SOLVED) and (tied := fmean(point.tied for point in recent)) >= _ALL_TIED:
+    tied, lately = fmean(point.tied for point in recent), points[-_WINDOWS_TO_RECOVER * window :]
+    recovered = (
+        fmean(point.tied for point in lately) < _CLEARLY_UNTIED or fmean(_scores(lately) or [0]) >= _CLEARLY_SOLVED
+    )
+    if ((score is None or score < _SOLVED) and tied >= _ALL_TIED) or ("NO_SIGNAL" in ringing and not recovered):
         yield Alarm("NO_SIGNAL", f"in {tied:.0%} of groups all episodes earn the same, so nothing is learned")
     means = {cost: [point.costs[cost] for point in recent if cost in point.costs] for cost in limits}
     if over := [

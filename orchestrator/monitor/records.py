@@ -106,9 +106,9 @@ def shortened(text: str, most: int = 1000) -> str:
 
 
 def evaluation_record(result: dict[str, Any]) -> dict[str, Any]:
-    return {"eval/score": result["score"], "eval/return": result["return"]} | {
-        f"eval/{name}/score": stage["score"] for name, stage in result["stages"].items()
-    }
+    passes = {f"eval/pass_at/{k}": value for k, value in result["pass_at"].items()}
+    stages = {f"eval/{name}/score": stage["score"] for name, stage in result["stages"].items()}
+    return {"eval/score": result["score"], "eval/return": result["return"]} | passes | stages
 
 
 def _prefixed(prefix: str, values: dict[str, float]) -> dict[str, float]:

@@ -68,7 +68,8 @@ class StageWatch:
         if len(self._points) < self._window:
             return {"alarms": list(self._ringing), "alarm_events": []}
         limits = {cost: constraint.limit for cost, constraint in self._reward.constraints.items()}
-        found = {alarm.code: alarm for alarm in alarms.check(self._points, self._window, limits, self._kinds)}
+        rung = alarms.check(self._points, self._window, limits, self._kinds, self._ringing)
+        found = {alarm.code: alarm for alarm in rung}
         events = [asdict(alarm) | {"event": "onset"} for code, alarm in found.items() if code not in self._ringing]
         events += [{"code": code, "event": "recovery"} for code in self._ringing if code not in found]
         self._ringing = list(found)

@@ -21,7 +21,7 @@ from orchestrator.policy.weight_pieces import as_in_a_checkpoint, in_pieces, sto
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
-def export(model: PolicyModel, folder: Path, *, tools: bool = False) -> None:
+def export(model: PolicyModel, folder: Path, *, tools: bool = False, dtype: torch.dtype | None = None) -> None:
     """With `tools`, the tokenizer gets the format that they had in training. Sharded learners must all call it."""
     if model.layout.split:
         with os_errors_of_libraries():
@@ -45,7 +45,7 @@ def export(model: PolicyModel, folder: Path, *, tools: bool = False) -> None:
         else:
             model.network.generation_config = decoding
             if not model.layout.split:
-                with _rounded(model.network, model.placement.dtype):
+                with _rounded(model.network, dtype or model.placement.dtype):
                     model.network.save_pretrained(folder)
             for name in _PROCESSOR_FILES if is_multimodal(model.network.config) else ():
                 if path := loaded.base.find(name):

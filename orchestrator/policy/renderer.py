@@ -58,6 +58,8 @@ class Renderer:
             seed=request.seed,
             group=request.group,
             temperature=request.temperature,
+            top_p=request.top_p,
+            top_k=request.top_k,
             for_learner=request.for_learner,
         )
 

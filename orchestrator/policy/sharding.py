@@ -56,7 +56,7 @@ class Sharded(Layout):
         # Its threads would read every weight ahead.
         with (
             patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
-            register_module_parameter_registration_hook(keep_own_rows),
+            register_module_parameter_registration_hook(keep_own_rows),  # type: ignore[arg-type]
         ):
             yield
 
@@ -96,7 +96,7 @@ class Sharded(Layout):
         return self._rows_of(len(self._spread[name])) if name in self.split else slice(None)
 
     def whole(self, name: str, own: Tensor) -> Tensor:
-        return self._spread[name].detach().full_tensor() if name in self._spread else own.detach()  # type: ignore[no-any-return]
+        return self._spread[name].detach().full_tensor() if name in self._spread else own.detach()
 
     def attach_gradients(self) -> None:
         for name, own in self._own.items():

@@ -9,6 +9,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from orchestrator.core.errors import UsageError
 from orchestrator.core.files import write_file
+from orchestrator.report.pooling import pools
 from orchestrator.report.run import Run, read_run
 from orchestrator.report.verdict import judge
 
@@ -25,7 +26,13 @@ def write_report(paths: Sequence[Path], out: Path, names: Mapping[Path, str] | N
     from orchestrator.report import charts
 
     sections = [(run, judge(run), charts.details(run)) for run in runs]
-    page = render("report.html.j2", sections=sections, overview=charts.overview(runs), differing=_differing(runs))
+    page = render(
+        "report.html.j2",
+        sections=sections,
+        overview=charts.overview(runs),
+        differing=_differing(runs),
+        pools=pools(runs),
+    )
     write_file(out, page)
 
 

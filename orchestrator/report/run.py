@@ -9,6 +9,7 @@ from orchestrator.config.schema import Recipe
 from orchestrator.core.episodes import Ending
 from orchestrator.core.errors import UsageError
 from orchestrator.core.files import read_rows
+from orchestrator.core.intervals import TaskScores
 from orchestrator.credit.returns import plain_return
 from orchestrator.monitor.records import turn_rows
 from orchestrator.runs.folder import RunFolder, only, open_run
@@ -25,6 +26,8 @@ class Run:
     rows: list[dict[str, Any]]
     evaluations: dict[str, dict[str, Any]]
     """In order: `before`, `warm start` and the latest, as far as the run has them."""
+    task_scores: tuple[TaskScores, TaskScores] | None
+    """Of the first and the last of those, where they were stored."""
     notes: list[str]
     transcripts: dict[str, dict[str, Any]]
 
@@ -48,24 +51,27 @@ def prefixed(row: dict[str, Any], prefix: str) -> dict[str, Any]:
 def read_by_the_report(names: list[str]) -> list[str]:
     """Of a run's files."""
     shards = sorted(name for name in names if name.startswith("episodes/"))
-    return only("metrics.jsonl", "evals.jsonl", "audit.json", *shards[-_LAST_STEPS:])(names)
+    scores = [name for name in names if name.startswith("evals/") and name.endswith(".json")]
+    return only("metrics.jsonl", "evals.jsonl", "audit.json", *scores, *shards[-_LAST_STEPS:])(names)
 
 
 def read_run(path: Path, name: str) -> Run:
     folder = open_run(path)
-    if folder.rollout.exists():
+    if folder.holds_only_episodes:
         raise UsageError(f"{path} holds collected episodes, not a training run; try `drillyard rewards`")
     recipe, summary = read_recipe(folder.config), folder.read_summary()
-    rows = read_rows(folder.evals)
+    rows = folder.evaluations.rows()
     evaluations = {"warm start" if row.get("warm") else "before": row for row in rows if row["step"] == 0}
     if rows and rows[-1]["step"]:
         evaluations["after" if summary else f"step {rows[-1]['step']}"] = rows[-1]
+    scores = [folder.evaluations.task_scores(row) for row in evaluations.values()]
     return Run(
         name=name,
         recipe=recipe,
         finished=summary is not None,
         rows=read_rows(folder.metrics),
         evaluations=evaluations,
+        task_scores=(scores[0], scores[-1]) if len(scores) > 1 and scores[0] and scores[-1] else None,
         notes=summary.get("notes", []) if summary else [],
         transcripts=_transcripts(folder, recipe),
     )

@@ -5,10 +5,13 @@ from typing import Literal
 
 from envs.mix import member_name
 from orchestrator.config.schema import MIX
+from orchestrator.core.intervals import paired_difference
+from orchestrator.monitor.diagnosis import diagnose
 from orchestrator.report.run import Run
 
 _FEW_TASKS = 200
 _SOLVED = 0.9
+_LEAST_CHANGE = 0.05
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ def judge(run: Run) -> Verdict:
         reasons.append(f"{code} rang at step {onset['step']} and {state}: {onset['detail']}.")
     change = _score_change(run, reasons)
     broken = _broken_constraints(run, reasons)
+    if change != "rose":
+        reasons += [cause.advice for cause in diagnose(run.rows, run.recipe)]
     if "REWARD_HACKING" in ringing:
         term = onsets["REWARD_HACKING"]["term"]
         lately = "The agent learned the task at first, then" if change == "rose" else "The agent learned"
@@ -48,7 +53,7 @@ def judge(run: Run) -> Verdict:
 
 
 def _score_change(run: Run, reasons: list[str]) -> Literal["rose", "fell", "unclear"] | None:
-    """A change is clear when the two intervals do not overlap."""
+    """A change is clear when the two intervals do not overlap, or when that of the paired difference is off 0."""
     if len(results := list(run.evaluations.values())) < 2:
         return None
     first, last = results[0], results[-1]
@@ -61,13 +66,22 @@ def _score_change(run: Run, reasons: list[str]) -> Literal["rose", "fell", "uncl
     few = " That is few, and this is one seed." if tasks < _FEW_TASKS else " This is one seed."
     went = f"from {first['score']:.2f} to {last['score']:.2f}, on {tasks} tasks."
     reasons.insert(0, f"The held-out score went {went}{few}")
+    for failure in last.get("failed", ())[:1]:
+        where = f"task {failure['task_index']} of {failure['stage']}"
+        reasons.append(
+            f"{last['failures']} held-out episodes failed, and score 0. The first, {where}: {failure['error']}"
+        )
+    gain = low = high = 0.0
+    if run.task_scores:
+        gain, (low, high) = paired_difference([run.task_scores]).values()
+        reasons.insert(1, f"Task by task, the paired difference is {gain:+.2f} (95%: {low:+.2f} to {high:+.2f}).")
     if (warm := run.evaluations.get("warm start", last)) is not last:
         reasons.insert(1, f"After the warm start alone it was {warm['score']:.2f}.")
         if last["score_ci"][1] < warm["score_ci"][0]:
             return "fell"
-    if last["score_ci"][0] > first["score_ci"][1]:
+    if last["score_ci"][0] > first["score_ci"][1] or (low > 0 and gain >= _LEAST_CHANGE):
         return "rose"
-    return "fell" if last["score_ci"][1] < first["score_ci"][0] else "unclear"
+    return "fell" if last["score_ci"][1] < first["score_ci"][0] or (high < 0 and gain <= -_LEAST_CHANGE) else "unclear"
 
 
 def _members(run: Run) -> tuple[str, str]:

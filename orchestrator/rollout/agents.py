@@ -19,6 +19,9 @@ class ModelAgent(Agent):
     temperature: float
     history: Literal["template", "full", "last"]
     for_learner: bool = False
+    top_p: float = 1.0
+    top_k: int = 0
+    steps_done: int | None = None
 
     async def act(self, replicas: list[Replica], chat: Chat) -> list[Reply | None]:
         requests = [self._request(replica) for replica in replicas]
@@ -56,6 +59,8 @@ class ModelAgent(Agent):
             seed=turn_seed(self.seed, replica),
             group=derive_seed(replica.task.seed),
             temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
             for_learner=self.for_learner,
         )
         return _as_asked(request, seen, replica.turns) if isinstance(seen, Request) else request

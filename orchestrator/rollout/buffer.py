@@ -1,42 +1,73 @@
 """Keep the learner supplied with groups that are at most `cluster.max_staleness` updates old."""
 
+import math
 from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from envs import Task
 from orchestrator.config.schema import Recipe
 from orchestrator.core.packed import PackedGroup
+from orchestrator.rollout.agents import ModelAgent
 from orchestrator.rollout.jobs import Pack, PendingGroup, Workers
-from orchestrator.rollout.player import Agent
+
+_MOST_BATCHES = 4  # in a step that refills
+
+
+@dataclass
+class Taken:
+    played: list[PackedGroup] = field(default_factory=list)
+    taught: list[PackedGroup] = field(default_factory=list)
+    """All of them, unless tied ones were replaced."""
+    figures: dict[str, float] = field(default_factory=dict)
 
 
 class RolloutBuffer:
     """Orders as many batches ahead as may still be trained on, and hands out the groups that end first."""
 
     def __init__(
-        self, recipe: Recipe, workers: Workers, agent: Agent, pack: Pack, next_tasks: Callable[[int], list[Task]]
+        self, recipe: Recipe, workers: Workers, agent: ModelAgent, pack: Pack, next_tasks: Callable[[int], list[Task]]
     ) -> None:
         self._recipe, self._workers, self._agent, self._next_tasks = recipe, workers, agent, next_tasks
         self._pack = pack
         self._ordered_in: dict[PendingGroup, int] = {}
 
-    def take(self, step: int) -> tuple[list[PackedGroup], dict[str, float]]:
-        """The step's groups, and figures on their age."""
-        algorithm, most = self._recipe.algorithm, self._recipe.cluster.max_staleness
+    def take(self, step: int) -> Taken:
+        size, most = self._recipe.algorithm.groups, self._recipe.cluster.max_staleness
         stale = [order for order, then in self._ordered_in.items() if step - then > most]
         for order in stale:
             order.cancel()
             del self._ordered_in[order]
-        wanted = algorithm.groups * (1 + min(most, max(self._recipe.steps - step, 0)))
-        tasks = self._next_tasks(wanted - len(self._ordered_in))
-        orders = self._workers.submit(tasks, algorithm.group_size, self._agent, self._pack)
-        self._ordered_in |= dict.fromkeys(orders, step)
-        self._workers.wait(list(self._ordered_in), algorithm.groups)
-        taken = [order for order in self._ordered_in if order.done()][: algorithm.groups]
-        ages = [step - self._ordered_in.pop(order) for order in taken]
-        figures = {"staleness": fmean(ages), "staleness/max": max(ages), "staleness/discarded": len(stale)}
-        return [order.result() for order in taken], figures
+        played, ages = self._next(step, size)
+        taught = played
+        figures: dict[str, float] = {"staleness/discarded": len(stale)}
+        if self._recipe.algorithm.refill:
+            while (useful := size - sum(map(self._is_tied, taught))) < size and len(played) < _MOST_BATCHES * size:
+                likely_needed = math.ceil((size - useful) * len(played) / max(useful, 1))
+                more, more_ages = self._next(step, min(likely_needed, size, _MOST_BATCHES * size - len(played)))
+                played, ages = played + more, ages + more_ages
+                taught = sorted(played, key=self._is_tied)[:size]
+            figures["refilled_groups"] = len(played) - size
+        return Taken(played, taught, {"staleness": fmean(ages), "staleness/max": max(ages)} | figures)
 
     def cancel(self) -> None:
         while self._ordered_in:
             self._ordered_in.popitem()[0].cancel()
+
+    def _next(self, step: int, count: int) -> tuple[list[PackedGroup], list[int]]:
+        """With their ages."""
+        recipe = self._recipe
+        ahead = recipe.algorithm.groups * min(recipe.cluster.max_staleness, max(recipe.steps - step, 0))
+        tasks = self._next_tasks(max(count + ahead - len(self._ordered_in), 0))
+        agent = replace(self._agent, steps_done=step - 1)
+        self._ordered_in |= dict.fromkeys(
+            self._workers.submit(tasks, recipe.algorithm.group_size, agent, self._pack), step
+        )
+        self._workers.wait(list(self._ordered_in), count)
+        taken = [order for order in self._ordered_in if order.done()][:count]
+        return [order.result() for order in taken], [step - self._ordered_in.pop(order) for order in taken]
+
+    def _is_tied(self, group: PackedGroup) -> bool:
+        costs = self._recipe.reward.constraints
+        signals = [(one.earned, *(one.costs.get(cost, 0) for cost in costs)) for one in group if one.has_return]
+        return all(max(values) - min(values) < 1e-12 for values in zip(*signals, strict=True))

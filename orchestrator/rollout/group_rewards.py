@@ -14,7 +14,7 @@ from orchestrator.core.sampling import Reply
 from orchestrator.rollout.contract import checked_step
 from orchestrator.rollout.deadline import StepTimeout, call_within
 from orchestrator.rollout.env_factory import make_env
-from orchestrator.rollout.player import GroupPlayer, TurnByTurn, together
+from orchestrator.rollout.player import Agent, GroupPlayer, TurnByTurn, together
 from orchestrator.rollout.replica import Replica
 
 
@@ -53,28 +53,37 @@ class WithGroupRewards(TurnByTurn):
         later = isinstance(env, GroupGraded) and env.grades_later(task)
         return (_GradedLater if later else Replica)(env, task, number, self._recipe)
 
-    async def _conclude(self, replicas: list[Replica]) -> None:
+    async def _conclude(self, replicas: list[Replica], agent: Agent) -> None:
+        progress = self._progress(replicas[0], agent)
         played = [one for one in replicas if isinstance(one, _GradedLater) and one.turns and not one.error]
-        for replica, step in (await self._steps(played)).items():
+        for replica, step in (await self._steps(played, progress)).items():
             with replica.recording_failure():
                 replica.settle(step)
 
-    async def _steps(self, replicas: list[_GradedLater]) -> dict[_GradedLater, Step]:
+    def _progress(self, replica: Replica, agent: Agent) -> Progress:
+        """Outside a training step, it is as far as training would be at this task."""
+        steps, task = max(self._recipe.steps, 1), replica.task
+        if agent.steps_done is not None:
+            return Progress(agent.steps_done, steps)
+        each_step = self._recipe.algorithm.groups * share_at(replica.env, task.stage)
+        return Progress(min(int(task.index / each_step), steps) if task.split == "train" else steps, steps)
+
+    async def _steps(self, replicas: list[_GradedLater], progress: Progress) -> dict[_GradedLater, Step]:
         if len(replicas) > 1 and replicas[0].task.stage not in self._graded_alone:
             with suppress(Exception, StepTimeout):
-                return await self._graded(replicas)
+                return await self._graded(replicas, progress)
         alone: dict[_GradedLater, Step] = {}
 
         async def grade_alone(replica: _GradedLater) -> None:
             with replica.recording_failure():
-                alone.update(await self._graded([replica]))
+                alone.update(await self._graded([replica], progress))
 
         await together([grade_alone(replica) for replica in replicas])
         if len(alone) < 2:
             return alone
         if (stage := replicas[0].task.stage) not in self._graded_alone:
             try:
-                return await self._graded([replica for replica in replicas if replica in alone])
+                return await self._graded([replica for replica in replicas if replica in alone], progress)
             except (Exception, StepTimeout) as error:
                 self._graded_alone.add(stage)
                 logging.getLogger(__name__).warning(
@@ -82,11 +91,8 @@ class WithGroupRewards(TurnByTurn):
                 )
         return {one: replace(step, metrics={**step.metrics, "graded_alone": 1.0}) for one, step in alone.items()}
 
-    async def _graded(self, replicas: list[_GradedLater]) -> dict[_GradedLater, Step]:
+    async def _graded(self, replicas: list[_GradedLater], progress: Progress) -> dict[_GradedLater, Step]:
         first, recipe = replicas[0], self._recipe
-        steps, task = max(recipe.steps, 1), first.task
-        each_step = recipe.algorithm.groups * share_at(first.env, task.stage)
-        progress = Progress(min(int(task.index / each_step), steps) if task.split == "train" else steps, steps)
         await self._pace()
         group = [replica.env for replica in replicas]
         graded: Sequence[Step] = await call_within(recipe.cluster.step_timeout_s, first.env.grade, group, progress)

@@ -19,6 +19,9 @@ _STRAGGLER_S = 1.0
 
 
 class Agent(ABC):
+    steps_done: int | None = None
+    """Of the run that it plays a training step for."""
+
     @abstractmethod
     async def act(self, replicas: list[Replica], chat: Chat) -> list[Reply | None]:
         """One turn of a group's unfinished replicas."""
@@ -58,7 +61,7 @@ class TurnByTurn:
                 replicas.append(self._replica(env, task, number))
             loosely = isinstance(member_at(env, task.stage), Agentic) and not self._recipe.cluster.deterministic
             await (self._without_stragglers if loosely else self._in_step)(replicas, agent, chat)
-            await self._conclude(replicas)
+            await self._conclude(replicas, agent)
             if watched and watched.failure:
                 raise watched.failure
             await agent.finish(replicas, chat)
@@ -100,7 +103,7 @@ class TurnByTurn:
             for task in busy.values():
                 task.cancel()
 
-    async def _conclude(self, replicas: list[Replica]) -> None:
+    async def _conclude(self, replicas: list[Replica], agent: Agent) -> None:
         """Once all have ended."""
 
     async def _paced(self, replica: Replica, method: Callable[..., Awaitable[None]], *args: Any) -> None:

@@ -138,10 +138,12 @@ class ServedAgent(Agent):
         extras = {
             "chat_template_kwargs": {**policy.template_args, **replica.template_args},
             "structured_outputs": choices and self.restricts_choices and {"choice": choices},
+            "top_k": self.like.top_k,
         }
         optional = {
             "tools": list(replica.tools),
             "tool_choice": _tool_choice(asked.must_call, len(replica.tools)),
+            "top_p": self.like.top_p < 1 and self.like.top_p,
             "stop": [*policy.stop, *asked.stop],
             "extra_body": {key: value for key, value in extras.items() if value},
         }

@@ -28,18 +28,27 @@ class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def save(self, step: int, state: dict[str, Any], save_learner: Callable[[Path], None], keep: int) -> None:
+    def save(
+        self,
+        step: int,
+        state: dict[str, Any],
+        save_learner: Callable[[Path], None],
+        keep: int,
+        spare: int | None = None,
+    ) -> None:
+        """`spare` is a step that stays, besides the `keep` newest."""
         with new_folder(self._path(step)) as folder:
             save_learner(folder)
             digests = {file.name: _digest(file) for file in sorted(folder.iterdir())}
             (folder / _STATE).write_text(json.dumps({"step": step, "sha256": digests, "trainer": state}, indent=2))
         # One that is newer still is the damaged one that a resume passed over.
-        for old in [saved for saved in self._steps() if saved <= step][keep:]:
-            shutil.rmtree(self._path(old))
+        for old in [saved for saved in self.steps() if saved <= step][keep:]:
+            if old != spare:
+                shutil.rmtree(self._path(old))
 
     def latest(self) -> Checkpoint | None:
         """The newest whole checkpoint, or None where none was ever saved."""
-        steps = self._steps()
+        steps = self.steps()
         for step in steps:
             try:
                 return self._read(step)
@@ -49,6 +58,12 @@ class Checkpoints:
             raise UsageError(f"{self._folder}: every checkpoint is damaged; restore one, or train into a new folder")
         return None
 
+    def at(self, step: int) -> Checkpoint:
+        try:
+            return self._read(step)
+        except (OSError, ValueError, KeyError) as error:
+            raise UsageError(f"{self._path(step)} is damaged: {error}") from None
+
     def _read(self, step: int) -> Checkpoint:
         folder = self._path(step)
         state = json.loads((folder / _STATE).read_bytes())
@@ -57,7 +72,8 @@ class Checkpoints:
                 raise ValueError(f"{name} does not match its checksum")
         return Checkpoint(step, state["trainer"], folder)
 
-    def _steps(self) -> list[int]:
+    def steps(self) -> list[int]:
+        """Newest first."""
         numbers = (path.name.removeprefix("step-") for path in self._folder.glob("step-*"))
         return sorted((int(number) for number in numbers if number.isdecimal()), reverse=True)
 

@@ -16,6 +16,7 @@ from orchestrator.core.formats import FORMAT, check_format
 from orchestrator.core.packed import PackedGroup
 from orchestrator.runs.checkpoints import Checkpoints
 from orchestrator.runs.claiming import claimed, output_path
+from orchestrator.runs.evaluations import Evaluations
 from orchestrator.runs.resuming import check_same_run
 from orchestrator.runs.stores import Location, fetched
 
@@ -28,13 +29,15 @@ class RunFolder:
         self.monitor = path / "monitor.jsonl"
         self.samples = path / "samples.jsonl"
         self.report = path / "report.html"
-        self.evals = path / "evals.jsonl"
+        self.evaluations = Evaluations(path)
         self.warm_start = path / "warm_start.jsonl"
         self.episodes = path / "episodes"
         self.model = path / "model"
         self.summary = path / "summary.json"
         self.rollout = path / "rollout.json"
         """Only where `drillyard rollout` wrote the folder."""
+        self.evaluation = path / "eval.json"
+        """Only where `drillyard eval` did."""
         self._format = path / "format.json"
         self.checkpoints = Checkpoints(path / "checkpoints")
 
@@ -46,8 +49,9 @@ class RunFolder:
         self.summary.unlink(missing_ok=True)  # it marks a finished run
         self.report.unlink(missing_ok=True)
         self.episodes.mkdir(exist_ok=True)
-        for log in (self.metrics, self.monitor, self.samples, self.evals):
+        for log in (self.metrics, self.monitor, self.samples):
             files.drop_rows_after(log, step)
+        self.evaluations.drop_after(step)
         for shard in self.episode_files():
             if int(shard.stem.removeprefix("step-")) > step:
                 shard.unlink()
@@ -68,6 +72,13 @@ class RunFolder:
 
         return from_parquet(file)
 
+    def offered_tools(self) -> bool:
+        return any("tool_calls" in row for log in (self.warm_start, self.metrics) for row in files.read_rows(log))
+
+    @property
+    def holds_only_episodes(self) -> bool:
+        return self.rollout.exists() or self.evaluation.exists()
+
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         files.write_file(self.summary, json.dumps(summary, indent=2).encode())
 
@@ -87,7 +98,7 @@ def open_run(path: Path) -> RunFolder:
 
 def only(*parts: str) -> Callable[[list[str]], list[str]]:
     """For `fetched`: the files that say what a run is, and those whose names begin with one of `parts`."""
-    starts = ("config.yaml", "format.json", "summary.json", "rollout.json", *parts)
+    starts = ("config.yaml", "format.json", "summary.json", "rollout.json", "eval.json", *parts)
     return lambda names: [name for name in names if name.startswith(starts)]
 
 
@@ -95,10 +106,12 @@ def finished_run(location: Location) -> RunFolder:
     """With its model."""
     with fetched(location, only("model/")) as path:
         run = open_run(path)
-    if run.rollout.exists():
+    if run.holds_only_episodes:
         raise UsageError("it holds collected episodes, and no model")
     if run.read_summary() is None:
-        raise UsageError("the run has not finished; continue it with `train --resume`")
+        raise UsageError(
+            "the run has not finished; continue it with `train --resume`, or name a checkpoint, as RUN@STEP"
+        )
     return run
 
 
@@ -108,7 +121,7 @@ def claim_folder(out: Path, recipe: Recipe, *, resume: bool, rollout: bool = Fal
     folder = RunFolder(output_path(out))
     check_format(folder.path)
     with claimed(folder.path, marker=folder.rollout if rollout else folder.config, resume=resume):
-        if folder.rollout.exists() and not rollout:
+        if folder.holds_only_episodes and not rollout:
             raise UsageError(f"--out {folder.path} holds collected episodes, not a run; choose another folder")
         if folder.config.exists():
             check_same_run(read_recipe(folder.config), recipe, folder.path)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.config.reading import flatten, merged, nested, read_settings
-from orchestrator.config.schema import FORMER_DEFAULTS, Recipe
+from orchestrator.config.schema import FORMER_DEFAULTS, MLP, AlgorithmConfig, Lora, Recipe
 from orchestrator.config.secrets import public_settings
 from orchestrator.core.errors import UsageError
 from orchestrator.core.machine import in_job_copy
@@ -16,6 +16,7 @@ _MAY_CHANGE = (
     "checkpoint.",
     "cluster.",
     "wandb.",
+    "tensorboard",
     "eval.every",
     "env.max_failure_share",
     "policy.revision",  # the checkpoint holds the commit, and refuses another
@@ -26,6 +27,16 @@ _MAY_CHANGE = (
     "policy.reuse_activations",
     "policy.gradient_checkpointing",
 )
+# A run whose config has no `algorithm.loss` got these, whatever its model.
+_BEFORE_LEARNING_DEFAULTS = {
+    **{
+        f"algorithm.{key}": value
+        for key, value in AlgorithmConfig()
+        .model_dump(include={"optimizer", "lr", "warmup", "credit", "scale", "explore"})
+        .items()
+    },
+    **{f"policy.lora.{key}": value for key, value in Lora().model_dump(include={"rank", "alpha"}).items()},
+}
 
 
 def with_stored_values(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -43,6 +54,10 @@ def former_defaults_of(configs: Iterable[Path]) -> dict[str, Any]:
     shared = [
         (key, old) for key, olds in FORMER_DEFAULTS.items() for old in olds if {run.get(key) for run in runs} == {old}
     ]
+    if any("algorithm.loss" not in run and run["policy.model"] != MLP for run in runs):
+        shared += [
+            (key, old) for key, old in _BEFORE_LEARNING_DEFAULTS.items() if any(run.get(key) == old for run in runs)
+        ]
     return merged({}, *(nested(*pair) for pair in shared)) if shared else {}
 
 

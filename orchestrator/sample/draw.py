@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from orchestrator.core.errors import RunError
+from orchestrator.core.errors import Diverged
 from orchestrator.core.sampling import Tokens
 from orchestrator.policy.devices import to_device
 from orchestrator.policy.model import PolicyModel
@@ -26,6 +26,8 @@ class Draw:
     temperature: float
     uniform: float
     """From the request's own generator, so that its draws depend on no other request and on no device."""
+    top_p: float = 1.0
+    top_k: int = 0
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ def draw(model: PolicyModel, hidden: Tensor, draws: Sequence[Draw], *, invariant
         order += indices
     found = [result for _, result in sorted(zip(order, torch.cat(results).tolist(), strict=True))]
     if not all(math.isfinite(logprob) for _, logprob, *_ in found):
-        raise RunError("the model's probabilities are not finite; if training diverged, lower algorithm.lr")
+        raise Diverged("the model's probabilities are not finite")
     return [Drawn(int(token), logprob, tuple(values)) for token, logprob, *values in found]
 
 
@@ -80,9 +82,24 @@ def _choose(logits: Tensor, draws: list[Draw]) -> tuple[Tensor, Tensor]:
     if any(one.temperature not in (0, 1) for one in draws):
         logits /= temperatures.where(temperatures > 0, 1)
     logits -= logits.amax(dim=-1, keepdim=True)
+    if any(one.top_p < 1 or one.top_k for one in draws):
+        _truncate(logits, draws)
     cumulative = logits.exp().cumsum(dim=-1, dtype=torch.float64)
     total = cumulative[:, -1:]
     columns = torch.searchsorted(cumulative, uniforms * total, right=True).clamp_(max=logits.shape[1] - 1)
     if not all(one.temperature for one in draws):
         columns = columns.where(temperatures > 0, logits.argmax(dim=-1, keepdim=True))
     return columns, logits.gather(1, columns) - total.log().float()
+
+
+def _truncate(logits: Tensor, draws: list[Draw]) -> None:
+    """`top_k` first, and `top_p` of what is left, as in transformers and vLLM."""
+    device, width = logits.device, logits.shape[1]
+    ranked, order = logits.sort(dim=-1, descending=True, stable=True)
+    barred = torch.arange(width, device=device) >= to_device(
+        [[min(one.top_k or width, width)] for one in draws], device
+    )
+    chances = ranked.masked_fill(barred, -torch.inf).softmax(dim=-1)
+    enough = to_device([[one.top_p if one.top_p < 1 else 2] for one in draws], device, np.float32)
+    barred |= chances.cumsum(dim=-1) - chances >= enough
+    logits.masked_fill_(barred.scatter(1, order, barred), -torch.inf)

@@ -38,8 +38,9 @@ class _Reply:
         return request.is_whole(action)
 
     def next_draw(self, row: int) -> Draw:
-        certain = not self._request.temperature or len(self._options or ()) == 1
-        return Draw(row, self._options, self._request.temperature, 0.0 if certain else self._rng.random())
+        request = self._request
+        uniform = 0.0 if not request.temperature or len(self._options or ()) == 1 else self._rng.random()
+        return Draw(row, self._options, request.temperature, uniform, request.top_p, request.top_k)
 
     def take(self, drawn: Drawn) -> None:
         if self._wants_values:

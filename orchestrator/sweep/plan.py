@@ -12,6 +12,7 @@ from typing import Any
 
 from orchestrator.backends.selection import backend_for
 from orchestrator.cluster.roles import Roles
+from orchestrator.commands.origin import with_origin
 from orchestrator.commands.preflight import resolve
 from orchestrator.config.reading import (
     anchored,
@@ -38,12 +39,16 @@ _FIXED = {
     "env.max_turns": "all trials are judged on the same tasks; env.max_training_turns can be",
     "seed": "list them under `seeds`",
     "wandb": "it changes no result",
+    "tensorboard": "it changes no result",
 }
 _IDLE_WITHOUT: dict[str, tuple[str, Callable[[Recipe], object]]] = {
-    "warm_start.": ("warm_start.episodes", lambda recipe: recipe.warm_start.episodes),
+    "warm_start.": ("warm_start.episodes", lambda recipe: recipe.warm_start.wanted),
     "adversary.": ("adversary.rounds", lambda recipe: recipe.adversary.rounds),
     "algorithm.importance_cap": ("cluster.max_staleness", lambda recipe: recipe.cluster.max_staleness),
-    "algorithm.clip": ("algorithm.epochs above 1", lambda recipe: backend_for(recipe).repeats_batches(recipe)),
+    "algorithm.clip": (
+        "algorithm.epochs above 1, or splits",
+        lambda recipe: backend_for(recipe).repeats_batches(recipe),
+    ),
     "curriculum.promote_at": ("a second stage", lambda recipe: len(recipe.curriculum.stages or ()) > 1),
 }
 _ALSO_IN_EVALUATION = ("env.options*", "reward.constraints.*.limit")
@@ -81,7 +86,7 @@ class Plan:
         """Trials share the machine, so each has one thread unless told otherwise."""
         swept = [anchored(nested(key, value), self.folder) for key, value in settings.items()]
         layers = merged({"cluster": {"threads": 1}}, self.former_defaults, self.base, *swept, {"seed": seed})
-        return resolve(validated(Recipe, layers, ()))
+        return resolve(validated(Recipe, with_origin(layers), ()))
 
     @cached_property
     def corners(self) -> list[Recipe]:

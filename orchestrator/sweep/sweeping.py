@@ -64,7 +64,7 @@ def _summarise(folder: SweepFolder, winner: Trial) -> dict[str, Any]:
         recipe = plan.recipe(settings, run_seed)
         recipe = recipe.model_copy(update={"eval": recipe.eval.model_copy(update={"split": "test"})})
         with open_policy(recipe, str(folder.run_folder(winner, run_seed))) as (workers, agent):
-            result = evaluate_agent(recipe, workers, agent)
+            result = evaluate_agent(recipe, workers, agent).result
         tests.append(outcome(recipe, result) | {"score_ci": result["score_ci"], "episodes": result["episodes"]})
     return {
         "format": FORMAT,

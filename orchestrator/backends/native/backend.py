@@ -1,10 +1,13 @@
 """A language model, trained by our own learner."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
 from orchestrator.backends.base import Backend, Estimator
 from orchestrator.backends.native.combinations import check_engine, check_sharded_model, check_sharding
+from orchestrator.backends.native.defaults import with_learning_defaults
+from orchestrator.backends.native.methods import check_method, try_own_functions
 from orchestrator.backends.refusals import check_shared_settings, refuse_mlp_settings, refuse_trl_settings
 from orchestrator.cluster.roles import Host, Peers, Roles, Seat
 from orchestrator.config.model_source import ModelSource
@@ -21,6 +24,7 @@ class NativeBackend(Backend):
         refuse_mlp_settings(recipe)
         refuse_trl_settings(recipe)
         check_shared_settings(recipe)
+        check_method(recipe)
         check_engine(recipe)
         check_sharding(recipe)
         return recipe
@@ -28,7 +32,8 @@ class NativeBackend(Backend):
     def resolve_model(self, recipe: Recipe) -> Recipe:
         policy = _resolve_policy(recipe.policy)
         check_sharded_model(recipe)
-        return recipe.model_copy(update={"policy": policy})
+        try_own_functions(recipe.algorithm)
+        return self._with_defaults(recipe.model_copy(update={"policy": policy}))
 
     def credit(self, recipe: Recipe) -> str:
         return recipe.algorithm.name
@@ -59,6 +64,28 @@ class NativeBackend(Backend):
         from orchestrator.backends.native.loaded_policy import LanguageModelPolicy
 
         return LanguageModelPolicy(_exported(trained, model), device)
+
+    def export_checkpoint(self, recipe: Recipe, checkpoint: Path, out: Path, *, tools: bool) -> None:
+        ModelSource(recipe.policy.model, recipe.policy.revision).check()
+        from orchestrator.backends.native.exports import export_checkpoint
+
+        export_checkpoint(recipe.policy, checkpoint, out, tools)
+
+    def convert(self, trained: PolicyConfig, model: Path, out: Path, *, merge: bool, precision: str | None) -> None:
+        (source := ModelSource(str(model))).check()
+        if merge and source.is_quantized():
+            raise UsageError("--merge: the base model is saved quantized, so nothing can be added to its weights")
+        if merge and trained.quantize:
+            logging.getLogger(__name__).warning("The adapter was trained on 4-bit weights, and joins the exact ones.")
+        from orchestrator.backends.native import exports
+
+        if trained.lora and not merge:
+            exports.export_adapter(model, out, precision or "fp32")
+        else:
+            exports.export_whole(_exported(trained, model), out, precision or "fp32")
+
+    def _with_defaults(self, recipe: Recipe) -> Recipe:
+        return with_learning_defaults(recipe)
 
 
 def _exported(trained: PolicyConfig, model: Path) -> PolicyConfig:

@@ -1,7 +1,5 @@
 """Refuse what vLLM and sharded learners cannot be combined with, before anything loads."""
 
-import json
-
 from orchestrator.backends.refusals import refuse
 from orchestrator.config.model_source import ModelSource
 from orchestrator.config.schema import Recipe
@@ -45,6 +43,5 @@ def check_sharded_model(recipe: Recipe) -> None:
     source = ModelSource(recipe.policy.model, recipe.policy.revision)
     if (adapter := source.adapter_settings()) and (recipe.policy.lora is None or adapter.get("use_dora")):
         raise UsageError("cluster.shard: sharded learners cannot merge an adapter, nor train DoRA; merge it first")
-    config = (source.adapter_base() or source).find("config.json")
-    if config and "quantization_config" in json.loads(config.read_bytes()):
+    if source.is_quantized():
         raise UsageError(f"cluster.shard: {recipe.policy.model} is saved quantized, which cannot be sharded")

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -19,8 +19,10 @@ from orchestrator.credit.batch import Example
 from orchestrator.learn.learner import NativeLearner
 from orchestrator.learn.peers import LearnerGroup, peers_may_vanish
 from orchestrator.policy.chat_engine import ChatEngine
+from orchestrator.policy.chat_template import Unrenderable
 from orchestrator.policy.export import export
 from orchestrator.policy.model import PolicyModel
+from orchestrator.policy.renderer import Renderer
 from orchestrator.policy.weight_pieces import CheckpointPieces, OwnPieces
 from orchestrator.sample.sampler import NativeSampler
 
@@ -133,6 +135,16 @@ class ModelHost:
         self._sampler.forget()
         return self._learner.imitate(examples, lr)
 
+    def demonstrated(self, request: ChatRequest) -> Reply | None:
+        try:
+            ids = self._unlimited_renderer.render(request)
+        except Unrenderable as error:
+            return Reply("", error=str(error))
+        return self._unlimited_renderer.demonstrated(request, ids) if ids else None
+
+    def begin_from(self, folder: Path) -> None:
+        self._learner.begin_from(folder)
+
     def start_afresh(self) -> None:
         self._learner.start_afresh()
         self._tokens_before = self.tokens_computed
@@ -147,6 +159,11 @@ class ModelHost:
     def export(self, folder: Path, tools: bool = False) -> None:
         if self._takes_part:
             export(self._model, folder, tools=tools)
+
+    @cached_property
+    def _unlimited_renderer(self) -> Renderer:
+        model, room = self._model, self._model.max_context
+        return Renderer(model.renderer.template, model.config.model_copy(update={"max_new_tokens": room}), room)
 
     @property
     def _takes_part(self) -> bool:

@@ -15,7 +15,7 @@ from orchestrator.backends.refusals import (
     refuse_trl_settings,
 )
 from orchestrator.cluster.roles import DriverModel, Roles
-from orchestrator.config.schema import MLP, PolicyConfig, Recipe
+from orchestrator.config.schema import MLP, PolicyConfig, Recipe, with_defaults
 from orchestrator.core.errors import UsageError
 from orchestrator.core.loaded_policy import Policy
 from orchestrator.core.needs import Needs
@@ -29,14 +29,21 @@ _FOR_LANGUAGE_MODELS = (
     *(f"policy.{key}" for key in ("cache_bytes", "reuse_activations", "gradient_checkpointing")),
     *("policy.revision", "policy.trust_remote_code", "policy.chat_template", "policy.template_args", "policy.stop"),
     *(f"algorithm.{key}" for key in ("optimizer", "scale", "average", "kl", "explore", "value_lr", "value_clip")),
-    *("algorithm.importance_cap", "warm_start.", "adversary.writes", *FOR_ACTORS, *FOR_OUR_LEARNER),
+    *(
+        "algorithm.importance_cap",
+        "algorithm.refill",
+        "eval.top_",
+        "warm_start.",
+        "adversary.writes",
+        *FOR_ACTORS,
+        *FOR_OUR_LEARNER,
+    ),
 )
 
 
 class RllibBackend(Backend):
     def fit(self, recipe: Recipe) -> Recipe:
-        unset = {key: value for key, value in _DEFAULTS.items() if key not in recipe.algorithm.model_fields_set}
-        recipe = recipe.model_copy(update={"algorithm": recipe.algorithm.model_copy(update=unset)})
+        recipe = recipe.model_copy(update={"algorithm": with_defaults(recipe.algorithm, **_DEFAULTS)})
         if recipe.algorithm.name != "ppo":
             raise UsageError("algorithm.name: policy.model=mlp is trained by RLlib's PPO; set ppo, or leave it out")
         refuse(recipe, _FOR_LANGUAGE_MODELS, "is for language models, not policy.model=mlp")
@@ -44,6 +51,8 @@ class RllibBackend(Backend):
             raise UsageError(
                 "cluster.device, cluster.precision: policy.model=mlp runs on CPUs, in fp32; leave them out"
             )
+        if isinstance(recipe.algorithm.clip, tuple):
+            raise UsageError("algorithm.clip: RLlib has one bound for both sides; give one number")
         if recipe.eval.temperature not in (0, 1):
             raise UsageError("eval.temperature: an mlp takes its likeliest action (0) or samples (1); set one of those")
         refuse_trl_settings(recipe)
@@ -77,6 +86,16 @@ class RllibBackend(Backend):
         from orchestrator.backends.rllib.loaded_policy import MlpPolicy
 
         return MlpPolicy(model)
+
+    def export_checkpoint(self, recipe: Recipe, checkpoint: Path, out: Path, *, tools: bool) -> None:
+        from orchestrator.backends.rllib.learner import MlpLearner
+
+        learner = MlpLearner(recipe)
+        learner.begin_from(checkpoint)
+        learner.export(out)
+
+    def convert(self, trained: PolicyConfig, model: Path, out: Path, *, merge: bool, precision: str | None) -> None:
+        raise UsageError("--merge and --dtype are for language models, and the run's policy is an mlp")
 
     def estimator(self, recipe: Recipe) -> Estimator:
         weights = 4 * sum(first * second for first, second in pairwise(recipe.policy.hidden))

@@ -57,12 +57,15 @@ class MlpLearner:
         size = min(self._algorithm.minibatch, rows)
         self._optimizer.param_groups[0]["lr"] = lr
         np.random.seed(zlib.crc32(self._saved))  # RLlib shuffles with numpy's global generator
+        moments, updates = deepcopy(self._optimizer.state_dict()), math.ceil(epochs * rows / size)
         results = self._learner.update(episodes=traces, num_epochs=epochs, minibatch_size=size, timesteps={})
         figures = {name: float(results[DEFAULT_MODULE_ID][key].peek()) for key, name in _FIGURES.items()}
         if not all(map(math.isfinite, figures.values())):
-            raise RunError("the loss is not finite; lower algorithm.lr, or the largest reward weights")
+            self._load_weights(self._saved)
+            self._optimizer.load_state_dict(moments)
+            return {"logprob_gap": gap, "updates": 0, "skipped_updates": updates}
         self._saved = save(self._named)
-        return figures | {"logprob_gap": gap, "updates": math.ceil(epochs * rows / size)}
+        return figures | {"logprob_gap": gap, "updates": updates, "skipped_updates": 0}
 
     def save(self, folder: Path) -> None:
         (folder / "weights.safetensors").write_bytes(self._saved)
@@ -71,6 +74,12 @@ class MlpLearner:
     def load(self, folder: Path) -> None:
         self._load_weights((folder / "weights.safetensors").read_bytes())
         restore_moments(self._optimizer, self._named, load((folder / "optimizer.safetensors").read_bytes()))
+
+    def begin_from(self, folder: Path) -> None:
+        saved = load(content := (folder / "weights.safetensors").read_bytes())
+        if any(saved[name].shape != weight.shape for name, weight in self._named.items()):
+            raise RunError("the checkpoint's mlp was trained on other features or actions than this recipe's")
+        self._load_weights(content)
 
     def export(self, folder: Path, tools: bool = False) -> None:
         (folder / "mlp.safetensors").write_bytes(self._saved)

@@ -55,7 +55,7 @@ def ppo_config(recipe: Recipe) -> PPOConfig:
         lr=algorithm.lr,
         gamma=algorithm.gamma,
         lambda_=algorithm.gae_lambda,
-        clip_param=algorithm.clip,
+        clip_param=algorithm.clip_bounds[1],
         entropy_coeff=algorithm.entropy,
         vf_loss_coeff=algorithm.value_weight,
         vf_clip_param=math.inf,  # RLlib's clip would silence the largest errors, not bound the step

@@ -7,7 +7,7 @@ from orchestrator.backends.native.backend import NativeBackend
 from orchestrator.backends.refusals import FOR_OUR_LEARNER, check_shared_settings, refuse, refuse_mlp_settings
 from orchestrator.backends.trl.settings import trl_settings
 from orchestrator.cluster.roles import Host, Roles, Seat
-from orchestrator.config.schema import Recipe
+from orchestrator.config.schema import Recipe, with_defaults
 from orchestrator.core.errors import UsageError
 from orchestrator.core.needs import Needs, Workload
 
@@ -28,10 +28,8 @@ class TrlBackend(NativeBackend):
             raise UsageError("cluster.precision: with TRL, set fp32 or bf16")
         trl_settings(recipe)
         check_shared_settings(recipe)
-        if "history" in recipe.policy.model_fields_set:
-            return recipe
         # TRL takes one row for an episode, which a template that rewrites history would break.
-        return recipe.model_copy(update={"policy": recipe.policy.model_copy(update={"history": "full"})})
+        return recipe.model_copy(update={"policy": with_defaults(recipe.policy, history="full")})
 
     def credit(self, recipe: Recipe) -> str:
         return "transcripts"
@@ -52,6 +50,10 @@ class TrlBackend(NativeBackend):
 
     def repeats_batches(self, recipe: Recipe) -> bool:
         return bool(trl_settings(recipe)["num_iterations"] > 1)
+
+    def _with_defaults(self, recipe: Recipe) -> Recipe:
+        """Ours were chosen for our learner."""
+        return recipe
 
 
 def _load_host(recipe: Recipe, seat: Seat) -> Host:

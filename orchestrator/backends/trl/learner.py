@@ -3,7 +3,6 @@
 TRL patches the model that it is given, so it gets one of its own, on the very tensors of the sampler's.
 """
 
-import math
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 from datasets import Dataset
 from torch import Tensor, nn
-from transformers import PrinterCallback
+from transformers import PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from orchestrator.backends.trl.settings import trl_settings
@@ -63,6 +62,15 @@ class _Trainer(GRPOTrainer):  # type: ignore[misc]
         return float((logprobs - inputs["sampling_per_token_logps"]).where(chosen, 0).abs().max())
 
 
+class _SkipUnlessFinite(TrainerCallback):  # type: ignore[misc]
+    skipped = 0
+
+    def on_pre_optimizer_step(self, *_: Any, model: nn.Module, **__: Any) -> None:
+        if not all(weight.grad.isfinite().all() for weight in model.parameters() if weight.grad is not None):
+            model.zero_grad()  # the optimizer passes over weights without a gradient
+            self.skipped += 1
+
+
 class TrlLearner(NativeLearner):
     """The warm start and the checkpoint's files are our own learner's."""
 
@@ -101,6 +109,8 @@ class TrlLearner(NativeLearner):
             rollout_func=_rollouts,
         )
         trainer.remove_callback(PrinterCallback)
+        self._guard = _SkipUnlessFinite()
+        trainer.add_callback(self._guard)
         trainer.eos_token_ids = list(model.renderer.template.stop_ids)
         self._optimizer = trainer.create_optimizer()
         names = {weight: name for name, weight in network.named_parameters()}
@@ -120,14 +130,13 @@ class TrlLearner(NativeLearner):
             )
         for group in self._optimizer.param_groups:
             group["lr"] = group["initial_lr"] = lr
-        trainer.lr_scheduler = None
+        trainer.lr_scheduler, self._guard.skipped = None, 0
         trainer.train()
         self._model.weights_changed()
         logs = [log for log in trainer.state.log_history if "loss" in log]
         figures = {ours: fmean(log[key] or 0 for log in logs) for key, ours in _FIGURES.items() if key in logs[0]}
-        if not math.isfinite(figures["grad_norm"]):
-            raise RunError("the gradient is not finite; lower algorithm.lr, or the largest reward weights")
-        return figures | {"logprob_gap": trainer.gap or 0.0, "updates": len(logs)}
+        counts = {"updates": len(logs) - self._guard.skipped, "skipped_updates": self._guard.skipped}
+        return figures | counts | {"logprob_gap": trainer.gap or 0.0}
 
     @property
     def progress(self) -> int:

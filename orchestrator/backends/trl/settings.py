@@ -98,6 +98,7 @@ def trl_settings(recipe: Recipe) -> dict[str, Any]:
         raise UsageError(f"algorithm.trl.per_device_train_batch_size: should divide a step's {batch} episodes")
     return {
         **{theirs: getattr(algorithm, ours) for theirs, ours in _SHARED.items()},
+        **_clips(algorithm, given),
         "pad_to_multiple_of": None,
         "num_generations": algorithm.group_size,
         "gradient_accumulation_steps": batch // micro,
@@ -105,3 +106,13 @@ def trl_settings(recipe: Recipe) -> dict[str, Any]:
         "temperature": recipe.policy.temperature,
         "gradient_checkpointing": recipe.policy.gradient_checkpointing,
     } | given
+
+
+def _clips(algorithm: AlgorithmConfig, given: dict[str, Any]) -> dict[str, float]:
+    """For cispo, TRL takes `epsilon_high` for the cap itself."""
+    if not isinstance(algorithm.clip, tuple):
+        return {}
+    if "epsilon_high" in given:
+        raise UsageError("algorithm.trl.epsilon_high: algorithm.clip sets the same thing; keep one of them")
+    low, high = algorithm.clip
+    return {"epsilon": low, "epsilon_high": high + (given["loss_type"] == "cispo")}

@@ -7,7 +7,7 @@ from orchestrator.core.seeds import derive_seed
 from orchestrator.sample.vllm.engine import Engine
 
 # A server that we did not start may have taken other defaults from its model.
-_PLAIN_SAMPLING = {"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1, "ignore_eos": True, "logprobs": 0}
+_PLAIN_SAMPLING = {"min_p": 0, "repetition_penalty": 1, "ignore_eos": True, "logprobs": 0}
 
 
 async def draw_reply(engine: Engine, request: SampleRequest) -> Sampled:
@@ -44,6 +44,7 @@ async def _draw(engine: Engine, request: SampleRequest, so_far: Tokens, **fields
     """Fewer tokens, or none, where the server was paused."""
     seed = derive_seed(request.seed, len(so_far)) % 2**63
     own = {"prompt": request.prompt + so_far, "temperature": request.temperature, "seed": seed}
+    own |= {"top_p": request.top_p, "top_k": request.top_k}
     choice = await engine.complete(_PLAIN_SAMPLING | own | fields)
     tokens = choice["token_ids"] or []
     return list(zip(tokens, choice["logprobs"]["token_logprobs"], strict=True)) if tokens else []

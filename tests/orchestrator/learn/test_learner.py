@@ -190,7 +190,7 @@ def test_tied_groups_are_passed_over_only_by_a_loss_that_says_it_may(tiny, monke
     monkeypatch.setitem(LOSSES, "likelihood", likelihood)
     model = load_model(tiny())
     tied = [replace(example, advantage=0.0) for example in play(model)]
-    figures = NativeLearner(model, AlgorithmConfig(), loss="likelihood").update(tied, lr=0.01)
+    figures = NativeLearner(model, AlgorithmConfig().model_copy(update={"loss": "likelihood"})).update(tied, lr=0.01)
     assert (figures["grad_norm"] > 0) is not declared
 
 

@@ -23,9 +23,10 @@ CASES = {
     "lora-ppo": ("llama", "algorithm.name=ppo", "policy.gradient_checkpointing=true"),
     "whole-grpo": ("llama", "policy.lora=null", "algorithm.kl=0.1", "policy.gradient_checkpointing=true"),
     "whole-ppo": ("llama", "policy.lora=null", "algorithm.name=ppo", "algorithm.epochs=2"),
+    "whole-gspo": ("llama", "policy.lora=null", "algorithm.loss=gspo", "algorithm.splits=2"),
     "whole-resumed": ("llama", "policy.lora=null", "algorithm.kl=0.1"),
     "whole-tied": ("gemma3_text", "policy.lora=null"),
-    "whole-experts": ("gpt_oss", "policy.lora=null"),
+    "whole-experts": ("gpt_oss", "policy.lora=null", "algorithm.lr=3e-4"),
     "padded": ("lfm2", "policy.lora.targets=[q_proj, w1]"),
 }
 

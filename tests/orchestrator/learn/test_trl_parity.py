@@ -9,19 +9,30 @@ from trl import GRPOConfig, GRPOTrainer
 from orchestrator.config.schema import AlgorithmConfig
 from orchestrator.core.sampling import Sampled
 from orchestrator.credit.batch import Example
-from orchestrator.learn.chunks import lay_out
 from orchestrator.learn.learner import NativeLearner
 from tests.support import load_model, plain_logprobs
 
 TEMPERATURE = 0.8
 
 
-@pytest.mark.parametrize("kl", [0.0, 0.1])
-@pytest.mark.parametrize(("average", "loss_type"), [("token", "dapo"), ("sequence", "grpo")])
-def test_loss_and_gradient_equal_trls(tiny, tmp_path, average, loss_type, kl):
-    rng = random.Random(0)
-    ours = load_model(tiny(), lora=None, temperature=TEMPERATURE)
-    learner = NativeLearner(ours, AlgorithmConfig(average=average, kl=kl))
+SAME = {
+    "dapo": ({"clip": (0.2, 0.28)}, {"loss_type": "dapo", "epsilon_high": 0.28}),
+    "grpo": ({"average": "sequence"}, {"loss_type": "grpo"}),
+    "dr_grpo": ({"loss": "dr_grpo"}, {"loss_type": "dr_grpo", "max_completion_length": 6}),
+    "cispo": ({"loss": "cispo"}, {"loss_type": "cispo", "epsilon_high": 1.2}),
+    "gspo": (
+        {"loss": "gspo", "average": "sequence", "clip": (0.05, 0.06)},
+        {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 0.05, "epsilon_high": 0.06},
+    ),
+}
+
+
+@pytest.mark.parametrize(("kl", "token_budget"), [(0.0, 2048), (0.0, 5), (0.1, 9)])
+@pytest.mark.parametrize("name", SAME)
+def test_loss_and_gradient_equal_trls_however_the_batch_is_cut(tiny, tmp_path, name, kl, token_budget):
+    rng, (our_settings, their_settings) = random.Random(0), SAME[name]
+    ours = load_model(tiny(), lora=None, temperature=TEMPERATURE, token_budget=token_budget)
+    learner = NativeLearner(ours, AlgorithmConfig(kl=kl, epochs=2, **our_settings))
     reference, theirs = (AutoModelForCausalLM.from_pretrained(tiny()) for _ in range(2))
     for weight in ours.trainable.values():
         weight.data *= 1.05
@@ -45,7 +56,9 @@ def test_loss_and_gradient_equal_trls(tiny, tmp_path, average, loss_type, kl):
             completion += turn.action
         ids[row, : len(completion)], attended[row, : len(completion)] = torch.tensor(completion), 1
 
-    stats = learner.accumulate_gradient(lay_out(examples, ours.path, average))
+    chunks = learner.lay_out(examples)
+    assert (len(chunks) > 1) == (token_budget < 10)
+    stats = learner.accumulate_gradient(chunks)
 
     config = GRPOConfig(
         tmp_path,
@@ -53,9 +66,9 @@ def test_loss_and_gradient_equal_trls(tiny, tmp_path, average, loss_type, kl):
         bf16=False,
         gradient_checkpointing=False,
         report_to="none",
-        loss_type=loss_type,
         beta=kl,
         temperature=TEMPERATURE,
+        **their_settings,
     )
     trainer = GRPOTrainer(
         theirs,
@@ -78,8 +91,8 @@ def test_loss_and_gradient_equal_trls(tiny, tmp_path, average, loss_type, kl):
     loss = trainer.compute_loss(trainer.model.eval(), inputs)
     loss.backward()
 
-    assert 0.2 < stats["clipped_share"] < 0.9
+    assert 0.2 < stats["clipped_share"] <= 0.9
     assert stats["loss"] == pytest.approx(loss.item(), abs=1e-5)
     for name, weight in theirs.named_parameters():
         assert weight.grad.norm() > 0
-        torch.testing.assert_close(ours.trainable[name].grad, weight.grad, atol=1e-5, rtol=1e-3)
+        torch.testing.assert_close(ours.trainable[name].grad, weight.grad, atol=1e-5, rtol=0)

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from orchestrator.loop.evaluation import score_interval
+from orchestrator.core.intervals import score_interval
 
 
 def test_the_interval_has_the_textbook_width():

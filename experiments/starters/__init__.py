@@ -1,0 +1,1 @@
+"""The projects that `drillyard init` copies. Their data is model-written."""

@@ -1,0 +1,3 @@
+# yaml-language-server: $schema=recipe.schema.json
+steps: 20
+env: {name: "my_agent.py:Inbox"}

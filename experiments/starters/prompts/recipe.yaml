@@ -1,0 +1,10 @@
+# yaml-language-server: $schema=recipe.schema.json
+steps: 20
+env:
+  name: prompts
+  options:
+    data: questions.jsonl
+    rewards: [my_rewards.py:names_the_city]
+    judge: my_rewards.py:exact  # optional: it never trains, and shows whether the reward was gamed
+    instructions: Answer in one word.
+policy: {max_new_tokens: 10}

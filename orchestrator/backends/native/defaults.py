@@ -1,0 +1,51 @@
+"""Settings for the keys that a recipe leaves out. They were chosen on `experiments.examples.suite`."""
+
+import math
+from typing import Any
+
+from orchestrator.config.model_source import ModelSource
+from orchestrator.config.schema import AlgorithmConfig, Lora, Recipe, with_defaults
+
+_RATES = {"muon": 3e-3, "adam": 5e-4, "all weights": 3e-5}
+_TUNED_WIDTH, _TUNED_STEPS = 576, 100
+_RANK = 16
+_OURS = {"credit": "turn", "scale": "success", "explore": 0.05}
+# Whoever names a paper's method gets that, and none of our additions.
+_AS_PUBLISHED: dict[str, dict[str, Any]] = {
+    "dr_grpo": {"scale": "none"},
+    "gspo": {"scale": "group", "average": "sequence"},
+    "cispo": {"scale": "group", "clip": (0.2, 4.0)},
+}
+
+
+def with_learning_defaults(recipe: Recipe) -> Recipe:
+    policy, source = recipe.policy, ModelSource(recipe.policy.model, recipe.policy.revision)
+    if policy.lora and source.adapter_settings() is None:
+        policy = policy.model_copy(update={"lora": _lora(policy.lora)})
+    algorithm = with_defaults(
+        recipe.algorithm, optimizer="muon" if policy.lora else "adam", **_credit(recipe.algorithm)
+    )
+    rate = _RATES[algorithm.optimizer if policy.lora else "all weights"]
+    rate *= min(1, _TUNED_WIDTH / _width(source)) ** 2 * math.sqrt(_TUNED_STEPS / max(recipe.steps, _TUNED_STEPS))
+    if "lr" not in algorithm.model_fields_set:  # a rate that is given holds from the first step
+        algorithm = with_defaults(algorithm, lr=float(f"{rate:.2g}"), warmup=3)
+    return recipe.model_copy(update={"policy": policy, "algorithm": algorithm})
+
+
+def _lora(given: Lora) -> Lora:
+    """Whoever sets one of the two relies on the other."""
+    return given if given.model_fields_set & {"rank", "alpha"} else with_defaults(given, rank=_RANK, alpha=2.0 * _RANK)
+
+
+def _credit(given: AlgorithmConfig) -> dict[str, Any]:
+    if given.name == "ppo":
+        return {key: value for key, value in _AS_PUBLISHED.get(given.loss, {}).items() if key != "scale"}
+    if given.advantage != "group":
+        return _AS_PUBLISHED.get(given.loss, {}) | {"scale": "none"}
+    return _OURS if given.loss == "clip" else _AS_PUBLISHED.get(given.loss, {})
+
+
+def _width(source: ModelSource) -> int:
+    config = source.architecture()
+    text = config.get("text_config") or config
+    return next((int(text[key]) for key in ("hidden_size", "n_embd", "d_model") if text.get(key)), _TUNED_WIDTH)

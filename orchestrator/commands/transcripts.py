@@ -1,0 +1,94 @@
+"""Find a run's stored episodes."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config.reading import read_recipe
+from orchestrator.config.schema import RewardConfig
+from orchestrator.core.episodes import Episode
+from orchestrator.core.errors import UsageError, suggest
+from orchestrator.credit.returns import plain_return
+from orchestrator.runs.folder import RunFolder, only, open_run
+from orchestrator.runs.stores import Location, fetched
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wanted:
+    steps: str | None = None
+    """`N`, or `A-B`, where either may be left out."""
+    min_score: float | None = None
+    max_score: float | None = None
+    term: str | None = None
+    """One that was not 0."""
+    stage: str | None = None
+    failed: bool = False
+    held_out: bool = False
+
+    def has_step(self, file: str) -> bool:
+        if not (span := re.fullmatch(r"([0-9]{0,18})(?:([-:])([0-9]{0,18}))?", self.steps or "-")):
+            raise UsageError(f"--step {self.steps}: give a step, or a range such as 10-20")
+        last = span[3] if span[2] else span[1]
+        return int(span[1] or 0) <= _step_of(file) <= (int(last) if last else math.inf)
+
+    def holds_for(self, episode: Episode) -> bool:
+        low, high, score = self.min_score, self.max_score, episode.score
+        return (
+            (low is None or (score is not None and score >= low))
+            and (high is None or (score is not None and score <= high))
+            and (self.term is None or bool(episode.terms.get(self.term)))
+            and self.stage in (None, episode.task.stage)
+            and (episode.failed or not self.failed)
+        )
+
+
+def find_transcripts(location: Location, wanted: Wanted, limit: int) -> list[dict[str, Any]]:
+    """The newest steps first."""
+    part = "evals" if wanted.held_out else "episodes"
+    wanted.has_step("step-0")
+
+    def needed(names: list[str]) -> list[str]:
+        return only(*(name for name in names if name.startswith(f"{part}/") and wanted.has_step(name)))(names)
+
+    with fetched(location, needed) as path:
+        run = open_run(path)
+    recipe = read_recipe(run.config)
+    stages = dict.fromkeys((*(recipe.curriculum.stages or ()), *(recipe.eval.stages or ())))
+    for noun, name, known in (("term", wanted.term, recipe.reward.weights), ("stage", wanted.stage, stages)):
+        if name is not None and name not in known:
+            raise UsageError(f"--{noun}: the run has no {noun} {name!r}; {suggest(name, known)}")
+    shards = (run.path / ("episodes" if run.holds_only_episodes else part)).glob("step-*.parquet")
+    files = sorted((file for file in shards if wanted.has_step(file.name)), key=lambda file: file.stem, reverse=True)
+    if not files:
+        at = f" at step {wanted.steps}" if wanted.steps else ""
+        raise UsageError(f"{location} holds no {'held-out ' * wanted.held_out}episodes{at}")
+    return list(islice(_found(run, files, wanted, recipe.reward), limit or None))
+
+
+def _found(run: RunFolder, files: list[Path], wanted: Wanted, reward: RewardConfig) -> Iterator[dict[str, Any]]:
+    for file in files:
+        for number, group in enumerate(run.read_episodes(file)):
+            for episode in filter(wanted.holds_for, group):
+                yield {
+                    "step": _step_of(file.name),
+                    "group": number,
+                    "replica": episode.replica,
+                    "stage": episode.task.stage,
+                    "task_seed": episode.task.seed,
+                    "score": episode.score,
+                    "return": plain_return(episode, reward),
+                    "ending": episode.ending.value,
+                    "error": episode.error,
+                    "instructions": episode.instructions,
+                    "turns": [
+                        {"observation": t.observation, "action": t.reply, "terms": t.terms} for t in episode.turns
+                    ],
+                }
+
+
+def _step_of(file: str) -> int:
+    return int(Path(file).stem.split("-")[1])

@@ -1,0 +1,22 @@
+"""Call a loss or an advantage that the user wrote."""
+
+import traceback
+from typing import Any
+
+from envs.loading import find_function
+from orchestrator.core.errors import RunError
+
+
+def call_own(key: str, reference: str, **arguments: Any) -> Any:
+    """They are given by position."""
+    try:
+        function = find_function(reference)
+    except Exception as error:
+        raise RunError(f"{key}: cannot load {reference}: {error}") from error
+    try:
+        return function(*arguments.values())
+    except Exception as error:
+        inside = traceback.extract_tb(error.__traceback__)[1:2]
+        where = "".join(f" in line {frame.lineno}" for frame in inside)
+        call = f"{reference}({', '.join(arguments)})"
+        raise RunError(f"{key}: {call} raised {type(error).__name__}{where}: {error}") from error

@@ -1,0 +1,46 @@
+"""A run's evaluations: their rows, their episodes, and each task's score. A warm start adds one at step 0."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from orchestrator.core import files
+from orchestrator.core.packed import PackedGroup
+
+
+class Evaluations:
+    def __init__(self, run: Path) -> None:
+        self.log, self._folder = run / "evals.jsonl", run / "evals"
+
+    def rows(self) -> list[dict[str, Any]]:
+        return files.read_rows(self.log)
+
+    def add(self, row: Mapping[str, Any], groups: Sequence[PackedGroup], scores: Mapping[str, Sequence[float]]) -> None:
+        """It counts once its row is written."""
+        from orchestrator.runs.episode_table import to_parquet
+
+        self._folder.mkdir(exist_ok=True)
+        files.write_file(self.episode_file(row), to_parquet(row["step"], [group.rows for group in groups]))
+        files.write_file(self.episode_file(row).with_suffix(".json"), json.dumps(scores).encode())
+        files.append_rows(self.log, [row])
+
+    def episode_file(self, row: Mapping[str, Any]) -> Path:
+        return self._folder / f"step-{row['step']:06d}{'-warm' * (bool(row.get('warm')) and not row['step'])}.parquet"
+
+    def task_scores(self, row: Mapping[str, Any]) -> dict[str, list[float]] | None:
+        """Earlier releases stored none."""
+        file = self.episode_file(row).with_suffix(".json")
+        return files.read_json(file) if file.exists() else None
+
+    def best_step(self, until: float = float("inf")) -> int | None:
+        """By score or, without a judge, by return. Of equals, the latest."""
+        rows = {row["step"]: row for row in self.rows() if row["step"] <= until}
+        key = "score" if any(row["score"] is not None for row in rows.values()) else "return"
+        return max(((row[key], step) for step, row in rows.items() if row[key] is not None), default=(0, None))[1]
+
+    def drop_after(self, step: int) -> None:
+        files.drop_rows_after(self.log, step)
+        for file in self._folder.glob("step-*"):
+            if (number := file.stem.split("-")[1]).isdecimal() and int(number) > step:
+                file.unlink()

@@ -1,0 +1,78 @@
+"""`RUN@STEP` and `RUN@best`: a checkpoint of a run, on a disk or in a store."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from envs.stores import as_uri
+from orchestrator.config.reading import read_recipe
+from orchestrator.core.errors import UsageError
+from orchestrator.runs.checkpoints import Checkpoint
+from orchestrator.runs.folder import RunFolder, only, open_run
+from orchestrator.runs.stores import Location, fetched
+
+BEST = "best"
+
+
+@dataclass(frozen=True)
+class Pointer:
+    run: str
+    at: str | None = None
+
+    @classmethod
+    def parse(cls, location: Location) -> "Pointer":
+        """A folder's own name may have an @, and so may a URI's password."""
+        text = os.fspath(location)
+        found = re.fullmatch(r"(.+)@([^/@]*)", text, re.DOTALL)
+        if not found or Path(text).expanduser().is_dir():
+            return cls(text)
+        if (at := found[2].lower()) == BEST or re.fullmatch("[0-9]{1,18}", at):
+            return cls(found[1], at)
+        if _is_run(found[1]):
+            raise UsageError(f"after the @, give a step or `{BEST}`, not {found[2]!r}")
+        return cls(text)
+
+    @property
+    def may_be_a_run(self) -> bool:
+        return bool(as_uri(self.run)) or _is_run(self.run)
+
+    def find(self) -> tuple[RunFolder, int]:
+        """The run's records, and the step: without an @, the newest that is kept."""
+        with fetched(self.run, _records) as path:
+            run = open_run(path)
+        if run.holds_only_episodes:
+            raise UsageError("it holds collected episodes, and no model")
+        kept = run.checkpoints.steps()
+        if not kept:
+            raise UsageError("the run has no checkpoint")
+        if self.at is None:
+            return run, kept[0]
+        step, hint = (
+            (self._best(run, kept[0]), "; checkpoint.best=true would have kept it")
+            if self.at == BEST
+            else (int(self.at), "")
+        )
+        if step not in kept:
+            raise UsageError(f"step {step} was not kept{hint}. The run has: {', '.join(map(str, reversed(kept)))}")
+        return run, step
+
+    def checkpoint(self, step: int) -> Checkpoint:
+        with fetched(self.run, only(f"checkpoints/step-{step}/")) as path:
+            return open_run(path).checkpoints.at(step)
+
+    def _best(self, run: RunFolder, newest: int) -> int:
+        """A run that keeps its best may have been killed between an evaluation and its checkpoint."""
+        keeps_best = read_recipe(run.config).checkpoint.best
+        if (step := run.evaluations.best_step(newest if keeps_best else float("inf"))) is None:
+            raise UsageError("the run has no evaluation, so no step is its best; name a step")
+        return step
+
+
+def _is_run(path: str) -> bool:
+    return RunFolder(Path(path).expanduser()).config.is_file()
+
+
+def _records(names: list[str]) -> list[str]:
+    states = (name for name in names if name.endswith("/state.json"))
+    return only("evals.jsonl", "metrics.jsonl", "warm_start.jsonl", *states)(names)
