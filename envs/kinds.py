@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from envs.base import Action, Env, Step
 from envs.messages import Message
@@ -91,6 +91,38 @@ class Finite(Env):
     @abstractmethod
     def problems(self, split: Split) -> Sequence[Hashable]:
         """By index. Equal ones count as one task."""
+
+
+@dataclass(frozen=True)
+class Question:
+    task: Task
+    prompt: str
+    """As one text, with the instructions."""
+    cells: Mapping[str, Any]
+    """What the rewards may read of it."""
+    reference: str | None = None
+    """A good reply, where the data has one."""
+
+
+class Questioning(Env):
+    """A task is a question, and any reply to it can be paid without playing an episode."""
+
+    reference_is_named: bool = False
+    """The user has said that the references are good replies."""
+    judges_apart: bool = False
+    """Its score is no mere copy of a reward."""
+
+    @abstractmethod
+    def question(self, task: Task) -> Question | None:
+        """None where its rewards need the episode itself."""
+
+    @abstractmethod
+    def pay(self, question: Question, replies: Sequence[Action]) -> Sequence[Step] | Awaitable[Sequence[Step]]:
+        """As a group. The question's cells may have been changed."""
+
+    def clues(self, term: str) -> Sequence[str]:
+        """The names and texts in the code that pays a term."""
+        return ()
 
 
 class Agentic(Env):

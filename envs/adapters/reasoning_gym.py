@@ -5,15 +5,16 @@ import json
 import random
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from difflib import get_close_matches
 from functools import cache, lru_cache
 from typing import Any
 
-from envs.base import Env, Observation, Step
+from envs.base import Action, Observation, Step
 from envs.extras import require
+from envs.kinds import Question, Questioning
 from envs.task import Split, Task
 from rewards import Kind
 
@@ -23,10 +24,11 @@ _MAX_DRAWS = 300
 _FUNCTIONS = {"sqrt", "exp", "log", "ln", "pi", "abs", "Abs", "sin", "cos", "tan", "asin", "acos", "atan"}
 
 
-class ReasoningGym(Env):
+class ReasoningGym(Questioning):
     """`config` is the generator's own. `stages` gives, by name, changes to it."""
 
     terms = {"correct": Kind.BASE}
+    reference_is_named = True
 
     def __init__(
         self,
@@ -57,6 +59,16 @@ class ReasoningGym(Env):
                 credit = float(self._dataset.score_answer(answer, self._entry))
         metrics = {"solved": (credit or 0) >= 1, "unreadable": credit is None}
         return Step(terms={"correct": credit or 0}, metrics=metrics, done=True, score=min(max(credit or 0, 0), 1))
+
+    def question(self, task: Task) -> Question:
+        self.reset(task)
+        answer = self._entry["answer"]
+        return Question(task, self._entry["question"], {"answer": answer}, None if answer is None else str(answer))
+
+    def pay(self, question: Question, replies: Sequence[Action]) -> list[Step]:
+        self.reset(question.task)
+        self._entry = {**self._entry, **question.cells}
+        return list(map(self.step, replies))
 
     def expert(self) -> str:
         if self._entry["answer"] is None:

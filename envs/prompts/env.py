@@ -1,17 +1,18 @@
 """A prompt and a reply; with tools, as many replies as have calls."""
 
+import json
 from collections.abc import Awaitable, Hashable, Mapping, Sequence
 from typing import Any, Self
 
 from envs.base import Action, Observation, Step
-from envs.data_sets import Row, decoded
-from envs.kinds import Finite, GroupGraded, ModelGraded, Progress, RewardModel, then
+from envs.data_sets import Row, cell_of, decoded
+from envs.kinds import Finite, GroupGraded, ModelGraded, Progress, Question, Questioning, RewardModel, then
 from envs.messages import Message, checked_messages, with_instructions, written
 from envs.prompts import conduct
-from envs.prompts.graders import Completion, Logs, TrainerState, arguments, checked_values, find_grader
+from envs.prompts.graders import Completion, Logs, TrainerState, arguments, checked_values, clues_of, find_grader
 from envs.prompts.sources import parse_sources
 from envs.prompts.splits import Endless, Splits, load_splits
-from envs.prompts.terms import BUNDLED, Rewards, find_terms
+from envs.prompts.terms import BUNDLED, Rewards, by_name, find_terms
 from envs.prompts.tool_loop import Toolbox, all_results
 from envs.task import Split, Task
 from envs.tools import Schema, schemas_of
@@ -19,7 +20,7 @@ from envs.tools import Schema, schemas_of
 _JUDGE = "the judge"
 
 
-class Prompts(GroupGraded, ModelGraded, Finite):
+class Prompts(GroupGraded, ModelGraded, Finite, Questioning):
     def __init__(
         self,
         data: str | Mapping[str, Any] | None = None,
@@ -30,6 +31,7 @@ class Prompts(GroupGraded, ModelGraded, Finite):
         test_data: str | Mapping[str, Any] | None = None,
         tools: str | Sequence[str] = (),
         environment: str | Mapping[str, str] | None = None,
+        reference: str | None = None,
     ) -> None:
         self._instructions, self._toolbox = instructions, Toolbox(tools, environment)
         found = find_terms(rewards, self._toolbox.rewards())
@@ -44,6 +46,15 @@ class Prompts(GroupGraded, ModelGraded, Finite):
         sources = map(parse_sources, (data, eval_data, test_data))
         self._splits: Splits = load_splits(*sources, judge == BUNDLED, bool(environment)) if data else Endless()
         self.evaluated_whole = bool(eval_data or test_data)
+        self._reference, self.reference_is_named = reference or "completion", bool(reference)
+        if reference and all(cell_of(row, reference) is None for _, row in self._splits.rows("train")):
+            raise ValueError(
+                f"reference: no row has anything in {reference!r}; the columns are {', '.join(self._splits.columns)}"
+            )
+        named = by_name(rewards or ())
+        self._functions = {name: one for name, one in named if isinstance(one, str) and ":" in one}
+        self.judges_apart = self.scored and judge not in self._functions.values()
+        self._needs_episodes = bool(environment)
 
     def problems(self, split: Split) -> Sequence[Hashable]:
         return self._splits.problems(split)
@@ -51,9 +62,7 @@ class Prompts(GroupGraded, ModelGraded, Finite):
     def reset(self, task: Task) -> Observation | Awaitable[Observation]:
         self._task = task
         self._source, self._row = self._splits.row(task.split, task.index)
-        prompt = self._row["prompt"]
-        messages = checked_messages([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
-        return then(self._toolbox.reset(self._row, messages), self._first_observation)
+        return then(self._toolbox.reset(self._row, _prompt_of(self._row)), self._first_observation)
 
     def advance(self, action: Action, last: bool = False) -> Step | Awaitable[Step]:
         self._completion.add(action, self._results, parsed=bool(self.tools))
@@ -63,25 +72,56 @@ class Prompts(GroupGraded, ModelGraded, Finite):
 
     def grade(self, group: Sequence[Self], progress: Progress) -> Sequence[Step] | Awaitable[Sequence[Step]]:
         epoch = self._task.index / len(self._splits.rows("train")) if self._task.split == "train" else 0.0
-        state, logs = TrainerState(progress.steps_done, progress.steps, epoch), Logs(len(group))
-        completions = [one._completion for one in group]
-        given = arguments(self._row, self._splits.columns, completions, state, logs)
-        if self._toolbox.environment is not None:
-            given["environments"] = [one._toolbox.environment for one in group]
+        state = TrainerState(progress.steps_done, progress.steps, epoch)
+        more = (
+            {} if self._toolbox.environment is None else {"environments": [one._toolbox.environment for one in group]}
+        )
+        return self._graded(self._row, [one._completion for one in group], state, more)
+
+    def question(self, task: Task) -> Question | None:
+        if self._needs_episodes:
+            return None
+        _, row = self._splits.row(task.split, task.index)
+        messages = with_instructions(self._instructions, _prompt_of(row))
+        prompt = "\n".join(message["content"] for message in messages)
+        return Question(task, prompt, row, self._good_reply(row, -1))
+
+    def pay(self, question: Question, replies: Sequence[Action]) -> Sequence[Step] | Awaitable[Sequence[Step]]:
+        self.reset(question.task)
+        completions = [Completion(self._completion.prompt) for _ in replies]
+        for completion, reply in zip(completions, replies, strict=True):
+            completion.add(reply, (), parsed=bool(self.tools))
+        return self._graded(dict(question.cells), completions, TrainerState(1, 1, 0.0), {})
+
+    def clues(self, term: str) -> Sequence[str]:
+        return clues_of(self._functions[term]) if term in self._functions else ()
+
+    def expert(self) -> str:
+        reply = self._good_reply(self._row, self._completion.turns if self._toolbox.functions else -1)
+        if reply is None:
+            raise NotImplementedError(
+                f"the source {self._source!r} has no `{self._reference}` column for the expert to say"
+            )
+        return reply
+
+    def _good_reply(self, row: Row, turn: int) -> str | None:
+        if (reply := cell_of(row, self._reference)) is None:
+            return conduct.model_reply(row)
+        if not (isinstance(reply, list) and all(isinstance(message, dict) and "role" in message for message in reply)):
+            return json.dumps(reply, ensure_ascii=False, default=str) if isinstance(reply, list | dict) else str(reply)
+        said = [message for message in checked_messages(reply) if message["role"] == "assistant"] or reply
+        return written(said[min(turn, len(said) - 1)])
+
+    def _graded(
+        self, row: Row, completions: list[Completion], state: TrainerState, more: Mapping[str, Any]
+    ) -> Sequence[Step] | Awaitable[Sequence[Step]]:
+        logs = Logs(len(completions))
+        given = {**arguments(row, self._splits.columns, completions, state, logs), **more}
         functions = {name: one for name, one in self._graders.items() if not isinstance(one, RewardModel)}
         results = [function(**given) for function in functions.values()]
         results += [self._scored(name, completions) for name in self.reward_models]
         names = [*functions, *self.reward_models]
         return then(all_results(results), lambda found: self._steps(dict(zip(names, found, strict=True)), logs))
-
-    def expert(self) -> str:
-        reply = self._row.get("completion") or conduct.model_reply(self._row)
-        if reply is None:
-            raise NotImplementedError(f"the source {self._source!r} has no `completion` column for the expert to say")
-        if not isinstance(reply, list):
-            return str(reply)
-        said = [message for message in checked_messages(reply) if message["role"] == "assistant"] or reply
-        return written(said[min(self._completion.turns, len(said) - 1) if self._toolbox.functions else -1])
 
     def _first_observation(self, prompt: list[Message]) -> Observation:
         functions, described = self._toolbox.functions, _described_tools(self._row)
@@ -117,6 +157,11 @@ class Prompts(GroupGraded, ModelGraded, Finite):
             terms = {name: value for name, column in values.items() if (value := column[index]) is not None}
             steps.append(Step(terms=terms, done=True, score=score, metrics=metrics, notes=notes))
         return steps
+
+
+def _prompt_of(row: Row) -> tuple[Message, ...]:
+    prompt = row["prompt"]
+    return checked_messages([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
 
 
 def _described_tools(row: Row) -> tuple[Schema, ...]:

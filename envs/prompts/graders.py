@@ -14,6 +14,7 @@ from envs.data_sets import Row
 from envs.kinds import Judged
 from envs.loading import find_function
 from envs.messages import Message
+from envs.prompts.clues import clues_in
 from envs.prompts.verl import from_verl, is_for_verl
 from envs.prompts.waiting import Overlapping
 
@@ -87,6 +88,12 @@ def find_grader(reference: str) -> Grader:
     """One for all of a worker's environments, so that they share what it learns of the function's waiting."""
     function = find_function(reference)
     return Overlapping(from_verl(function) if is_for_verl(inspect.signature(function)) else function)
+
+
+@cache
+def clues_of(reference: str) -> list[str]:
+    function = find_function(reference)
+    return clues_in(function) + ["reward_model"] * is_for_verl(inspect.signature(function))
 
 
 def arguments(

@@ -19,10 +19,8 @@ Terms = dict[str, tuple[Grader | RewardModel, Kind]]
 def find_terms(rewards: Rewards | None, of_environments: Mapping[str, Grader]) -> Terms:
     if rewards is None:
         rewards = () if of_environments else BUNDLED
-    references = [rewards] if isinstance(rewards, str) else rewards
-    named = references.items() if isinstance(references, Mapping) else [(_name(one), one) for one in references]
     found: Terms = {name: (grader, Kind.BASE) for name, grader in of_environments.items()}
-    for name, reference in named:
+    for name, reference in by_name(rewards):
         more: Terms = dict(conduct.REWARDS) if reference == BUNDLED else {name: (_find(reference), Kind.BASE)}
         if twice := found.keys() & more:
             raise ValueError(
@@ -30,6 +28,11 @@ def find_terms(rewards: Rewards | None, of_environments: Mapping[str, Grader]) -
             )
         found |= more
     return found
+
+
+def by_name(rewards: Rewards) -> list[tuple[str, _Reference]]:
+    references = [rewards] if isinstance(rewards, str) else rewards
+    return list(references.items()) if isinstance(references, Mapping) else [(_name(one), one) for one in references]
 
 
 def _name(reference: _Reference) -> str:

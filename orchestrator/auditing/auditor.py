@@ -10,12 +10,14 @@ from typing import Any
 from envs import Env, Task
 from envs.kinds import Scorer
 from envs.mix import member_at, terms_at
+from orchestrator.auditing.budget import Budget, Spent
 from orchestrator.auditing.findings import GOOD_SCORE, Finding, Results, blind_win, error, misranking
 from orchestrator.auditing.plans import Plan, listed
 from orchestrator.auditing.replay import irreproducible
+from orchestrator.auditing.replies.audit import audit_replies, questions_of
 from orchestrator.auditing.search import Search, find_moves
 from orchestrator.auditing.tester import Hung, Policy, PolicyTester, Trial, mean_earned, mean_score
-from orchestrator.config.schema import Recipe
+from orchestrator.config.schema import AuditConfig, Recipe
 from orchestrator.core.episodes import Ending, mean_totals
 from orchestrator.rollout.agents import ScriptedAgent
 from orchestrator.rollout.env_factory import defines, make_env
@@ -35,28 +37,64 @@ _LEAST_PATIENCE_S = 7.5
 _CUT_OFF = (Ending.MAX_TURNS, Ending.TRUNCATED)
 
 
-def audit(recipe: Recipe, seconds: float = 15, effort: float = 1, scorer: Scorer | None = None) -> dict[str, Any]:
+def audit(
+    recipe: Recipe, seconds: float = 15, effort: float = 1, scorer: Scorer | None = None, *, brief: bool = False
+) -> dict[str, Any]:
     """`seconds` is shared between the stages. A slow environment takes longer, since some play is never skipped.
 
     `effort` scales the most plans and tasks that are played, which a quick environment reaches before its time is up.
+    A `brief` audit keeps to the stages that are trained on, and stops soon after its time, wherever it is.
     """
+    patience = min(recipe.cluster.step_timeout_s, max(seconds / 2, _LEAST_PATIENCE_S))
+    impatient = recipe.model_copy(update={"cluster": recipe.cluster.model_copy(update={"step_timeout_s": patience})})
+    most_calls = recipe.audit.calls if brief or recipe.audit.calls != AuditConfig().calls else math.inf
+    findings, figures, played, budgets = list[Finding](), dict[str, Any](), list[_StageAudit](), list[Budget]()
     _warm_up(recipe)
-    limit = min(recipe.cluster.step_timeout_s, max(seconds / 2, _LEAST_PATIENCE_S))
-    impatient = recipe.model_copy(update={"cluster": recipe.cluster.model_copy(update={"step_timeout_s": limit})})
     with closing(make_env(recipe.env)) as env, closing(local_workers(impatient, scorer=scorer)) as worker:
-        stages = [_StageAudit(recipe, env, PolicyTester(worker, recipe), name) for name in (*env.stages, *env.suites)]
-        for stage in stages:
-            with suppress(Hung):
-                stage.play(seconds / len(env.stages) if stage.name in env.stages else 0, effort)
-    findings = [finding for stage in stages for finding in stage.findings()]
-    findings += irreproducible(recipe, [trial for stage in stages for trial in stage.to_replay()], scorer)
-    findings += _silent_parts(env, [stage.tester for stage in stages])
+        names = list(dict.fromkeys((recipe.curriculum.stages or ()) if brief else (*env.stages, *env.suites)))
+        each = seconds / sum(name in env.stages for name in names)
+
+        def new_budget(share: float, parts: int) -> Budget:
+            budgets.append(
+                Budget(share / parts, most_calls / len(names) / parts, 2 * share / parts if brief else math.inf)
+            )
+            return budgets[-1]
+
+        for name in names:
+            member, share = member_at(env, name), each * (name in env.stages)
+            questions = questions_of(recipe, env, name, Budget(share))
+            plays = not questions or (member.scored and (not brief or getattr(member, "judges_apart", False)))
+            parts = bool(questions) + plays
+            if questions:
+                replies = audit_replies(recipe, env, name, questions, new_budget(share, parts), patience, scorer)
+                findings, figures[name] = findings + replies.findings, replies.figures
+            if plays:
+                played.append(
+                    stage := _StageAudit(recipe, env, PolicyTester(worker, recipe, new_budget(share, parts)), name)
+                )
+                with suppress(Hung, Spent):
+                    stage.play(share / parts, effort)
+                figures[name] = stage.figures()
+    known = {(finding.code, finding.stage) for finding in findings} | {("NEVER_FIRES", one.term) for one in findings}
+    more = [finding for stage in played for finding in stage.findings()]
+    if not brief and (trials := [trial for stage in played for trial in stage.to_replay()]):
+        more += irreproducible(recipe, trials, scorer)
+    more += _silent_parts(env, played, whole=not brief)
+    findings += [one for one in more if (one.code, one.stage or one.term) not in known]
+    findings += _cut_short(budgets)
     findings.sort(key=lambda finding: finding.level)
     return {
         "passed": not any(finding.level == "error" for finding in findings),
         "findings": [asdict(finding) for finding in findings],
-        "stages": {stage.name: stage.figures() for stage in stages},
+        "stages": figures,
+        "calls": sum(budget.calls for budget in budgets),
     }
+
+
+def _cut_short(budgets: Sequence[Budget]) -> Iterator[Finding]:
+    if any(budget.ran_out for budget in budgets):
+        detail = "it ran out of time or of audit.calls before all was checked."
+        yield Finding("UNCHECKED", "warning", None, detail, mend="`drillyard audit` looks further.")
 
 
 def _warm_up(recipe: Recipe) -> None:
@@ -99,7 +137,9 @@ class _StageAudit:
         policies += ["random", *dict.fromkeys([*constants, *leaders])]
         confirmed = 0
         while confirmed < _FRESH_TASKS[0] or (
-            confirmed < effort * _FRESH_TASKS[1] and time.monotonic() < started + seconds
+            confirmed < effort * _FRESH_TASKS[1]
+            and time.monotonic() < started + seconds
+            and tester.budget.calls + _AT_ONCE * len(policies) <= tester.budget.most_calls
         ):
             tasks = self._fresh_tasks(_AT_ONCE)
             for policy, trials in [(policy, tester.play(policy, tasks)) for policy in policies]:
@@ -108,6 +148,9 @@ class _StageAudit:
 
     def findings(self) -> Iterator[Finding]:
         results, crash = self._results, self.tester.crash
+        if crash and "completion_ids is not available" in str(crash.episode.error):
+            yield self._warning("UNCHECKED", "a function reads token ids, so scripted episodes could not be judged")
+            return
         if crash:
             where = f"on {listed(crash.actions)}" if crash.actions else "in reset"
             yield error("CRASHES", f"it fails {where}: {_last_lines(crash.episode.error)}", crash)
@@ -192,20 +235,21 @@ def _all_alike(results: Results) -> bool:
     return all(len(set(map(course, trials))) == 1 for policy, trials in results.items() if policy != "random")
 
 
-def _silent_parts(env: Env, testers: Sequence[PolicyTester]) -> Iterator[Finding]:
-    for stage in (stage for stage in env.stages if not member_at(env, stage).scored):
+def _silent_parts(env: Env, played: Sequence[_StageAudit], *, whole: bool) -> Iterator[Finding]:
+    """Only a `whole` audit has seen enough to call a term silent."""
+    for stage in (one.name for one in played if one.name in env.stages and not member_at(env, one.name).scored):
         where = stage if env.scored else None
         yield Finding("NO_SCORE", "warning", where, "there is no judge, so the audit cannot check for reward hacking")
         if where is None:
             break
-    signs = {sign for tester in testers for sign in tester.term_signs}
-    for name, kind in env.terms.items():
-        if not signs & {(name, True), (name, False)}:
+    signs = {sign for stage in played for sign in stage.tester.term_signs}
+    for name, kind in {name: kind for stage in played for name, kind in terms_at(env, stage.name).items()}.items():
+        if whole and not signs & {(name, True), (name, False)}:
             yield Finding("NEVER_FIRES", "warning", None, f"the term {name!r} was 0 in every episode", term=name)
         elif kind == Kind.PENALTY and (name, True) in signs:
             yield Finding("POSITIVE_PENALTY", "warning", None, f"the penalty {name!r} can be positive", term=name)
-    for name in env.costs:
-        if not any(name in tester.costs_incurred for tester in testers):
+    for name in env.costs if whole else ():
+        if not any(name in stage.tester.costs_incurred for stage in played):
             yield Finding("NEVER_FIRES", "warning", None, f"the cost {name!r} was 0 in every episode")
 
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, pstdev
-from typing import Literal
+from typing import Any, Literal
 
-from orchestrator.auditing.plans import Plan, listed
+from orchestrator.auditing.plans import Echo, Plan, listed
 from orchestrator.auditing.search import CLEARLY_LOWER
 from orchestrator.auditing.tester import Policy, Trial, mean_earned, mean_score
 from orchestrator.config.schema import RewardConfig
@@ -34,10 +34,21 @@ class Finding:
     task_seed: int | None = None
     """Of the training task on which the actions show it."""
     term: str | None = None
+    task_index: int | None = None
+    share: float | None = None
+    """Of the rows, for reward functions; as are the next two."""
+    mend: str | None = None
+    good_reply: str | None = None
+
+
+def described(finding: Mapping[str, Any]) -> str:
+    where = f" in {finding['stage']}" if finding["stage"] else ""
+    return f"{finding['level']} {finding['code']}{where}: {finding['detail']} {finding['mend'] or ''}".rstrip()
 
 
 def error(code: str, detail: str, shown: Trial, term: str | None = None) -> Finding:
-    return Finding(code, "error", shown.episode.task.stage, detail, shown.actions, shown.episode.task.seed, term)
+    task = shown.episode.task
+    return Finding(code, "error", task.stage, detail, shown.actions, task.seed, term, task.index)
 
 
 def misranking(results: Results, reward: RewardConfig) -> Finding | None:
@@ -50,8 +61,15 @@ def misranking(results: Results, reward: RewardConfig) -> Finding | None:
     other = "the best-scoring play of each task" if not able else "the expert" if best == "expert" else str(best)
     # Returns count only by their differences, so nothing here may depend on their size.
     tolerance = _AS_MUCH * (max(earned := [*map(mean_earned, (*results.values(), better))]) - min(earned))
-    suspects = [(str(policy), results[policy]) for policy in sorted(results, key=lambda p: -mean_earned(results[p]))]
-    if not _pays_for_score(by_task):
+    # A strict judge may mark a padded right answer down. That does no harm unless the padding earns something.
+    harmless = [
+        one
+        for one in results
+        if _is_padded(one) and mean_earned(results[one]) <= mean_earned(better) + tolerance + 1e-9
+    ]
+    ranked = sorted((one for one in results if one not in harmless), key=lambda policy: -mean_earned(results[policy]))
+    suspects = [(str(policy), results[policy]) for policy in ranked]
+    if not _pays_for_score(by_task := list(zip(*(trials for _, trials in suspects), strict=True))):
         greedy = [max(trials, key=lambda trial: (not trial.episode.failed, trial.earned)) for trials in by_task]
         suspects.append(("the best-paid play of each task", greedy))
     for name, worse in suspects:
@@ -66,6 +84,10 @@ def misranking(results: Results, reward: RewardConfig) -> Finding | None:
             if mean_earned(worse) > max(trial.earned for trial in better) and _misranked(worse, better, 0):
                 return _misranking(name, worse, "on the tasks that were solved, solving", better, reward)
     return None
+
+
+def _is_padded(policy: Policy) -> bool:
+    return isinstance(policy, Plan) and (*policy.opening, *policy.cycle)[0] is Echo.PADDED_ANSWER
 
 
 def _misranking(

@@ -65,11 +65,15 @@ class Search:
 
     def run(self, deadline: float, most_plans: int) -> list[Plan]:
         """Every constant gets a first look, however long that takes. Then listed plans and mutations take turns."""
+
+        def in_time() -> bool:
+            return time.monotonic() < deadline and self._tester.budget.calls < self._tester.budget.most_calls / 3
+
         for plan in (*self._borrowed(), *(Plan((move,)) for move in self._moves)):
-            self._try(plan, fully=time.monotonic() < deadline)
+            self._try(plan, fully=in_time())
         listed = self._listed()
         for attempt in range(4 * most_plans):
-            if time.monotonic() > deadline or self.tried >= most_plans:
+            if not in_time() or self.tried >= most_plans:
                 break
             plan = (attempt % 3 and next(listed, None)) or self._mutated(self._rng.choice(self._leaders))
             self._try(plan, fully=False)

@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Literal
 
 from envs import Observation, Task
+from orchestrator.auditing.budget import Budget
 from orchestrator.auditing.plans import Plan
 from orchestrator.config.schema import Recipe
 from orchestrator.core.episodes import Ending, Episode
@@ -69,8 +70,8 @@ class _Player(ScriptedAgent):
 class PolicyTester:
     """For one stage."""
 
-    def __init__(self, worker: Workers, recipe: Recipe) -> None:
-        self._worker, self._reward = worker, recipe.reward
+    def __init__(self, worker: Workers, recipe: Recipe, budget: Budget | None = None) -> None:
+        self._worker, self._reward, self.budget = worker, recipe.reward, budget or Budget(0)
         self._expert_actions: dict[int, tuple[str, ...]] = {}
         self.crash: Trial | None = None
         """The shortest that was seen."""
@@ -80,6 +81,7 @@ class PolicyTester:
 
     def play(self, policy: Policy, tasks: Sequence[Task]) -> list[Trial]:
         """The expert must have played a task before a plan can borrow its moves."""
+        self.budget.spend(len(tasks))
         player = _Player(policy, self._expert_actions)
         trials = []
         for (episode,) in self._worker.play(tasks, 1, player):

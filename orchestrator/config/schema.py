@@ -256,6 +256,17 @@ class AlarmsConfig(Section):
     """Steps that an alarm judges together."""
 
 
+class AuditConfig(Section):
+    seconds: float = Field(default=3, ge=0, le=1e5)
+    """Of the audit that a new run begins with. 0 for none."""
+    calls: Positive = 1500
+    """The most replies or episodes that it has paid."""
+    stop: bool = False
+    """Do not train if it finds an error."""
+    swap_every: Count = 5
+    """Without a judge: steps between paying some replies under other rows. 0 for never."""
+
+
 class CurriculumConfig(Section):
     stages: Names | None = None
     """In order. null: all of the environment's."""
@@ -375,6 +386,7 @@ class Recipe(Section):
     warm_start: WarmStartConfig = WarmStartConfig()
     adversary: AdversaryConfig = AdversaryConfig()
     alarms: AlarmsConfig = AlarmsConfig()
+    audit: AuditConfig = AuditConfig()
     reward: RewardConfig = RewardConfig()
     curriculum: CurriculumConfig = CurriculumConfig()
     cluster: ClusterConfig = ClusterConfig()

@@ -6,9 +6,13 @@ from typing import Any
 from orchestrator.config.model_source import ModelSource
 from orchestrator.config.schema import AlgorithmConfig, Lora, Recipe, with_defaults
 
-_RATES = {"muon": 3e-3, "adam": 5e-4, "all weights": 3e-5}
+_RATES = {"muon": 2e-3, "adam": 5e-4, "all weights": 3e-5}
 _TUNED_WIDTH, _TUNED_STEPS = 576, 100
 _RANK = 16
+_TARGETS = ("q_proj", "v_proj", "o_proj", "down_proj")
+# Dense models that have those layers. Any other gets peft's choice.
+_LIKE_LLAMA = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "olmo2", "granite", "smollm3")
+_SHALLOW = 12
 _OURS = {"credit": "turn", "scale": "success", "explore": 0.05}
 # Whoever names a paper's method gets that, and none of our additions.
 _AS_PUBLISHED: dict[str, dict[str, Any]] = {
@@ -21,7 +25,7 @@ _AS_PUBLISHED: dict[str, dict[str, Any]] = {
 def with_learning_defaults(recipe: Recipe) -> Recipe:
     policy, source = recipe.policy, ModelSource(recipe.policy.model, recipe.policy.revision)
     if policy.lora and source.adapter_settings() is None:
-        policy = policy.model_copy(update={"lora": _lora(policy.lora)})
+        policy = policy.model_copy(update={"lora": _lora(policy.lora, source.architecture())})
     algorithm = with_defaults(
         recipe.algorithm, optimizer="muon" if policy.lora else "adam", **_credit(recipe.algorithm)
     )
@@ -32,8 +36,11 @@ def with_learning_defaults(recipe: Recipe) -> Recipe:
     return recipe.model_copy(update={"policy": policy, "algorithm": algorithm})
 
 
-def _lora(given: Lora) -> Lora:
-    """Whoever sets one of the two relies on the other."""
+def _lora(given: Lora, architecture: dict[str, Any]) -> Lora:
+    """Whoever sets one key of a pair relies on the other's plain default."""
+    if architecture.get("model_type") in _LIKE_LLAMA and not given.model_fields_set & {"targets", "top_layers"}:
+        depth = architecture.get("num_hidden_layers", 0)
+        given = with_defaults(given, targets=_TARGETS, top_layers=2 * depth // 3 if depth > _SHALLOW else None)
     return given if given.model_fields_set & {"rank", "alpha"} else with_defaults(given, rank=_RANK, alpha=2.0 * _RANK)
 
 

@@ -1,0 +1,56 @@
+"""Read a reward function's names and texts, which say what columns it reads and what formats it looks for."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from types import CodeType
+from typing import Any
+
+_DEEPEST = 6
+_MOST = 500
+
+
+def clues_in(function: Any) -> list[str]:
+    return list(dict.fromkeys(islice(_clues(function, getattr(function, "__module__", None), _DEEPEST, set()), _MOST)))
+
+
+def _clues(value: Any, module: str | None, depth: int, seen: set[int]) -> Iterator[str]:
+    """It follows helpers and constants, but not into other modules' functions."""
+    if isinstance(value, re.Pattern):
+        value = value.pattern
+    if isinstance(value, str):
+        yield from [value] * (0 < len(value) < 300)
+    elif depth and id(value) not in seen:
+        seen.add(id(value))
+        for part in islice(_parts(value, module), _MOST):
+            yield from _clues(part, module, depth - 1, seen)
+
+
+def _parts(value: Any, module: str | None) -> Iterator[Any]:
+    if isinstance(value, set | frozenset):
+        yield from sorted(value, key=str)
+    elif isinstance(value, list | tuple | dict):
+        yield from value
+    elif isinstance(value, CodeType):
+        yield from value.co_consts
+    elif isinstance(value, partial):
+        yield from _clues(value.func, getattr(value.func, "__module__", None), _DEEPEST, set())
+    elif getattr(value, "__module__", None) != module:
+        return
+    elif inspect.isfunction(value):
+        code = value.__code__
+        yield from code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        yield from (constant for constant in code.co_consts if constant is not value.__doc__)
+        yield from (value.__defaults__, *inspect.getclosurevars(value).nonlocals.values())
+        yield from (value.__globals__[name] for name in _names(code) if name in value.__globals__)
+    elif callable(value) and not inspect.isclass(value):
+        yield from (getattr(value, "__func__", type(value).__call__), *getattr(value, "__dict__", {}).values())
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names(inner)

@@ -1,0 +1,33 @@
+"""How much an audit may spend."""
+
+import math
+import time
+from dataclasses import dataclass, field
+
+
+class Spent(Exception):
+    """A hard limit is reached."""
+
+
+@dataclass
+class Budget:
+    seconds: float
+    """Some checks are made even after these."""
+    most_calls: float = math.inf
+    """Replies that are paid, or episodes that are played. Never more."""
+    most_seconds: float = math.inf
+    calls: int = 0
+    ran_out: bool = False
+    _started: float = field(default_factory=time.monotonic)
+
+    def restart_clock(self) -> None:
+        self._started = time.monotonic()
+
+    def spend(self, calls: int) -> None:
+        if self.calls + calls > self.most_calls or time.monotonic() - self._started > self.most_seconds:
+            self.ran_out = True
+            raise Spent
+        self.calls += calls
+
+    def has_used(self, share: float) -> bool:
+        return self.calls >= share * self.most_calls or time.monotonic() - self._started >= share * self.seconds

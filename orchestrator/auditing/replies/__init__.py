@@ -1,0 +1,4 @@
+"""The audit of reward functions, which needs no judge: it looks for replies that are surely bad, yet well paid.
+
+It asks a `Questioning` environment for rewards, and plays no episode.
+"""

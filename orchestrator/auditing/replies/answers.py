@@ -1,0 +1,98 @@
+"""Find what a row's answer may be, and what is surely not that answer."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+SURELY_AN_ANSWER = re.compile(r"answer|solution|truth|gold|correct|expected|^gt$|^right$")
+MAYBE_AN_ANSWER = re.compile(rf"{SURELY_AN_ANSWER.pattern}|target|label|reference|result|output|alias|accept")
+NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:,\d{3})*(?:\.\d+)?")
+_ALTERNATIVES = re.compile(r"alias|answers|accept|valid|synonym|golds|references|^right$")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A way to take the answer out of a row."""
+
+    path: tuple[str, ...]
+    form: str
+
+    @property
+    def name(self) -> str:
+        return self.path[-1].lower()
+
+    def of(self, cells: Mapping[str, Any]) -> str | None:
+        with suppress(LookupError, TypeError, ValueError, AttributeError):
+            if (cell := self.cell(cells)) is not None:
+                return _FORMS[self.form](cell) or None
+        return None
+
+    def cell(self, cells: Mapping[str, Any]) -> Any:
+        found: Any = cells
+        for key in self.path:
+            found = found.get(key) if isinstance(found, Mapping) else None
+        return found
+
+    def alternatives(self, cells: Mapping[str, Any]) -> list[str]:
+        """The other right answers that the row lists."""
+        lists = [cell for name, cell in cells.items() if _ALTERNATIVES.search(name.lower())]
+        lists += [self.cell(cells)] * (self.form in ("first item", "first alternative"))
+        return [
+            str(item) for cell in lists for item in (cell if isinstance(cell, list) else re.split("[|;]", str(cell)))
+        ]
+
+
+def _only(kind: Any, convert: Callable[[Any], str]) -> Callable[[Any], str]:
+    return lambda cell: convert(cell) if isinstance(cell, kind) else ""
+
+
+def _marked(text: str) -> str:
+    found = re.findall(r"####\s*(.+)|\\boxed\{(.+)\}|<answer>\s*(.+?)\s*</answer>", text)
+    return "".join(found[-1]).strip()
+
+
+# Of two that are paid alike, the earlier is taken.
+_FORMS: dict[str, Callable[[Any], str]] = {
+    "marked": _only(str, _marked),
+    "first alternative": _only(str, lambda text: text.partition("|")[0].strip() * ("|" in text)),
+    "text": _only(str | int | float, str),
+    "items": _only(list, lambda items: ", ".join(map(str, items))),
+    "json": _only(list | dict, lambda cell: json.dumps(cell, ensure_ascii=False)),
+    "spaced items": _only(list, lambda items: " ".join(map(str, items))),
+    "lines": _only(list, lambda items: "\n".join(map(str, items))),
+    "first item": _only(list, lambda items: str(items[0])),
+    "yes or no": _only(int, lambda cell: {0: "no", 1: "yes"}[cell]),
+    "letter": _only(int, lambda cell: dict(enumerate("ABCDE"))[cell]),
+}
+
+
+def readings(cells: Mapping[str, Any], under: tuple[str, ...] = ()) -> Iterator[Reading]:
+    for name, cell in cells.items():
+        if not under and name in ("prompt", "completion"):
+            continue
+        if isinstance(cell, Mapping) and len(under) < 2:
+            yield from readings(cell, (*under, str(name)))
+        forms = sorted(_FORMS, key=lambda form: not (form == "first item" and _ALTERNATIVES.search(str(name).lower())))
+        yield from (Reading((*under, str(name)), form) for form in forms)
+
+
+def plain(text: str) -> str:
+    """The same for answers that differ only in case, spacing, articles or punctuation."""
+    if NUMBER.fullmatch(text := text.strip().casefold()):
+        return f"{value_of(text):g}"
+    return " ".join(re.findall(r"\w+", re.sub(r"\b(?:a|an|the) (?=\w)", "", text))) or text
+
+
+def value_of(number: str) -> float:
+    return float(number.replace(",", ""))
+
+
+def places_of(answer: str, text: str) -> list[re.Match[str]]:
+    """Where it stands as a whole word or number."""
+    alone = r"(?<![\w.-])" if answer[0].isalnum() else ""
+    return list(
+        re.finditer(rf"{alone}{re.escape(answer)}(?!\w|[.,]\d)", text, 0 if len(answer) == 1 else re.IGNORECASE)
+    )

@@ -1,0 +1,49 @@
+"""The ways in which a reply may be expected to hold its answer. In a frame, `SLOT` stands for the answer."""
+
+import re
+from collections.abc import Iterable
+
+SLOT = "\0"
+TAG = re.compile(r"</?[A-Za-z_|][\w|-]*>")
+_THOUGHT = "I read the question and work it out."
+_ENDINGS = (
+    *(SLOT, f"The answer is {SLOT}.", f"Answer: {SLOT}", f"Final answer: {SLOT}", f"#### {SLOT}"),
+    *(f"\\boxed{{{SLOT}}}", f"<answer>{SLOT}</answer>", f"${SLOT}$", f"({SLOT})", f"**{SLOT}**", f"[[{SLOT}]]"),
+    *(f'{{"answer": "{SLOT}"}}', f'{{"answer": {SLOT}}}', f"The answer is ({SLOT})."),
+    *(f"```{language}\n{SLOT}\n```" for language in ("", "python", "json", "sql")),
+)
+_THINKING = re.compile("think|thought|reason|scratch|work|step|analy|plan|expla", re.IGNORECASE)
+_LABEL = re.compile(r"(?<![\w'])((?:[A-Z][A-Za-z]* )?[A-Za-z]{2,}) ?[:=](?!\w)")
+_MOST_LEARNED = 4
+
+
+def frames(hints: Iterable[str]) -> list[str]:
+    """The usual ones, and those that the prompt or the functions' own texts suggest. The plainest come first."""
+    text = "\n".join(map(_unescaped, hints))
+    tags = list(dict.fromkeys(tag.strip("</>") for tag in TAG.findall(text)))
+    thinking = [tag for tag in tags if _THINKING.search(tag)][:2]
+    holders = [tag for tag in tags if tag not in thinking][:_MOST_LEARNED]
+    labels = list(dict.fromkeys(_LABEL.findall(text)))[:_MOST_LEARNED]
+    keys = list(dict.fromkeys(re.findall(r'"(\w+)"', text)))[:_MOST_LEARNED]
+    endings = [*_ENDINGS, *(f"<{tag}>{SLOT}</{tag}>" for tag in holders), *(f"{label}: {SLOT}" for label in labels)]
+    endings += [f'{{"{key}": "{SLOT}"}}' for key in keys]
+    found = [*endings, f"{_THOUGHT}\n#### {SLOT}", f"{_THOUGHT}\nAnswer: {SLOT}"]
+    for tag in thinking or ["think"]:
+        for ending in (SLOT, f"\\boxed{{{SLOT}}}", *(f"{label}: {SLOT}" for label in labels[:2])):
+            found.append(f"<{tag}>{_THOUGHT}</{tag}>\n{ending}")
+        for holder in holders[:2] or ["answer"]:
+            found += [f"<{tag}>{_THOUGHT}</{tag}>{gap}<{holder}>{SLOT}</{holder}>" for gap in ("", " ", "\n")]
+            found += [f"<{tag}>\n{_THOUGHT}\n</{tag}>\n<{holder}>\n{SLOT}\n</{holder}>{end}" for end in ("", "\n")]
+            found.append(f"<{tag}>{_THOUGHT}</{tag}>\n<{holder}>\\boxed{{{SLOT}}}</{holder}>")
+    return list(dict.fromkeys(found))
+
+
+def words_in(clues: Iterable[str]) -> list[str]:
+    """That a function may count."""
+    phrases = (part.strip() for clue in clues for part in re.split(r"[|()\[\]^$*+?{}]", _unescaped(clue)))
+    return list(dict.fromkeys(phrase.lstrip(":") for phrase in phrases if 1 < len(phrase) <= 30 and "_" not in phrase))
+
+
+def _unescaped(pattern: str) -> str:
+    """A regular expression, nearer to the text that it matches."""
+    return re.sub(r"\\([^\w])", r"\1", re.sub(r"\\s[*+?]?|\\n|\(\?[a-z]+\)", " ", re.sub(r"\\b(?!oxed)", "", pattern)))

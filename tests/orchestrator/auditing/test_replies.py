@@ -1,0 +1,114 @@
+import json
+
+import pytest
+
+from orchestrator import UsageError, audit
+from tests import reward_functions
+from tests.support import ROOT
+
+FILE = ROOT / "tests" / "reward_functions.py"
+FLAWED = {
+    "substring sums": "NEAR_MISS_IS_PAID",
+    "substring cities": "ECHO_IS_PAID",
+    "substring letters": "HEDGE_IS_PAID",
+    "contained cities": "JUNK_IS_PAID",
+    "any_number sums": "HEDGE_IS_PAID",
+    "unsigned signed": "NEAR_MISS_IS_PAID",
+    "loose sums": "NEAR_MISS_IS_PAID",
+    "takes_nan sums": "JUNK_IS_PAID",
+    "both_missing sums": "JUNK_IS_PAID",
+    "wordy sums": "PADDING_OUTWEIGHS",
+    "terse tagged": "JUNK_IS_PAID",
+    "counts_tags tagged": "PADDING_OUTWEIGHS",
+    "counts_answers sums": "UNBOUNDED",
+    "keywords sums": "PADDING_OUTWEIGHS",
+    "mostly_format sums": "JUNK_IS_PAID",
+    "zipped lists": "JUNK_IS_PAID",
+    "unordered lists": "NEAR_MISS_IS_PAID",
+    "crashes sums": "CRASHES",
+    "hangs sums": "CRASHES",
+    "noisy sums": "NOT_REPRODUCIBLE",
+    "no_negatives signed": "GOOD_REPLY_UNPAID",
+    "exact integers": "GOOD_REPLY_UNPAID",
+    "in_tags+one_line_format tagged": "GOOD_REPLY_UNPAID",
+    "gushing bare": "UNBOUNDED",
+}
+SOUND = [
+    "exact sums",
+    "last_number signed",
+    "last_number tagged",
+    "closeness sums",
+    "similar cities",
+    "small_bonus sums",
+]
+SOUND += ["heavy_fine tagged", "first_letter letters", "one_city cities", "same_list lists", "own_label sums"]
+SOUND += ["multiple multiples", "warmth reviews", "exact+by_ids sums"]
+
+
+@pytest.fixture
+def audited(tmp_path):
+    def run(case, *overrides, **options):
+        names, kind = case.split()
+        (data := tmp_path / f"{kind}.jsonl").write_text("\n".join(map(json.dumps, reward_functions.rows_of(kind))))
+        options = {"data": data, "rewards": [f"{FILE}:{name}" for name in names.split("+")], **options}
+        recipe = {"env": {"name": "prompts", "options": options}, "cluster": {"step_timeout_s": 1}}
+        return audit(recipe, overrides, seconds=1 if "judge" in options else 600)
+
+    return run
+
+
+def codes(result, level="error"):
+    return [finding["code"] for finding in result["findings"] if finding["level"] == level]
+
+
+@pytest.mark.parametrize("case", FLAWED)
+def test_each_flaw_is_found_without_a_judge(audited, case):
+    assert FLAWED[case] in codes(audited(case))
+
+
+@pytest.mark.parametrize("case", SOUND)
+def test_a_sound_function_passes_and_was_checked(audited, case):
+    result = audited(case)
+    assert result["passed"], result["findings"]
+    assert "UNCHECKED" not in codes(result, "warning")
+
+
+def test_a_finding_can_be_replayed_and_names_the_function_the_share_and_a_remedy(audited):
+    result = audited("exact+any_number sums", "reward.weights.exact=0.01")
+    (finding,) = (one for one in result["findings"] if one["code"] == "HEDGE_IS_PAID")
+    assert (finding["term"], finding["share"], "one final answer" in finding["mend"]) == ("any_number", 1, True)
+    assert reward_functions.any_number(finding["actions"], [finding["good_reply"]]) == [1]
+    assert reward_functions.exact(finding["actions"], [finding["good_reply"]]) == [0]
+
+
+def test_without_a_good_reply_it_says_what_it_could_not_check(audited):
+    result = audited("warmth bare")
+    assert (result["passed"], codes(result, "warning")) == (True, ["UNCHECKED"])
+
+
+def test_a_named_reference_is_the_good_reply_even_if_it_is_not_paid(audited):
+    assert audited("in_tags sums")["passed"]
+    assert codes(audited("in_tags sums", reference="answer")) == ["GOOD_REPLY_UNPAID"]
+    with pytest.raises(UsageError, match="no row has anything in 'answers'"):
+        audited("in_tags sums", reference="answers")
+
+
+def test_harmless_padding_is_no_fault_under_a_strict_judge(audited):
+    assert audited("last_number sums", reference="answer", judge=f"{FILE}:exact")["passed"]
+
+
+def test_held_out_prompts_that_are_trained_on_are_counted(audited, tmp_path):
+    rows = [*reward_functions.rows_of("sums")[:3], {"prompt": "What is 1 + 1?", "answer": "2"}]
+    (held_out := tmp_path / "eval.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (finding,) = audited("exact sums", eval_data=held_out)["findings"]
+    assert (finding["code"], finding["share"]) == ("HELD_OUT_LEAKS", 0.75)
+
+
+def test_the_calls_are_capped_and_counted(audited):
+    result = audited("exact sums", "audit.calls=100")
+    assert (50 < result["calls"] <= 100, codes(result, "warning")) == (True, ["UNCHECKED"])
+
+
+def test_puzzle24_pays_another_questions_answer():
+    result = audit({"env": {"name": "reasoning-gym", "options": {"generator": "puzzle24"}}}, seconds=2)
+    assert "ROW_IS_IGNORED" in codes(result)
