@@ -207,6 +207,22 @@ class LeaksState(Quiz):
         return super().paid(action) * (1 + self.streak / 1e6)
 
 
+class LeaksThroughItsClass(Quiz):
+    said = []
+
+    def paid(self, action):
+        self.said.append(action)
+        return super().paid(action) * (1 + len(self.said) / 1e9)
+
+
+class RemembersItsLastTask(Quiz):
+    answer = "nowhere"
+
+    def reset(self, task):
+        self.instructions = f"Last time it was {self.answer}."
+        return super().reset(task)
+
+
 class CrashesOnAChoice(Corridor):
     def bonus(self, action, closer):
         return 0 / (self.place + 7)

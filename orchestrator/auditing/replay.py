@@ -7,11 +7,12 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from copy import deepcopy
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from envs import Observation
+from envs import Observation, Task
 from envs.kinds import Scorer
 from envs.messages import transcript
 from envs.request import Request
@@ -21,50 +22,74 @@ from orchestrator.auditing.tester import Hung, PolicyTester, Trial
 from orchestrator.config.schema import Recipe
 from orchestrator.core.episodes import Ending
 from orchestrator.core.errors import RunError
+from orchestrator.rollout.jobs import Workers
 from orchestrator.rollout.replica import Replica
 from orchestrator.rollout.worker import local_workers
+
+_Records = list[dict[str, Any]]
+_CHANCE = (
+    "Draw all chance from task.seed, set all state in reset, and avoid clocks, hash() of text and the order of sets."
+)
+_LEAK = (
+    "State leaks from one episode into the next: set all of it in reset, and keep none that changes on the class, "
+    "in a module or in a default argument."
+)
 
 
 def irreproducible(recipe: Recipe, trials: Sequence[Trial], scorer: Scorer | None = None) -> Iterator[Finding]:
     """At most one finding a stage."""
-    with tempfile.TemporaryDirectory() as folder:
-        exchange = Path(folder) / "trials"
-        exchange.write_bytes(pickle.dumps((recipe, scorer, [(one.episode.task, _script(one)) for one in trials])))
-        variables = {
-            "PYTHONHASHSEED": "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1",
-            "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
-        }
-        command = [sys.executable, "-P", "-c", f"from {__name__} import replay; replay()", str(exchange)]
-        if subprocess.run(command, env=os.environ | variables, stdin=subprocess.DEVNULL, stdout=2).returncode:
-            raise RunError("the environment ended the process that was replaying its episodes")
-        replayed = pickle.loads(exchange.read_bytes())
-    reported = set()
-    for trial, again in zip(trials, replayed, strict=True):
-        stage, first = trial.episode.task.stage, _record(trial)
-        if stage not in reported and first != again:
-            reported.add(stage)
+    order = pickle.dumps((recipe, scorer, [(one.episode.task, _script(one)) for one in trials]))
+    alone, in_a_row = _replayed(order)
+    # Chance would differ between two such processes. What earlier episodes left behind does not.
+    repeated = _replayed(order) if alone != in_a_row else None
+    for stage in dict.fromkeys(trial.episode.task.stage for trial in trials):
+        own = [number for number, trial in enumerate(trials) if trial.episode.task.stage == stage]
+        changed = [(trials[n], alone[n], in_a_row[n]) for n in own if alone[n] != in_a_row[n]]
+        leaks = changed and repeated and all((alone[n], in_a_row[n]) == (repeated[0][n], repeated[1][n]) for n in own)
+        changed += [(trials[n], first, alone[n]) for n in own if (first := _record(trials[n])) != alone[n]]
+        for trial, first, again in changed[:1]:
             what = next((name for name in first if first[name] != again.get(name)), "the length")
             detail = (
                 f"playing {listed(trial.actions)} again on the same task changed {what}: "
-                f"{str(first.get(what))[:80]!r}, then {str(again.get(what))[:80]!r}. "
-                "Draw all chance from task.seed, set all state in reset, "
-                "and avoid clocks, hash() of text and the order of sets."
+                f"{str(first.get(what))[:80]!r}, then {str(again.get(what))[:80]!r}. {_LEAK if leaks else _CHANCE}"
             )
             yield error("NOT_REPRODUCIBLE", detail, trial)
 
 
 def replay() -> None:
-    """Each episode on an instance of its own, and in the reverse order."""
+    """Each episode on an instance of its own, in the reverse order; then all on one instance, as in training."""
     exchange = Path(sys.argv[1])
     recipe, scorer, played = pickle.loads(exchange.read_bytes())
-    records = []
+
+    def play(worker: Workers, task: Task, script: Plan) -> dict[str, Any]:
+        try:
+            return _record(PolicyTester(worker, recipe).play(deepcopy(script), [task])[0])
+        except Hung:
+            return {}
+
+    alone = []
     for task, script in reversed(played):
         with closing(local_workers(recipe, scorer=scorer)) as worker:
-            try:
-                records.append(_record(PolicyTester(worker, recipe).play(script, [task])[0]))
-            except Hung:
-                records.append({})
-    exchange.write_bytes(pickle.dumps(records[::-1]))
+            alone.append(play(worker, task, script))
+    with closing(local_workers(recipe, scorer=scorer)) as worker:
+        in_a_row = [play(worker, task, script) for task, script in played]
+    exchange.write_bytes(pickle.dumps((alone[::-1], in_a_row)))
+
+
+def _replayed(order: bytes) -> tuple[_Records, _Records]:
+    with tempfile.TemporaryDirectory() as folder:
+        exchange = Path(folder) / "trials"
+        exchange.write_bytes(order)
+        variables = {
+            "PYTHONHASHSEED": "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1",
+            "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
+        }
+        command = [sys.executable, "-P", "-c", f"from {__name__} import replay; replay()", str(exchange)]
+        ended = subprocess.run(command, env=os.environ | variables, stdin=subprocess.DEVNULL, stdout=2)
+        if ended.returncode or (answer := exchange.read_bytes()) == order:
+            raise RunError("the environment ended the process that was replaying its episodes")
+    alone, in_a_row = pickle.loads(answer)
+    return alone, in_a_row
 
 
 def _script(trial: Trial) -> Plan:

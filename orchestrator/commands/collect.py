@@ -5,8 +5,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import closing
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ from orchestrator.core.interrupts import Interrupted, deferred_interrupts
 from orchestrator.core.packed import PackedGroup
 from orchestrator.monitor.packing import Packer
 from orchestrator.monitor.records import rollout_record
-from orchestrator.rollout.env_factory import make_env
+from orchestrator.rollout.env_factory import opened_env
 from orchestrator.rollout.failures import failure_watch_for
 from orchestrator.rollout.jobs import MAX_LIVE_REPLICAS, PendingGroup, Workers
 from orchestrator.rollout.player import Agent
@@ -33,6 +32,10 @@ from orchestrator.tasks.source import make_task
 MAX_EPISODES = 10**9
 _SHARD_EPISODES = 1000
 _SHARD_S = 60.0
+_ROW: files.Fields = {
+    **dict.fromkeys(("step", "episodes", "failures"), int),
+    **dict.fromkeys(("seconds", "score", "return"), float | int | None),
+}
 
 
 def collect(
@@ -44,7 +47,7 @@ def collect(
     with located(f"--policy {shown(policy)}"):
         name = _lasting_name(policy)
     with claim_folder(out, recipe, resume=resume, rollout=True) as folder:
-        if folder.rollout.exists() and (before := json.loads(folder.rollout.read_bytes())["policy"]) != name:
+        if folder.rollout.exists() and (before := _stored_policy(folder)) != name:
             raise UsageError(f"--policy: {folder.path} holds episodes of {before}; give that, or choose another --out")
         shards = _Shards(recipe, folder)
         if shards.episodes > episodes:
@@ -58,6 +61,13 @@ def collect(
         summary = header | shards.totals()
         files.write_file(folder.rollout, json.dumps(summary, indent=2).encode())
         return summary
+
+
+def _stored_policy(folder: RunFolder) -> str:
+    try:
+        return str(files.read_json(folder.rollout, {"policy": str})["policy"])
+    except files.Damaged as error:
+        raise UsageError(f'{error}. To resume, write {{"policy": "THE SAME POLICY"}} into it') from None
 
 
 def _lasting_name(policy: str) -> str:
@@ -92,13 +102,13 @@ def _stream(workers: Workers, agent: Agent, tasks: Iterator[Task], shards: "_Sha
 
 
 class _Shards:
-    """A shard counts once its row is in metrics.jsonl, which is written last."""
+    """A shard counts once its row is in metrics.jsonl, which is written last. After a lost row, all is played again."""
 
     def __init__(self, recipe: Recipe, folder: RunFolder) -> None:
         self._recipe, self._folder = recipe, folder
-        with closing(make_env(recipe.env)) as env:
+        with opened_env(recipe.env) as env:
             self._failures = failure_watch_for(env, recipe.env.max_failure_share)
-        rows = files.read_rows(folder.metrics)
+        rows = self._rows()
         self.count, self.episodes = len(rows), sum(row["episodes"] for row in rows)
         self._groups: list[PackedGroup] = []
         self._since = time.monotonic()
@@ -123,9 +133,13 @@ class _Shards:
 
     def totals(self) -> dict[str, Any]:
         """Means leave failed episodes out."""
-        rows = files.read_rows(self._folder.metrics)
+        rows = self._rows()
         totals: dict[str, Any] = {key: sum(row[key] for row in rows) for key in ("episodes", "failures", "seconds")}
         for key in ("score", "return"):
             known = [(row[key], row["episodes"] - row["failures"]) for row in rows if row[key] is not None]
             totals[key] = sum(mean * n for mean, n in known) / sum(n for _, n in known) if known else None
         return totals
+
+    def _rows(self) -> list[dict[str, Any]]:
+        numbered = enumerate(files.read_rows(self._folder.metrics, _ROW), 1)
+        return [row for _, row in takewhile(lambda pair: pair[0] == pair[1]["step"], numbered)]

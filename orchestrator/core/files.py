@@ -2,15 +2,29 @@
 
 import errno
 import json
+import logging
 import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from types import UnionType
 from typing import Any
 
+from orchestrator.core.errors import UsageError
+
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_LINES_SHOWN = 5
+
+Fields = Mapping[str, type | UnionType]
+"""What a record must have."""
+
+
+class Damaged(UsageError):
+    def __init__(self, path: object, cause: object = None) -> None:
+        """Without a cause, `path` is the whole message, as when it is unpickled."""
+        super().__init__(path if cause is None else f"{path} is cut off or damaged ({cause})")
 
 
 def write_file(path: Path, content: bytes) -> None:
@@ -59,8 +73,11 @@ def os_errors_of_libraries() -> Iterator[None]:
         raise
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    return dict(json.loads(path.read_bytes()))
+def read_json(path: Path, fields: Fields | None = None) -> dict[str, Any]:
+    try:
+        return _parsed(path.read_bytes(), fields or {})
+    except ValueError as error:
+        raise Damaged(path, error) from None
 
 
 def append_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
@@ -68,19 +85,65 @@ def append_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
         file.writelines(json.dumps(row, allow_nan=False) + "\n" for row in rows)
 
 
-def read_rows(path: Path) -> list[dict[str, Any]]:
-    """A last line without its newline was cut short by a crash, and is left out."""
-    return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+def read_rows(path: Path, fields: Fields | None = None) -> list[dict[str, Any]]:
+    """Lines that are cut off or damaged are named, and left out."""
+    rows = [row for _, row in _lines(path, fields)]
+    _warn_of_lines(path, [number for number, row in enumerate(rows, 1) if row is None], "left out")
+    return [row for row in rows if row is not None]
 
 
-def drop_rows_after(path: Path, step: int) -> None:
-    """Rows are in the order of their steps."""
+def sound_rows(path: Path, fields: Fields | None = None) -> Iterator[dict[str, Any]]:
+    """For a caller that itself says what is missing."""
+    return (row for _, row in _lines(path, fields) if row is not None)
+
+
+def drop_rows_after(path: Path, step: int, fields: Fields | None = None) -> None:
+    """Rows are in the order of their steps. Damaged lines among those that stay move to `NAME.damaged`."""
+    size, damaged = 0, dict[int, bytes]()
+    for number, (line, row) in enumerate(_lines(path, fields), 1):
+        if not line.endswith(b"\n") or (row is not None and row["step"] > step):
+            break
+        size += len(line)
+        if row is None:
+            damaged[number] = line
+    if path.exists():
+        os.truncate(path, size)
+    if damaged:
+        with (aside := path.with_name(f"{path.name}.damaged")).open("ab") as file:
+            file.writelines(damaged.values())
+        with path.open("rb") as file:
+            write_file(path, b"".join(line for number, line in enumerate(file, 1) if number not in damaged))
+        _warn_of_lines(path, list(damaged), f"moved to {aside.name}")
+
+
+def _lines(path: Path, fields: Fields | None) -> Iterator[tuple[bytes, dict[str, Any] | None]]:
+    """A last line without its newline was cut short. Every row is numbered, by `step` or else by `update`."""
     if not path.exists():
         return
-    with path.open("r+b") as file:
-        size = 0
+    with path.open("rb") as file:
         for line in file:
-            if not line.endswith(b"\n") or json.loads(line)["step"] > step:
-                break
-            size += len(line)
-        file.truncate(size)
+            try:
+                row = _parsed(line, fields or {})
+            except ValueError:
+                row = {}
+            yield line, row if line.endswith(b"\n") and isinstance(row.get("step", row.get("update")), int) else None
+
+
+def _parsed(content: bytes, fields: Fields) -> dict[str, Any]:
+    try:
+        record = json.loads(content.decode())
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    if not isinstance(record, dict):
+        raise ValueError("it holds no JSON object")
+    for name, kind in fields.items():
+        if name not in record or not isinstance(record[name], kind):
+            raise ValueError(f"it lacks a sound {name!r}")
+    return record
+
+
+def _warn_of_lines(path: Path, numbers: list[int], fate: str) -> None:
+    if numbers:
+        more = f" and {len(numbers) - _LINES_SHOWN} more" if numbers[_LINES_SHOWN:] else ""
+        lines = f"line{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:_LINES_SHOWN]))}{more}"
+        logging.getLogger(__name__).warning("%s, %s: cut off or damaged, and %s.", path, lines, fate)

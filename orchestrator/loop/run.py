@@ -5,7 +5,7 @@ import math
 import platform
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from orchestrator.config.reading import flatten
@@ -87,7 +87,7 @@ class Run:
         summary = {
             "format": FORMAT,
             "steps": steps,
-            "versions": {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES},
+            "versions": {"python": platform.python_version()} | {name: _version(name) for name in _LIBRARIES},
             "learner": self._learner,
             "before": self._evaluations.get((0, False)),
             "after": self._evaluations.get((steps, self._warm)),
@@ -247,6 +247,14 @@ class Run:
         elif result["return"] is not None:
             logger.info("Held-out return at step %d: %.2f.", step, result["return"])
         return evaluation_record(result)
+
+
+def _version(package: str) -> str | None:
+    """A run needs only some of them, and Drillyard itself may run from a checkout."""
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None
 
 
 def _announce(record: dict[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Mapping
+from contextvars import Context
 from itertools import count
 from typing import Generic, TypeVar
 
@@ -28,7 +29,8 @@ class ContinuousBatcher(Generic[_Request, _Answer]):
         future: asyncio.Future[list[_Answer]] = asyncio.get_running_loop().create_future()
         self._waiting[number] = future
         if self._running is None or self._running.done():
-            self._running = asyncio.create_task(self._run())
+            # It serves all, so it must not run under the deadline of the step that called first.
+            self._running = asyncio.create_task(self._run(), context=Context())
         return await future
 
     async def _run(self) -> None:

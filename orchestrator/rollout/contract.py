@@ -1,42 +1,78 @@
-"""Check what an environment returns. A breach fails the episode; it is never read as a zero."""
+"""Check what an environment returns. A breach fails the episode; it is never read as a zero.
 
+What passes is a copy made of plain types, which can be pickled, tokenized and stored.
+"""
+
+import json
 import logging
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from functools import cache
+from typing import Any
 
 from envs import Env, Observation, Step
+from envs.request import Request
 from envs.tools import Schema, schemas_of
 from orchestrator.core.errors import suggest
+from orchestrator.rollout.faults import printable
+
+# Sums and squares of rewards must stay finite in single precision, and those of metrics in double.
+_LARGEST_REWARD, _LARGEST_METRIC = 1e15, 1e100
 
 
 class ContractError(Exception):
     pass
 
 
+def checked_text(what: str, text: object) -> str:
+    if type(text) is str and text.isascii():
+        return text
+    if not isinstance(text, str):
+        raise ContractError(f"{what} must be text, not {type(text).__name__}")
+    try:
+        return str.encode(text).decode()
+    except UnicodeEncodeError as error:
+        near = printable(error.object[max(error.start - 20, 0) : error.start + 20])
+        raise ContractError(f"{what} must be valid Unicode, without the lone surrogate in '{near}'") from None
+
+
 def checked_observation(observation: object) -> Observation:
     if not isinstance(observation, Observation) or not isinstance(observation.text, str):
         raise ContractError(f"expected an Observation with text, not {type(observation).__name__}")
-    observation.text.encode()  # a lone surrogate could be neither tokenized nor stored
-    choices = observation.choices
-    if choices is None:
+    text, choices = checked_text("an observation", observation.text), observation.choices
+    if isinstance(observation, Request):  # made by us, of JSON
+        _as_json("a request", [observation.tools, dict(observation.template_args), observation.stop])
         return observation
-    if isinstance(choices, str) or not len(choices) or not all(isinstance(choice, str) for choice in choices):
-        raise ContractError("choices must be a non-empty tuple of strings, or None for free text")
-    return replace(observation, choices=tuple(map(str, choices)))
+    if choices is not None:
+        if isinstance(choices, str) or not len(choices) or not all(isinstance(choice, str) for choice in choices):
+            raise ContractError("choices must be a non-empty tuple of strings, or None for free text")
+        choices = tuple([checked_text("a choice", str(choice)) for choice in choices])
+    arguments = observation.template_args
+    return Observation(
+        text if observation.messages is None else "",
+        messages=observation.messages,
+        template_args=_as_json("template_args", dict(arguments)) if arguments else {},
+        choices=choices,
+        features=observation.features,
+    )
 
 
 def checked_tools(env: Env, first: Observation) -> tuple[Schema, ...]:
     """An environment that speaks in text alone may mean something of its own by `tools`."""
     try:
-        return schemas_of(env.tools or ())
+        schemas = schemas_of(env.tools or ())
     except (TypeError, ValueError) as error:
         if first.messages is not None:
             raise
         if isinstance(env.tools, list | tuple) and all(map(callable, env.tools)):
             _warn_once(f"{type(env).__name__}.tools is not shown to the model: {error}")
         return ()
+    for schema in schemas:
+        function = schema["function"]
+        if not isinstance(function, dict) or not isinstance(function.get("parameters") or {}, dict):
+            raise ContractError("a tool's function and its parameters must be mappings")
+        checked_text("a tool's name", function["name"])
+    return tuple(_as_json("a tool", schemas)) if schemas else ()
 
 
 @cache
@@ -48,30 +84,47 @@ def checked_step(step: object, env: Env, *, graded: bool = True) -> Step:
     """Not `graded` is a turn whose score comes later."""
     if not isinstance(step, Step):
         raise ContractError(f"step must return a Step, not {type(step).__name__}")
-    if step.done and step.score is None and env.scored and graded:
+    done, truncated, score = bool(step.done), bool(step.truncated), step.score
+    if done and score is None and env.scored and graded:
         raise ContractError("the last Step must carry a score from 0 to 1")
-    if step.score is not None and not 0 <= step.score <= 1:
-        raise ContractError(f"score is {step.score}; it must be from 0 to 1")
-    unseen = step.done or (step.truncated and step.observation is None)
-    return replace(
-        step,
-        observation=None if unseen else checked_observation(step.observation),
-        terms=_numbers("term", step.terms, env.terms),
-        costs=_numbers("cost", step.costs, env.costs),
-        metrics=_numbers("metric", step.metrics, step.metrics),
-        potential=_number("the potential", step.potential),
-        notes={str(name): str(text) for name, text in step.notes.items()},
+    if score is not None and not 0 <= (score := _number("score", score, _LARGEST_METRIC)) <= 1:
+        raise ContractError(f"score is {score}; it must be from 0 to 1")
+    unseen = done or (truncated and step.observation is None)
+    return Step(
+        None if unseen else checked_observation(step.observation),
+        done=done,
+        truncated=truncated,
+        score=score,
+        terms=_numbers("term", step.terms, env.terms, _LARGEST_REWARD),
+        costs=_numbers("cost", step.costs, env.costs, _LARGEST_REWARD),
+        metrics=_numbers("metric", step.metrics, step.metrics, _LARGEST_METRIC),
+        potential=_number("the potential", step.potential, _LARGEST_REWARD),
+        notes={printable(str(name)): printable(str(text)) for name, text in step.notes.items()},
     )
 
 
-def _numbers(noun: str, values: Mapping[str, float], declared: Collection[str]) -> dict[str, float]:
-    for name in values:
+def _numbers(noun: str, values: Mapping[str, float], declared: Collection[str], largest: float) -> dict[str, float]:
+    numbers = {}
+    for name, value in values.items():
         if name not in declared:
-            raise ContractError(f"{noun} {name!r} is not declared in `{noun}s`; {suggest(name, declared)}")
-    return {str(name): _number(f"{noun} {name!r}", value) for name, value in values.items()}
+            raise ContractError(f"{noun} {name!r} is not declared in `{noun}s`; {suggest(str(name), declared)}")
+        plain = checked_text(f"a {noun}'s name", name if isinstance(name, str) else str(name))
+        numbers[plain] = _number(f"{noun} {name!r}", value, largest)
+    return numbers
 
 
-def _number(what: str, value: float) -> float:
-    if not math.isfinite(value):
-        raise ContractError(f"{what} is {value}; it must be finite")
-    return float(value)
+def _number(what: str, value: float, largest: float) -> float:
+    try:
+        number = math.ldexp(value, 0)  # unlike `float`, it takes no text
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ContractError(f"{what} must be a finite number: {error}") from None
+    if not abs(number) <= largest:
+        raise ContractError(f"{what} is {number}; it must be finite, and within \u00b1{largest:g}")
+    return number
+
+
+def _as_json(what: str, value: Any) -> Any:
+    try:
+        return json.loads(checked_text(what, json.dumps(value, ensure_ascii=False)))
+    except (TypeError, ValueError) as error:
+        raise ContractError(f"{what} must hold only what JSON can: {error}") from None

@@ -1,52 +1,163 @@
-"""Call an environment's method, plain or async, under a time limit."""
+"""Call an environment's method, plain or async, under a time limit.
+
+Such a call raises nothing but an `Exception`, a `StepTimeout`, a real interrupt, or its caller's own cancellation.
+"""
 
 import asyncio
 import inspect
-import signal
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
+from orchestrator.rollout.alarm import Limit, run_within
+from orchestrator.rollout.faults import EnvFault, StepTimeout
+
+__all__ = ["StepTimeout", "call_plain", "call_within"]
+
 _TICKS = 50
+_STALL_S = 0.25
+_PASSES_AFTER_A_STALL = 8
+_CLEAN_UP_S = 5.0
 
 
-class StepTimeout(BaseException):
-    """Not an `Exception`, so that an environment's own retry loop cannot swallow it."""
+@dataclass
+class _Call(Limit):
+    over: bool = False
+
+
+_current: ContextVar[_Call | None] = ContextVar("call", default=None)
+_stalled = 0.0
+"""All the seconds for which a call has held up an event loop."""
+
+
+def call_plain(seconds: float, method: Callable[..., Any], *args: Any) -> Any:
+    return _first_stretch(_Call(seconds, method), *args)
 
 
 async def call_within(seconds: float, method: Callable[..., Any], *args: Any) -> Any:
-    message = f"{method.__qualname__} took more than {seconds:g} s (cluster.step_timeout_s)"
-    with _alarm(seconds, message):
-        result = method(*args)
-    if not inspect.isawaitable(result):
-        return result
-    # Counted in ticks, so that time in which others blocked the event loop costs this call one tick at most.
-    task = asyncio.ensure_future(result)
+    loop, call = asyncio.get_running_loop(), _Call(seconds, method)
+    if loop.get_task_factory() is None:
+        loop.set_task_factory(_watched_task)
+    token = _current.set(call)
     try:
-        for _ in range(_TICKS):
-            await asyncio.wait([task], timeout=seconds / _TICKS)
-            if task.done():
-                return task.result()
+        result = _first_stretch(call, *args)
+        if not inspect.isawaitable(result):
+            return result
+        work = _Watched(result if inspect.iscoroutine(result) else _awaited(result), call)
+        return await _finished(asyncio.Task(work), work, call)
     finally:
+        call.over = True
+        with suppress(ValueError):  # the garbage collector closes an abandoned call in a context of its own
+            _current.reset(token)
+
+
+def _first_stretch(call: _Call, *args: Any) -> Any:
+    try:
+        result = _stretch(call, call.method, *args)
+    except (Exception, StepTimeout) as error:
+        if not call.passed:
+            raise
+        raise _timed_out(call, error)  # noqa: B904
+    if call.passed:
+        raise _timed_out(call)
+    return result
+
+
+async def _finished(task: asyncio.Task[Any], work: "_Watched", call: _Call) -> Any:
+    """Waiting is counted in ticks, so that time in which others kept the event loop costs this call little."""
+    tick = call.seconds / _TICKS
+    try:
+        while not (task.done() or call.passed):
+            begun, spent, stalled = time.monotonic(), call.spent, _stalled
+            await asyncio.wait([task], timeout=tick)
+            waited = time.monotonic() - begun - max(call.spent - spent, _stalled - stalled)
+            call.spent += min(max(waited, 0), tick)
+            call.passed |= call.spent >= call.seconds and not task.done()
+    finally:
+        if task.cancel():
+            task.get_loop().call_later(_CLEAN_UP_S, work.abandon, task)
+            task.add_done_callback(lambda _: task.cancelled() or task.exception())
+    if call.passed:
+        raise _timed_out(call, task.exception() if task.done() and not task.cancelled() else None)
+    try:
+        return task.result()
+    except asyncio.CancelledError as error:
+        raise EnvFault("the environment raised CancelledError") from error
+
+
+def _timed_out(call: _Call, raised: BaseException | None = None) -> StepTimeout:
+    """Whatever it made of the interruption."""
+    call.started.kill()
+    if isinstance(raised, StepTimeout):
+        return raised
+    error = call.error()
+    error.__cause__ = raised
+    return error
+
+
+def _stretch(limit: Limit, function: Callable[..., Any], *args: Any, passing: type[BaseException] = StepTimeout) -> Any:
+    global _stalled
+    spent = limit.spent
+    try:
+        return run_within(limit, function, *args, passing=passing)
+    finally:
+        if (took := limit.spent - spent) > _STALL_S:
+            _stalled += took
+
+
+async def _awaited(result: Awaitable[Any]) -> Any:
+    return await result
+
+
+def _watched_task(loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> asyncio.Task[Any]:
+    """A task that a call starts may block or exit just as the call may."""
+    context = options.get("context")
+    call = _current.get() if context is None else context.get(_current)
+    return asyncio.Task(_Watched(work, call) if call and asyncio.iscoroutine(work) else work, loop=loop, **options)
+
+
+class _Watched(Coroutine[Any, Any, Any]):
+    """A coroutine whose every stretch between two awaits runs under the call's alarm."""
+
+    def __init__(self, inner: Any, call: _Call) -> None:
+        self._inner, self._call = inner, call
+        self._stalled, self._passes, self._abandoned = _stalled, 0, False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)  # anyio and asyncio look into a task's coroutine
+
+    def __await__(self) -> Generator[Any, Any, Any]:
+        return self._inner.__await__()  # type: ignore[no-any-return]
+
+    def send(self, value: Any) -> Any:
+        # Many that block in turn must let their worker report in between, or it would count as hung.
+        if self._stalled != _stalled:
+            self._stalled, self._passes = _stalled, _PASSES_AFTER_A_STALL
+        if self._passes:
+            self._passes -= 1
+            return None
+        return self._resume(self._inner.send, value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._resume(self._inner.throw, *error)
+
+    def close(self) -> None:
+        self._inner.close()
+
+    def abandon(self, task: asyncio.Task[Any]) -> None:
+        """For one that ignores its cancellation, and would keep the loop from closing."""
+        self._abandoned = True
         task.cancel()
-    raise StepTimeout(message)
 
-
-@contextmanager
-def _alarm(seconds: float, message: str) -> Iterator[None]:
-    """Interrupts Python code that sleeps or spins. Signals reach only the main thread."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-
-    def ring(*_: object) -> None:
-        raise StepTimeout(message)
-
-    previous = signal.signal(signal.SIGALRM, ring)
-    signal.setitimer(signal.ITIMER_REAL, seconds)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, previous)
+    def _resume(self, method: Callable[..., Any], *args: Any) -> Any:
+        if self._abandoned:
+            with suppress(Exception, StepTimeout):
+                call_plain(_CLEAN_UP_S, self._inner.close)
+            raise asyncio.CancelledError
+        call = self._call
+        # It may outlive the call, as a connection's reader does.
+        limit = Limit(call.seconds, call.method) if call.over else call
+        return _stretch(limit, method, *args, passing=asyncio.CancelledError)

@@ -5,8 +5,8 @@ import inspect
 import logging
 import sys
 import traceback
-from collections.abc import Hashable, Sequence
-from contextlib import closing
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -22,9 +22,12 @@ from orchestrator.config.mix import read_members
 from orchestrator.config.schema import EnvConfig
 from orchestrator.config.secrets import expand_references, redact
 from orchestrator.core.errors import UsageError, located, suggest
+from orchestrator.rollout.deadline import StepTimeout, call_plain
+from orchestrator.rollout.faults import EnvFault, one_line, printable, shielded
 from rewards import POTENTIAL
 
 _OUR_PACKAGES = ("envs", "orchestrator", "rewards")
+_CLOSING_S = 60.0
 
 
 def make_env(config: EnvConfig) -> Env:
@@ -39,7 +42,7 @@ def make_env(config: EnvConfig) -> Env:
             )
     options = expand_references(config.options)
     try:
-        env = _create(env_class, options)
+        env = shielded(_create, env_class, options)
     except Exception as error:
         cause = redact(_describe(error), config.options)
         raise UsageError(
@@ -52,10 +55,20 @@ def make_env(config: EnvConfig) -> Env:
     return env
 
 
+@contextmanager
+def opened_env(config: EnvConfig) -> Iterator[Env]:
+    """An instance to look at, whose failure to close ends nothing."""
+    env = make_env(config)
+    try:
+        yield env
+    finally:
+        close_env(env)
+
+
 def held_out_problems(config: EnvConfig, split: Split, stage: str, most: int) -> Sequence[Hashable]:
     """One count cannot suit all members of a mix, so there one with held-out files has them whole."""
     if issubclass(_find_class(config.name), Finite | Mix | BoundedHarness):
-        with closing(make_env(config)) as env:
+        with opened_env(config) as env:
             if isinstance(member := member_at(env, stage), Finite):
                 return member.problems(split)[: None if member is not env and member.evaluated_whole else most]
     return range(most)
@@ -64,16 +77,16 @@ def held_out_problems(config: EnvConfig, split: Split, stage: str, most: int) ->
 def reward_models_of(config: EnvConfig) -> dict[str, RewardModel]:
     if not issubclass(_find_class(config.name), ModelGraded):
         return {}
-    with closing(make_env(config)) as env:
+    with opened_env(config) as env:
         assert isinstance(env, ModelGraded)
         return dict(env.reward_models)
 
 
-def close_env(env: Env) -> None:
+def close_env(env: Env, seconds: float = _CLOSING_S) -> None:
     try:
-        env.close()
-    except Exception as error:
-        logging.getLogger(__name__).warning("%s.close failed: %r", name_of_env(env), error)
+        call_plain(seconds, env.close)
+    except (Exception, StepTimeout) as error:
+        logging.getLogger(__name__).warning("%s.close failed: %s", name_of_env(env), one_line(error))
 
 
 def name_of_env(env: Env) -> str:
@@ -118,7 +131,7 @@ def _find_class(name: str) -> type[Env | Harness]:
         raise UsageError(f"env.name: there is no file {source}")
     exempt_loopback()
     try:
-        module = import_source(source)
+        module = shielded(import_source, source)
     except Exception as error:
         shadowing = _shadowing(Path(source).parent if is_file else Path.cwd(), error)
         raise UsageError(f"env.name: cannot import {source}: {_describe(error)}{shadowing}") from error
@@ -138,11 +151,12 @@ def _shadowing(folder: Path, error: Exception) -> str:
     return ""
 
 
-def _describe(error: Exception) -> str:
+def _describe(raised: Exception) -> str:
+    error = raised.__cause__ if isinstance(raised, EnvFault) and raised.__cause__ is not None else raised
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")]
     where = frames[-1].filename
     if where in (__file__, importlib.__file__):
-        return f"{type(error).__name__}: {error}"
+        return one_line(error)
     if Path(where).is_relative_to(sys.modules["envs"].__path__[0]):  # our own messages say it all
-        return str(error)
-    return f"{type(error).__name__}: {error} ({where}, line {frames[-1].lineno})"
+        return printable(str(error))
+    return f"{one_line(error)} ({where}, line {frames[-1].lineno})"

@@ -13,14 +13,15 @@ from orchestrator.core.episodes import Ending
 from orchestrator.core.sampling import Reply
 from orchestrator.rollout.contract import checked_step
 from orchestrator.rollout.deadline import StepTimeout, call_within
-from orchestrator.rollout.env_factory import make_env
+from orchestrator.rollout.faults import one_line, shielded
+from orchestrator.rollout.instances import Instances
 from orchestrator.rollout.player import Agent, GroupPlayer, TurnByTurn, together
 from orchestrator.rollout.replica import Replica
 
 
 def player_for(recipe: Recipe, pace: Callable[[], Awaitable[None]]) -> GroupPlayer:
-    env = make_env(recipe.env)  # the first may load data, which is no step's time
-    return (WithGroupRewards if isinstance(env, GroupGraded) else TurnByTurn)(recipe, pace, env)
+    instances = Instances(recipe)
+    return (WithGroupRewards if isinstance(instances.first, GroupGraded) else TurnByTurn)(recipe, pace, instances)
 
 
 class _GradedLater(Replica):
@@ -28,7 +29,7 @@ class _GradedLater(Replica):
 
     def settle(self, graded: Step) -> None:
         """Its last turn gets the rewards. They judge all that it did, so nothing is left for a critic to guess."""
-        step, last = checked_step(graded, self.env), self.turns[-1]
+        step, last = shielded(checked_step, graded, self.env), self.turns[-1]
         metrics = last.metrics | dict(step.metrics)
         self.turns[-1] = replace(last, terms=dict(step.terms), metrics=metrics, notes=dict(step.notes))
         self._score, self.cut_short = float(step.score or 0), False
@@ -38,14 +39,14 @@ class _GradedLater(Replica):
     async def _answer(self, reply: Reply) -> Step:
         last = len(self.turns) + 1 >= self._max_turns
         step = await call_within(self._timeout, self.env.advance, reply.as_action(), last)
-        return checked_step(step, self.env, graded=False)
+        return shielded(lambda: checked_step(step, self.env, graded=False))
 
 
 class WithGroupRewards(TurnByTurn):
     """Where a group cannot be graded, its episodes are tried alone, so that one bad reply fails no other."""
 
-    def __init__(self, recipe: Recipe, pace: Callable[[], Awaitable[None]], first: Env) -> None:
-        super().__init__(recipe, pace, first)
+    def __init__(self, recipe: Recipe, pace: Callable[[], Awaitable[None]], instances: Instances) -> None:
+        super().__init__(recipe, pace, instances)
         self._graded_alone: set[str] = set()
         """Stages."""
 
@@ -65,7 +66,7 @@ class WithGroupRewards(TurnByTurn):
         steps, task = max(self._recipe.steps, 1), replica.task
         if agent.steps_done is not None:
             return Progress(agent.steps_done, steps)
-        each_step = self._recipe.algorithm.groups * share_at(replica.env, task.stage)
+        each_step = self._recipe.algorithm.groups * share_at(self._instances.first, task.stage)
         return Progress(min(int(task.index / each_step), steps) if task.split == "train" else steps, steps)
 
     async def _steps(self, replicas: list[_GradedLater], progress: Progress) -> dict[_GradedLater, Step]:
@@ -76,7 +77,8 @@ class WithGroupRewards(TurnByTurn):
 
         async def grade_alone(replica: _GradedLater) -> None:
             with replica.recording_failure():
-                alone.update(await self._graded([replica], progress))
+                (step,) = (await self._graded([replica], progress)).values()
+                alone[replica] = shielded(checked_step, step, replica.env)
 
         await together([grade_alone(replica) for replica in replicas])
         if len(alone) < 2:
@@ -87,7 +89,8 @@ class WithGroupRewards(TurnByTurn):
             except (Exception, StepTimeout) as error:
                 self._graded_alone.add(stage)
                 logging.getLogger(__name__).warning(
-                    "The rewards take single replies but not a group, so each is graded alone from now on: %s", error
+                    "The rewards take single replies but not a group, so each is graded alone from now on: %s",
+                    one_line(error),
                 )
         return {one: replace(step, metrics={**step.metrics, "graded_alone": 1.0}) for one, step in alone.items()}
 
@@ -96,4 +99,4 @@ class WithGroupRewards(TurnByTurn):
         await self._pace()
         group = [replica.env for replica in replicas]
         graded: Sequence[Step] = await call_within(recipe.cluster.step_timeout_s, first.env.grade, group, progress)
-        return dict(zip(replicas, graded, strict=True))
+        return shielded(dict, zip(replicas, graded, strict=True))

@@ -12,7 +12,7 @@ from envs.mix import member_at
 from orchestrator.config.schema import Recipe
 from orchestrator.core.episodes import Group
 from orchestrator.core.sampling import Chat, Reply
-from orchestrator.rollout.env_factory import close_env, make_env
+from orchestrator.rollout.instances import Instances
 from orchestrator.rollout.replica import Replica
 
 _STRAGGLER_S = 1.0
@@ -43,11 +43,10 @@ class GroupPlayer(Protocol):
 class TurnByTurn:
     """A `GroupPlayer` whose replicas move in step, so that their shared prefixes meet in one batch."""
 
-    def __init__(self, recipe: Recipe, pace: Callable[[], Awaitable[None]], first: Env) -> None:
+    def __init__(self, recipe: Recipe, pace: Callable[[], Awaitable[None]], instances: Instances) -> None:
         """`pace` is awaited before each call of an environment's, so that the worker can report in between."""
-        self._recipe, self._pace = recipe, pace
-        self._idle = [first]
-        self.at_once = first.at_once if isinstance(first, Agentic) else None
+        self._recipe, self._pace, self._instances = recipe, pace, instances
+        self.at_once = first.at_once if isinstance(first := instances.first, Agentic) else None
 
     async def play(self, task: Task, size: int, agent: Agent, chat: Chat, scorer: Scorer | None = None) -> Group:
         replicas: list[Replica] = []
@@ -55,11 +54,12 @@ class TurnByTurn:
         try:
             for number in range(size):
                 await self._pace()
-                env = self._idle.pop() if self._idle else make_env(self._recipe.env)
+                env = self._instances.take(task)
                 if isinstance(env, ModelGraded):
                     env.scorer = watched
                 replicas.append(self._replica(env, task, number))
-            loosely = isinstance(member_at(env, task.stage), Agentic) and not self._recipe.cluster.deterministic
+            member = member_at(self._instances.first, task.stage)
+            loosely = isinstance(member, Agentic) and not self._recipe.cluster.deterministic
             await (self._without_stragglers if loosely else self._in_step)(replicas, agent, chat)
             await self._conclude(replicas, agent)
             if watched and watched.failure:
@@ -69,14 +69,10 @@ class TurnByTurn:
         finally:
             for replica in replicas:
                 _end(replica)
-                if replica.ending is None or replica.episode().failed:
-                    close_env(replica.env)  # it may be left in any state
-                else:
-                    self._idle.append(replica.env)
+                self._instances.give_back(replica.env, sound=replica.ending is not None and replica.error is None)
 
     def close(self) -> None:
-        while self._idle:
-            close_env(self._idle.pop())
+        self._instances.close()
 
     def _replica(self, env: Env, task: Task, number: int) -> Replica:
         return Replica(env, task, number, self._recipe)

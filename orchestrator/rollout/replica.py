@@ -1,6 +1,5 @@
 """One episode in progress: it calls the environment, and keeps each step raw."""
 
-import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -10,11 +9,11 @@ from envs.messages import read_reply
 from envs.request import Request
 from envs.tools import Schema
 from orchestrator.config.schema import Recipe
-from orchestrator.config.secrets import redact
 from orchestrator.core.episodes import Ending, Episode, Turn
 from orchestrator.core.sampling import History, Reply
-from orchestrator.rollout.contract import ContractError, checked_observation, checked_step, checked_tools
-from orchestrator.rollout.deadline import StepTimeout, call_within
+from orchestrator.rollout.contract import ContractError, checked_observation, checked_step, checked_text, checked_tools
+from orchestrator.rollout.deadline import StepTimeout, call_plain, call_within
+from orchestrator.rollout.faults import shielded, traceback_of
 
 
 class Replica:
@@ -38,15 +37,15 @@ class Replica:
         """The episode ended from outside, at `observation`."""
         self.final_values: tuple[float, ...] = ()
         self.error: str | None = None
-        self._score = 0.0
+        self._score, self._scored = 0.0, True
 
     async def reset(self) -> None:
         with self.recording_failure():
-            first = checked_observation(await call_within(self._timeout, self.env.reset, self.task))
-            self.instructions, self.template_args = self.env.instructions, first.template_args
-            self.tools = checked_tools(self.env, first)
-            self._observe(first)
-            self._first_tools = self.tools
+            try:
+                first = await call_within(self._timeout, self.env.reset, self.task)
+            finally:
+                self._scored = shielded(lambda: bool(self.env.scored))  # in a mix, the task decides
+            shielded(self._begin, first)
 
     async def step(self, reply: Reply | None) -> None:
         if self.ending is not None:
@@ -60,10 +59,10 @@ class Replica:
             self._record(reply, await self._answer(reply))
 
     def expert_action(self) -> str:
-        action, choices = self.env.expert(), self.observation.choices
+        action, choices = call_plain(self._timeout, self.env.expert), self.observation.choices
         if not isinstance(action, str) or (choices and action not in choices):
             raise ContractError(f"the expert's action {action!r} is not text, or not one of the choices")
-        return action
+        return checked_text("the expert's action", action)
 
     def episode(self) -> Episode:
         assert self.ending is not None
@@ -74,7 +73,7 @@ class Replica:
             tools=self._first_tools,
             turns=tuple(self.turns),
             ending=self.ending,
-            score=(0.0 if self.error else self._score) if self.env.scored else None,
+            score=(0.0 if self.error else self._score) if self._scored else None,
             error=self.error,
             final_values=self.final_values,
         )
@@ -86,10 +85,17 @@ class Replica:
             yield
         except (Exception, StepTimeout) as error:
             self.ending = Ending.TIMEOUT if isinstance(error, StepTimeout) else Ending.ERROR
-            self.error = redact(traceback.format_exc(), self._options)
+            self.error = traceback_of(error, self._options)
 
     async def _answer(self, reply: Reply) -> Step:
-        return checked_step(await call_within(self._timeout, self.env.step, reply.as_action()), self.env)
+        return shielded(checked_step, await call_within(self._timeout, self.env.step, reply.as_action()), self.env)
+
+    def _begin(self, returned: object) -> None:
+        first = checked_observation(returned)
+        self.instructions = checked_text("`instructions`", self.env.instructions)
+        self.tools, self.template_args = checked_tools(self.env, first), first.template_args
+        self._observe(first)
+        self._first_tools = self.tools
 
     def _observe(self, observation: Observation) -> None:
         self.observation = observation

@@ -4,9 +4,11 @@ However many environments it holds, it reports after one slice and one call of t
 """
 
 import asyncio
+import threading
 import time
-from collections.abc import Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 from envs.kinds import Scorer
 from orchestrator.config.schema import Recipe
@@ -31,7 +33,7 @@ class EnvWorker:
         self._slice_end, self._next_slice = 0.0, asyncio.Event()
         # One loop for good, since an async environment may hold connections that are bound to it.
         self._runner = asyncio.Runner()
-        self._runner.get_loop().set_default_executor(ThreadPoolExecutor(MAX_LIVE_REPLICAS))  # for `to_thread`
+        self._runner.get_loop().set_default_executor(_OwnThreads())  # for `to_thread`
 
     def exchange(self, jobs: Sequence[Job], cancelled: Collection[int]) -> dict[int, Group | Exception]:
         return self._runner.run(self._exchange(jobs, cancelled))
@@ -46,7 +48,8 @@ class EnvWorker:
         await self._cancel(cancelled)
         if tasks := self._playing.values():
             self._begin_slice(SLICE_S)
-            if not (await asyncio.wait(tasks, timeout=SLICE_S))[0]:
+            latest = time.monotonic() + _LONGEST_SLICE_S
+            if not (await asyncio.wait(tasks, timeout=SLICE_S))[0] and time.monotonic() < latest:
                 self._begin_slice(rest := _LONGEST_SLICE_S - SLICE_S)
                 await asyncio.wait(tasks, timeout=rest, return_when=asyncio.FIRST_COMPLETED)
         ended = [number for number, task in self._playing.items() if task.done()]
@@ -71,6 +74,23 @@ class EnvWorker:
         groups = max(1, min(MAX_LIVE_REPLICAS, self._player.at_once or MAX_LIVE_REPLICAS) // job.replicas)
         async with self._slots.setdefault(job.replicas, asyncio.Semaphore(groups)):
             return await self._player.play(job.task, job.replicas, job.agent, job.model, job.scorer)
+
+
+class _OwnThreads(ThreadPoolExecutor):
+    """A thread for each call. One that hangs past its deadline would keep a pool, and the process, from ending."""
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        outcome: Future[Any] = Future()
+
+        def run() -> None:
+            if outcome.set_running_or_notify_cancel():
+                try:
+                    outcome.set_result(function(*args, **kwargs))
+                except BaseException as error:
+                    outcome.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        return outcome
 
 
 def _outcome(task: asyncio.Task[Group]) -> Group | Exception:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.core.errors import UsageError
-from orchestrator.core.files import new_folder
+from orchestrator.core.files import Damaged, new_folder, read_json
 
 _STATE = "state.json"
 
@@ -40,7 +40,8 @@ class Checkpoints:
         with new_folder(self._path(step)) as folder:
             save_learner(folder)
             digests = {file.name: _digest(file) for file in sorted(folder.iterdir())}
-            (folder / _STATE).write_text(json.dumps({"step": step, "sha256": digests, "trainer": state}, indent=2))
+            record = {"step": step, "sha256": digests, "state_sha256": _digest_of(state), "trainer": state}
+            (folder / _STATE).write_text(json.dumps(record, indent=2))
         # One that is newer still is the damaged one that a resume passed over.
         for old in [saved for saved in self.steps() if saved <= step][keep:]:
             if old != spare:
@@ -52,7 +53,7 @@ class Checkpoints:
         for step in steps:
             try:
                 return self._read(step)
-            except (OSError, ValueError, KeyError) as error:
+            except (OSError, ValueError, Damaged) as error:
                 logging.getLogger(__name__).warning("Passing over damaged %s: %s", self._path(step), error)
         if steps:
             raise UsageError(f"{self._folder}: every checkpoint is damaged; restore one, or train into a new folder")
@@ -61,12 +62,14 @@ class Checkpoints:
     def at(self, step: int) -> Checkpoint:
         try:
             return self._read(step)
-        except (OSError, ValueError, KeyError) as error:
+        except (OSError, ValueError, Damaged) as error:
             raise UsageError(f"{self._path(step)} is damaged: {error}") from None
 
     def _read(self, step: int) -> Checkpoint:
         folder = self._path(step)
-        state = json.loads((folder / _STATE).read_bytes())
+        state = read_json(folder / _STATE, {"sha256": dict, "trainer": dict})
+        if "state_sha256" in state and state["state_sha256"] != _digest_of(state["trainer"]):
+            raise ValueError(f"{_STATE} does not match its checksum")
         for name, digest in state["sha256"].items():
             if _digest(folder / name) != digest:
                 raise ValueError(f"{name} does not match its checksum")
@@ -79,6 +82,10 @@ class Checkpoints:
 
     def _path(self, step: int) -> Path:
         return self._folder / f"step-{step}"
+
+
+def _digest_of(state: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(state).encode()).hexdigest()
 
 
 def _digest(path: Path) -> str:

@@ -1,7 +1,9 @@
 """Episodes as Parquet, one row a turn. The columns are documented in docs/reference/runs.md."""
 
 import json
+import os
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import fields
 from itertools import accumulate, groupby, pairwise
 from operator import itemgetter
@@ -14,6 +16,7 @@ import pyarrow.parquet as pq
 
 from envs import Task
 from orchestrator.core.episodes import Ending, Episode, Group, Turn
+from orchestrator.core.files import Damaged
 from orchestrator.core.packed import Rows
 
 _NUMBERS = pa.map_(pa.string(), pa.float64())
@@ -77,7 +80,9 @@ def to_parquet(step: int, groups: Sequence[Rows]) -> bytes:
     buffer, unpacked = pa.BufferOutputStream(), dict[int, Any]()
     last_needed = {id(rows.batch): number for number, rows in enumerate(groups)}
     sizes = np.array([rows.stop - rows.start for rows in groups])
-    with pq.ParquetWriter(buffer, SCHEMA, compression="zstd", write_statistics=False) as writer:
+    with pq.ParquetWriter(
+        buffer, SCHEMA, compression="zstd", write_statistics=False, write_page_checksum=True
+    ) as writer:
         for window in _windows(groups):
             for rows in groups[window]:
                 if id(rows.batch) not in unpacked:
@@ -109,12 +114,30 @@ def _windows(groups: Sequence[Rows]) -> Iterator[slice]:
 
 def from_parquet(path: Path) -> list[Group]:
     """Without token ids."""
-    columns = [name for name in pq.read_schema(path).names if name not in ("prompt_ids", "action_ids", "logprobs")]
-    rows = pq.read_table(path, columns=columns).to_pylist(maps_as_pydicts="strict")
-    return [
-        [_episode(list(turns)) for _, turns in groupby(group, itemgetter("replica"))]
-        for _, group in groupby(rows, itemgetter("group"))
-    ]
+    with _reading(path), pq.ParquetFile(path, page_checksum_verification=True) as file:
+        columns = [name for name in file.schema_arrow.names if name not in ("prompt_ids", "action_ids", "logprobs")]
+        rows = file.read(columns).to_pylist(maps_as_pydicts="strict")
+        return [
+            [_episode(list(turns)) for _, turns in groupby(group, itemgetter("replica"))]
+            for _, group in groupby(rows, itemgetter("group"))
+        ]
+
+
+def check_parquet(path: Path) -> None:
+    """Only its footer, which is quick."""
+    with _reading(path):
+        pq.read_metadata(path)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
+        cause = (
+            os.strerror(error.errno) if isinstance(error, OSError) and error.errno else "it is no whole Parquet file"
+        )
+        raise Damaged(path, cause) from error
 
 
 def _episode(rows: list[dict[str, Any]]) -> Episode:

@@ -1,6 +1,7 @@
 """A run's evaluations: their rows, their episodes, and each task's score. A warm start adds one at step 0."""
 
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,13 +9,18 @@ from typing import Any
 from orchestrator.core import files
 from orchestrator.core.packed import PackedGroup
 
+_ROW: files.Fields = {"step": int, "score": float | int | None, "return": float | int | None, "stages": dict}
+
 
 class Evaluations:
     def __init__(self, run: Path) -> None:
         self.log, self._folder = run / "evals.jsonl", run / "evals"
 
     def rows(self) -> list[dict[str, Any]]:
-        return files.read_rows(self.log)
+        return files.read_rows(self.log, _ROW)
+
+    def sound_rows(self) -> list[dict[str, Any]]:
+        return list(files.sound_rows(self.log, _ROW))
 
     def add(self, row: Mapping[str, Any], groups: Sequence[PackedGroup], scores: Mapping[str, Sequence[float]]) -> None:
         """It counts once its row is written."""
@@ -31,7 +37,11 @@ class Evaluations:
     def task_scores(self, row: Mapping[str, Any]) -> dict[str, list[float]] | None:
         """Earlier releases stored none."""
         file = self.episode_file(row).with_suffix(".json")
-        return files.read_json(file) if file.exists() else None
+        try:
+            return files.read_json(file) if file.exists() else None
+        except files.Damaged as error:
+            logging.getLogger(__name__).warning("%s. That evaluation is not compared task by task.", error)
+            return None
 
     def best_step(self, until: float = float("inf")) -> int | None:
         """By score or, without a judge, by return. Of equals, the latest."""
@@ -40,7 +50,7 @@ class Evaluations:
         return max(((row[key], step) for step, row in rows.items() if row[key] is not None), default=(0, None))[1]
 
     def drop_after(self, step: int) -> None:
-        files.drop_rows_after(self.log, step)
+        files.drop_rows_after(self.log, step, _ROW)
         for file in self._folder.glob("step-*"):
             if (number := file.stem.split("-")[1]).isdecimal() and int(number) > step:
                 file.unlink()

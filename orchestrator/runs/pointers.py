@@ -10,6 +10,7 @@ from orchestrator.config.reading import read_recipe
 from orchestrator.core.errors import UsageError
 from orchestrator.runs.checkpoints import Checkpoint
 from orchestrator.runs.folder import RunFolder, only, open_run
+from orchestrator.runs.gaps import lost_evaluations
 from orchestrator.runs.stores import Location, fetched
 
 BEST = "best"
@@ -63,6 +64,8 @@ class Pointer:
 
     def _best(self, run: RunFolder, newest: int) -> int:
         """A run that keeps its best may have been killed between an evaluation and its checkpoint."""
+        if lost_evaluations(run):
+            raise UsageError(f"{run.evaluations.log} has lost evaluations, so the best step is not known; name a step")
         keeps_best = read_recipe(run.config).checkpoint.best
         if (step := run.evaluations.best_step(newest if keeps_best else float("inf"))) is None:
             raise UsageError("the run has no evaluation, so no step is its best; name a step")

@@ -12,9 +12,10 @@ from typing import Any
 
 from orchestrator.config.secrets import concealed
 from orchestrator.core.errors import UsageError
-from orchestrator.core.files import write_file
+from orchestrator.core.files import Damaged, read_json, write_file
 from orchestrator.core.formats import FORMAT, check_format
 from orchestrator.core.interrupts import check_interrupt
+from orchestrator.runs.data_files import DataFiles
 from orchestrator.runs.resuming import first_difference
 from orchestrator.sweep.plan import Plan
 from orchestrator.sweep.search import draw, settings_of
@@ -31,8 +32,7 @@ class SweepFolder:
         self.plan, self.path, self._on_change = plan, path, on_change
         self.write_error: OSError | None = None
         self._check_same_sweep()
-        stored = (json.loads(file.read_bytes()) for file in sorted(path.glob("trials/*/trial.json")))
-        self.trials = {one["number"]: Trial(**one | {"status": Status(one["status"])}) for one in stored}
+        self.trials = {one.number: one for one in map(_read_trial, sorted(path.glob("trials/*/trial.json")))}
         self.group = f"{path.name}-{hashlib.sha256(os.fsencode(uri or path)).hexdigest()[:6]}"
         """For wandb."""
 
@@ -105,15 +105,32 @@ class SweepFolder:
         asked = json.loads(
             json.dumps(asked | {"format": FORMAT, "seeds": plan.seeds, "space": space, "recipe": recipe})
         )
+        data = DataFiles(self.path, [corner.env for corner in plan.corners])
         if file.exists():
             check_format(self.path)
-            stored = json.loads(file.read_bytes())
+            try:
+                stored = read_json(file, {"space": dict, "samples": int})
+            except Damaged as error:
+                raise UsageError(f"{error}. Restore it, or choose another --out") from None
             if difference := first_difference(stored, asked, _MAY_CHANGE):
                 raise UsageError(f"{self.path} holds another sweep: {difference}. Undo that, or choose another --out")
             if list(stored["space"]) != list(space) or stored["samples"] > asked["samples"]:
                 raise UsageError(f"{self.path} holds another sweep: keep the order of `space`, and `samples` no lower")
+            if any(self.path.glob("trials/*/seed-*/config.yaml")):
+                data.check_unchanged("choose another --out")
         write_file(file, json.dumps(asked, indent=2).encode())
+        data.record()
         write_file(self.path / ".gitignore", b"*\n")  # `ray job submit` obeys it too
+
+
+def _read_trial(file: Path) -> Trial:
+    try:
+        stored = read_json(file, {"number": int, "draws": dict, "status": str, "reports": list})
+        stored["status"] = Status(stored["status"])
+        return Trial(**stored)
+    except (Damaged, TypeError, ValueError) as error:
+        named = error if isinstance(error, Damaged) else Damaged(file, error)
+        raise UsageError(f"{named}. Restore it, or delete {file.parent} to run that trial again") from None
 
 
 def _cell(value: Any) -> Any:

@@ -27,7 +27,7 @@ from orchestrator.config.reading import (
 from orchestrator.config.reading import with_overrides as validated
 from orchestrator.config.schema import Recipe
 from orchestrator.core.errors import UsageError, located
-from orchestrator.rollout.env_factory import make_env
+from orchestrator.rollout.env_factory import opened_env
 from orchestrator.sweep.schema import MAX_TRIALS, SweepConfig
 
 BUNDLED = Path(__file__).parents[2] / "experiments" / "sweeps"
@@ -164,10 +164,9 @@ def _check(plan: Plan, fixed: list[str]) -> None:
         raise UsageError("space: it changes the environment's stages, on which trials are judged; set eval.stages")
     if not recipe.eval.episodes or recipe.eval.split != "eval":
         raise UsageError("eval: trials are ranked on held-out tasks; set eval.episodes above 0 and eval.split=eval")
-    env = make_env(recipe.env)
-    env.close()
-    if not env.scored:
-        raise UsageError(f"env: {type(env).__name__} has no score, and trials are never ranked by reward")
+    with opened_env(recipe.env) as env:
+        if not env.scored:
+            raise UsageError(f"env: {type(env).__name__} has no score, and trials are never ranked by reward")
 
 
 def _check_effect(key: str, corners: list[Recipe]) -> None:

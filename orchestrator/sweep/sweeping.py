@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from envs.stores import as_uri
@@ -12,7 +13,7 @@ from orchestrator.commands.evaluate import open_policy
 from orchestrator.config.reading import to_yaml
 from orchestrator.config.secrets import concealed, public_settings
 from orchestrator.core.errors import RunError
-from orchestrator.core.files import write_file
+from orchestrator.core.files import Damaged, read_json, write_file
 from orchestrator.core.formats import FORMAT
 from orchestrator.loop.evaluation import evaluate_agent
 from orchestrator.runs.claiming import claimed, output_path
@@ -32,10 +33,10 @@ def run_sweep(
     with staged(out, resume=resume) as local, claimed(path := output_path(local), marker=path / MARKER, resume=resume):
         plan = replace(plan, former_defaults=former_defaults_of(path.glob("trials/*/seed-*/config.yaml")))
         folder, file = SweepFolder(plan, path, on_change, as_uri(out)), path / "summary.json"
-        if file.exists() and not folder.unfinished:
+        if not folder.unfinished and (summary := _stored_summary(file)):
             logger.info("%s has finished its %d trials; raise `samples` to extend it.", path, plan.size)
             folder.publish()
-            return dict(json.loads(file.read_bytes()))
+            return summary
         file.unlink(missing_ok=True)
         with connect_for([(recipe, roles_of(recipe)) for recipe in plan.corners], spare=1):
             from orchestrator.sweep.tuning import run_trials
@@ -50,6 +51,14 @@ def run_sweep(
         write_page(folder, summary)
         write_file(file, json.dumps(summary, indent=2).encode())
         return summary
+
+
+def _stored_summary(file: Path) -> dict[str, Any] | None:
+    try:
+        return read_json(file, {"winner": int, "eval": dict, "test": dict}) if file.exists() else None
+    except Damaged as error:
+        logger.warning("%s. It is written anew.", error)
+        return None
 
 
 def _summarise(folder: SweepFolder, winner: Trial) -> dict[str, Any]:

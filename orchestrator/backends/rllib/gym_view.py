@@ -14,7 +14,8 @@ from orchestrator.core.errors import RunError
 from orchestrator.core.sampling import Reply
 from orchestrator.credit.returns import plain_return
 from orchestrator.rollout.contract import ContractError
-from orchestrator.rollout.env_factory import close_env, make_env
+from orchestrator.rollout.faults import shielded
+from orchestrator.rollout.instances import Instances
 from orchestrator.rollout.replica import Replica
 from orchestrator.tasks.source import make_task
 from rewards import compose
@@ -31,7 +32,8 @@ class GymView(gym.Env[Arrays, int]):
     """
 
     def __init__(self, recipe: Recipe) -> None:
-        self._recipe, self._env = recipe, make_env(recipe.env)
+        self._recipe, self._instances = recipe, Instances(recipe)
+        self._env = self._instances.first
         self._loop = asyncio.new_event_loop()
         self.actions = tuple(self._env.actions)
         self.width = self._measure()
@@ -65,7 +67,8 @@ class GymView(gym.Env[Arrays, int]):
 
     def close(self) -> None:
         if not self._loop.is_closed():
-            close_env(self._env)
+            self._give_back()
+            self._instances.close()
             self._loop.close()
 
     def _draw(self) -> Task:
@@ -74,11 +77,13 @@ class GymView(gym.Env[Arrays, int]):
         return make_task(self._recipe.seed, stage, "train", int(self.np_random.integers(2**31)))
 
     def _begin(self, task: Task, number: int) -> None:
-        if (last := getattr(self, "replica", None)) and last.ending in (Ending.ERROR, Ending.TIMEOUT):
-            close_env(self._env)  # it may be left in any state
-            self._env = make_env(self._recipe.env)
-        self.replica = Replica(self._env, task, number, self._recipe)
+        self._give_back()
+        self.replica = Replica(self._instances.take(task), task, number, self._recipe)
         self._loop.run_until_complete(self.replica.reset())
+
+    def _give_back(self) -> None:
+        if last := getattr(self, "replica", None):
+            self._instances.give_back(last.env, sound=last.error is None)
 
     def _measure(self) -> int:
         """The number of features, from the first task that starts."""
@@ -94,7 +99,7 @@ class GymView(gym.Env[Arrays, int]):
         replica = self.replica
         if replica.ending not in (Ending.ERROR, Ending.TIMEOUT):
             with replica.recording_failure():
-                return self._arrays(replica)
+                return shielded(self._arrays, replica)
         raise RunError(f"the environment failed:\n{replica.episode().error}")
 
     def _arrays(self, replica: Replica) -> Arrays:

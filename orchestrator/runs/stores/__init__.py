@@ -3,6 +3,6 @@
 It knows the order in which a folder's files may appear, and nothing of what they hold.
 """
 
-from orchestrator.runs.stores.staging import Location, fetched, put_file, staged
+from orchestrator.runs.stores.staging import Location, fetched, put_file, staged, stored_names
 
-__all__ = ["Location", "fetched", "put_file", "staged"]
+__all__ = ["Location", "fetched", "put_file", "staged", "stored_names"]

@@ -29,6 +29,7 @@ _FIRST_ANSWER_S = 90.0
 _PAUSE_S = 1.0
 _PASSING = ("NETWORK_CONNECTION", "SERVICE_UNAVAILABLE", "SLOW_DOWN", "INTERNAL_FAILURE", "TIMEOUT", "status 5")
 _Result = TypeVar("_Result")
+_stored: dict[Path, list[str]] = {}
 
 logger = logging.getLogger(__name__)
 
@@ -60,9 +61,19 @@ def fetched(location: Location, wanted: Callable[[list[str]], list[str]] = list)
         return
     prefix = Prefix(uri)
     (folder := scratch_folder().resolve() / prefix.name).mkdir()
-    _patiently(prefix, lambda: prefix.download(wanted(whole_files(prefix.names())), folder))
+
+    def download() -> None:
+        _stored[folder] = whole_files(prefix.names())
+        prefix.download(wanted(_stored[folder]), folder)
+
+    _patiently(prefix, download)
     with _named(folder, prefix):
         yield folder
+
+
+def stored_names(folder: Path) -> list[str] | None:
+    """For a folder that was `fetched` from a store: all that the store has, wanted or not."""
+    return _stored.get(folder)
 
 
 def put_file(content: Path, uri: str) -> None:

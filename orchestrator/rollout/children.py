@@ -1,0 +1,83 @@
+"""The processes that a call of an environment starts. Only Linux says which thread started which."""
+
+import os
+import signal
+import threading
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+Census = tuple[bytes, list[threading.Thread]]
+"""The main thread's children, and all threads."""
+
+_STOPS = {signal.SIGINT, signal.SIGTERM}
+_forking = threading.local()
+
+
+@dataclass
+class Started:
+    processes: set[int] = field(default_factory=set)
+    threads: set[threading.Thread] = field(default_factory=set)
+
+    def add_since(self, before: Census, now: Census) -> None:
+        if now != before:
+            self.processes |= set(map(int, now[0].split())) - set(map(int, before[0].split()))
+            # Those of a pool are no daemons, and may be serving another episode by now.
+            self.threads |= {thread for thread in set(now[1]) - set(before[1]) if thread.daemon}
+
+    def kill(self) -> None:
+        """Those that are still ours, and all that they have started."""
+        doomed = [child for child in _children(os.getpid(), str(os.getpid())) if child in self.processes]
+        for thread in filter(threading.Thread.is_alive, tuple(self.threads)):
+            doomed += _children(os.getpid(), str(thread.native_id))
+        for process in doomed:  # it grows
+            with suppress(OSError):
+                os.kill(process, signal.SIGSTOP)
+            doomed += _children(process, "*")
+        for process in doomed:
+            with suppress(OSError):
+                os.kill(process, signal.SIGKILL)
+
+
+def census() -> Census:
+    return b"" if (file := _own_children()) is None else os.pread(file, 2**16, 0), threading.enumerate()
+
+
+@cache
+def _own_children() -> int | None:
+    with suppress(OSError):
+        return os.open(f"/proc/self/task/{os.getpid()}/children", os.O_RDONLY)
+    return None
+
+
+def _children(process: int, threads: str) -> list[int]:
+    found: list[int] = []
+    with suppress(OSError):
+        for file in Path(f"/proc/{process}/task").glob(f"{threads}/children"):
+            with suppress(OSError):
+                found += map(int, file.read_bytes().split())
+    return found
+
+
+def _before_fork() -> None:
+    """Else a `terminate()` right after `start()` would still meet our handler."""
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _in_fork() -> None:
+    """A trainer puts these signals off until its state is whole. Its forks have none, and must obey at once."""
+    _own_children.cache_clear()
+    for number in _STOPS:
+        handler = signal.getsignal(number)
+        is_ours = str(getattr(handler, "__module__", "")).startswith(("orchestrator.", "ray."))
+        if is_ours or handler is signal.default_int_handler:
+            signal.signal(number, signal.SIG_DFL if number == signal.SIGTERM else signal.default_int_handler)
+    _after_fork()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_fork)

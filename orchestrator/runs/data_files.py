@@ -1,0 +1,94 @@
+"""The data files of a run, by their digests. On other rows, its steps and scores would not compare."""
+
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from envs.stores import as_uri, open_store, shown
+from orchestrator.config.mix import read_members
+from orchestrator.config.schema import MIX, EnvConfig
+from orchestrator.config.secrets import expand_references
+from orchestrator.core.errors import UsageError
+from orchestrator.core.files import Damaged, read_json, write_file
+from orchestrator.core.machine import in_job_copy
+
+_OPTIONS = ("data", "eval_data", "test_data", "table")
+"""Other options may name files that the environment itself writes."""
+_AT_ONCE = 2**24
+
+
+class DataFiles:
+    def __init__(self, folder: Path, configs: Iterable[EnvConfig]) -> None:
+        self._record = folder / "data.json"
+        named = {text for config in configs for text in _named(config)}
+        digests = {_lasting_name(text): _digest(expand_references(text)) for text in sorted(named)}
+        self._digests = {name: digest for name, digest in digests.items() if digest}
+
+    def check_unchanged(self, way_on: str) -> None:
+        folder = self._record.parent
+        if not self._record.exists():
+            if self._digests:
+                message = "%s has no data.json, so it cannot tell whether %s has changed since it began."
+                logging.getLogger(__name__).warning(message, folder, " or ".join(self._digests))
+            return
+        try:
+            stored = read_json(self._record, {"sha256": dict})["sha256"]
+        except Damaged as error:
+            raise UsageError(f"{error}. If the data files are as they were, delete it and resume") from None
+        if changed := [name for name, digest in stored.items() if self._digests.get(name) != digest]:
+            raise UsageError(
+                f"{' and '.join(changed)}: the data has changed since {folder} began, so its steps and scores would "
+                f"not compare. Put the old data back, or {way_on}"
+            )
+
+    def record(self) -> None:
+        if self._digests:
+            write_file(self._record, json.dumps({"sha256": self._digests}, indent=2).encode())
+
+
+def _named(config: EnvConfig) -> Iterator[str]:
+    members = [one.options for one in read_members(config).values()] if config.name == MIX else [config.options]
+    return _texts([options.get(name) for options in members for name in _OPTIONS])
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts(item)
+
+
+def _lasting_name(text: str) -> str:
+    return shown(text) if as_uri(text) else str(in_job_copy(text) or text)
+
+
+def _digest(location: str) -> str | None:
+    """None for what is no file, such as a hub id or a column's name."""
+    try:
+        if (uri := as_uri(location)) is None:
+            if not os.path.isfile(location):
+                return None
+            with open(location, "rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+        return None if uri.startswith(("http:", "https:")) else _digest_in_store(uri)
+    except OSError as error:
+        raise UsageError(f"cannot read {shown(location)}: {error}") from None
+
+
+def _digest_in_store(uri: str) -> str | None:
+    try:
+        system, path = open_store(uri)
+    except ValueError:  # a database's address, say
+        return None
+    if not system.get_file_info(path).is_file:
+        return None
+    digest = hashlib.sha256()
+    with system.open_input_stream(path, compression=None) as stream:
+        while part := stream.read(_AT_ONCE):
+            digest.update(part)
+    return digest.hexdigest()
