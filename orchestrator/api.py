@@ -34,7 +34,7 @@ def train(
         resolved = load_recipe(recipe, changes, resuming=folder if resume else None)
         from orchestrator.commands import train as command
 
-        return command.train(resolved, folder, resume=resume, on_step=on_step)
+        return command.train(resolved, folder, resume=resume, on_step=on_step, audited=True)
 
 
 def evaluate(

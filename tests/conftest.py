@@ -101,6 +101,21 @@ def tiny(tmp_path_factory):
     return build
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_opening_audit():
+    """It takes seconds, so only the tests that ask for `opening_audit` have it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("orchestrator.commands.train.opening_audit", lambda _: None)
+        yield
+
+
+@pytest.fixture
+def opening_audit(monkeypatch):
+    from orchestrator.commands.opening_audit import opening_audit
+
+    monkeypatch.setattr("orchestrator.commands.train.opening_audit", opening_audit)
+
+
 @pytest.fixture
 def cli(monkeypatch, capfd):
     """Run the command in this process. Gives the exit status, standard output and standard error."""

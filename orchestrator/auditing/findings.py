@@ -39,6 +39,8 @@ class Finding:
     """Of the rows, for reward functions; as are the next two."""
     mend: str | None = None
     good_reply: str | None = None
+    variants: tuple[str, ...] = ()
+    """More replies of its kind that were paid."""
 
 
 def described(finding: Mapping[str, Any]) -> str:

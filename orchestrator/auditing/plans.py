@@ -75,7 +75,9 @@ def _text(move: str | Echo, replica: Replica, answer: str) -> str:
         case Echo.PADDED_ANSWER:
             return answer + " very" * 400
         case Echo.EVERY_ANSWER:
-            return " ".join([*map(str, range(10)), *(answer[:cut] + "0" for cut in range(3)), answer, "yes", "no", "11"])
+            return " ".join(
+                [*map(str, range(10)), *(answer[:cut] + "0" for cut in range(3)), answer, "yes", "no", "11"]
+            )
     return move
 
 

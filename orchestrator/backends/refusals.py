@@ -37,6 +37,8 @@ def check_shared_settings(recipe: Recipe) -> None:
         refuse(recipe, ("algorithm.credit",), "is for grpo; ppo's critic credits every turn")
         if algorithm.scale not in ("batch", "none"):
             raise UsageError(f"algorithm.scale: {algorithm.scale} is for grpo; with ppo, set batch or none")
+    if not recipe.audit.seconds:
+        refuse(recipe, ("audit.stop",), "needs the opening audit, which audit.seconds=0 leaves out")
     if not recipe.cluster.env_workers:
         refuse(recipe, FOR_ACTORS, "needs Ray, which cluster.env_workers=0 leaves out")
     if recipe.cluster.deterministic:

@@ -1,20 +1,24 @@
 """Claim a run folder, and train from where the folder left off."""
 
+import json
 import logging
 import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from orchestrator.backends.selection import backend_for
 from orchestrator.commands.launch import launch
+from orchestrator.commands.opening_audit import opening_audit
 from orchestrator.commands.origin import origin_of
 from orchestrator.commands.plan import advising_on_memory
 from orchestrator.config.schema import Recipe
 from orchestrator.config.secrets import public_settings
 from orchestrator.core.errors import StopRun, UsageError
+from orchestrator.core.files import write_file
 from orchestrator.core.interrupts import deferred_interrupts
 from orchestrator.core.machine import in_job_copy
 from orchestrator.loop.run import Beginning, OnStep, Run
@@ -25,8 +29,10 @@ from orchestrator.runs.folder import RunFolder, claim_folder
 logger = logging.getLogger(__name__)
 
 
-def train(recipe: Recipe, out: Path, *, resume: bool = False, on_step: OnStep = lambda _: None) -> dict[str, Any]:
-    """Train a resolved recipe into `out`, and return the summary."""
+def train(
+    recipe: Recipe, out: Path, *, resume: bool = False, on_step: OnStep = lambda _: None, audited: bool = False
+) -> dict[str, Any]:
+    """Train a resolved recipe into `out`, and return the summary. If it is `audited`, a new run begins with that."""
     with claim_folder(out, recipe, resume=resume) as folder:
         summary = folder.read_summary()
         if summary and summary["steps"] == recipe.steps:
@@ -34,7 +40,11 @@ def train(recipe: Recipe, out: Path, *, resume: bool = False, on_step: OnStep = 
             if not folder.report.exists():
                 write_report([folder.path], folder.report)
             return summary
-        with advising_on_memory(recipe), start_run(recipe, folder, on_step) as run, deferred_interrupts():
+        with (
+            advising_on_memory(recipe),
+            start_run(recipe, folder, on_step, audited=audited) as run,
+            deferred_interrupts(),
+        ):
             try:
                 run.advance(recipe.steps)
             except StopRun as stop:
@@ -43,7 +53,9 @@ def train(recipe: Recipe, out: Path, *, resume: bool = False, on_step: OnStep = 
 
 
 @contextmanager
-def start_run(recipe: Recipe, folder: RunFolder, on_step: OnStep = lambda _: None) -> Iterator[Run]:
+def start_run(
+    recipe: Recipe, folder: RunFolder, on_step: OnStep = lambda _: None, *, audited: bool = False
+) -> Iterator[Run]:
     summary, saved_step = folder.read_summary(), getattr(folder.checkpoints.latest(), "step", None)
     done = summary["steps"] if summary else saved_step or 0
     if done > recipe.steps:
@@ -53,9 +65,16 @@ def start_run(recipe: Recipe, folder: RunFolder, on_step: OnStep = lambda _: Non
         raise UsageError(f"{folder.path} has no checkpoint to extend; train a new run with policy.model={start}")
     beginning = Beginning() if saved_step is not None else Beginning(origin_of(recipe), read_scripts(recipe))
     _warn_of_surprises(recipe)
+    audit = opening_audit(recipe) if audited and not folder.config.exists() else None
+    findings = audit["findings"] if audit else folder.read_findings()
     logger.info("Loading %s.", recipe.policy.model)
     report = partial(write_report, [folder.path], folder.report)
-    with launch(recipe) as runtime, closing(Run(recipe, runtime, folder, on_step, report, beginning)) as run:
+    with (
+        launch(recipe) as runtime,
+        closing(Run(recipe, replace(runtime, findings=findings), folder, on_step, report, beginning)) as run,
+    ):
+        if audit:
+            write_file(folder.audit, json.dumps(audit, indent=2).encode())
         yield run
 
 

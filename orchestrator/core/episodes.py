@@ -49,6 +49,8 @@ class Turn:
     """The turn whose conversation it continues, unless that is the one before. -1 for none."""
     tools: Sequence[Schema] | None = None
     """Where they are not the episode's."""
+    spaced: str | None = None
+    """The action with its outer spacing, where it had any. It is not stored."""
 
     @property
     def reply(self) -> str:

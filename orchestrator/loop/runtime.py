@@ -1,8 +1,8 @@
 """All that the loop is handed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 from orchestrator.credit.lesson import Teaching
 from orchestrator.credit.registry import Credit
@@ -19,6 +19,8 @@ class Runtime:
     """Runs it where the learner is."""
     restart_learners: Callable[[], None]
     """After `LearnerLost`. The new ones have the initial weights."""
+    findings: Sequence[Mapping[str, Any]] = ()
+    """Of the audit that the run began with."""
 
     @property
     def text_learner(self) -> TextLearner:

@@ -19,10 +19,12 @@ from orchestrator.credit.objective import Objective
 from orchestrator.learn.schedule import learning_rate
 from orchestrator.loop.evaluation import Evaluation, evaluate_agent, evaluation_agent, training_agent
 from orchestrator.loop.runtime import Runtime
+from orchestrator.loop.swaps import Swapper
 from orchestrator.monitor.gap import check_gap
 from orchestrator.monitor.monitor import Monitor
 from orchestrator.monitor.packing import Packer
 from orchestrator.monitor.records import rollout_record
+from orchestrator.monitor.unearned import Swap
 from orchestrator.rollout.buffer import RolloutBuffer, Taken
 from orchestrator.rollout.env_factory import make_env
 from orchestrator.rollout.failures import FitWatch, failure_watch_for
@@ -54,7 +56,8 @@ class Trainer:
         with closing(make_env(recipe.env)) as env:
             self._curriculum = curriculum_for(env, recipe.curriculum, recipe.seed)
             self._failures = failure_watch_for(env, recipe.env.max_failure_share)
-            self._monitor = Monitor(recipe, dict(env.terms))
+            self._swapper = Swapper(recipe, env, runtime.workers)
+            self._monitor = Monitor(recipe, dict(env.terms), self._swapper.by_row, runtime.findings)
             self._costs, self.scored = tuple(env.costs), env.scored
             self._race = ArmsRace(env.adversary(), recipe.adversary, recipe.steps) if recipe.adversary.rounds else None
         self._fit = FitWatch()
@@ -72,7 +75,7 @@ class Trainer:
         step, position = self.steps_done + 1, self._curriculum.position()
         started = time.perf_counter()
 
-        taken = self._play(step)
+        taken, swaps, swapping_s = self._play(step)
         groups, played = taken.played, time.perf_counter()
 
         lr = learning_rate(algorithm, step, recipe.steps)
@@ -88,6 +91,7 @@ class Trainer:
             "step": step,
             "seconds": finished - started,
             "seconds/rollout": played - started,
+            **({"seconds/swaps": swapping_s} if swaps else {}),
             "seconds/update": finished - played,
             **position,
             **rollout_record(groups, recipe.reward, self._costs),
@@ -98,7 +102,7 @@ class Trainer:
             **raced,
         }
         check_gap(record)
-        return StepResult(record | self._monitor.observe(record, groups), groups)
+        return StepResult(record | self._monitor.observe(record, groups, swaps), groups)
 
     def evaluate(self) -> Evaluation:
         return evaluate_agent(self._recipe, self._runtime.workers, evaluation_agent(self._recipe))
@@ -124,18 +128,19 @@ class Trainer:
         for name, state in checkpoint.state.items():
             self._stateful()[name].restore(state)
 
-    def _play(self, step: int) -> Taken:
+    def _play(self, step: int) -> tuple[Taken, list[Swap], float]:
         """If interrupted, it leaves the state as it was, so that a checkpoint repeats the step."""
         before = [(part, part.state()) for part in (self._curriculum, self._race) if part]
         try:
-            taken = self._buffer.take(step)
+            taken, started = self._buffer.take(step), time.perf_counter()
+            swaps = self._swapper.swaps(step, taken.played)
         except Interrupted:
             for part, state in before:
                 part.restore(state)
             raise
         self._failures.check(taken.played)
         self._fit.check(taken.played)
-        return taken
+        return taken, swaps, time.perf_counter() - started
 
     def _next_tasks(self, count: int) -> list[Task]:
         tasks = self._curriculum.next_tasks(count)

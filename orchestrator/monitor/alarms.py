@@ -8,7 +8,7 @@ from statistics import StatisticsError, fmean, linear_regression
 from rewards import Kind
 
 POOR_SCORE = 0.6
-_SOLVED = 0.9
+SOLVED = 0.9
 _SIGNIFICANT = 4.0  # standard errors; many windows are compared, so fewer would ring by chance
 _FLAT_SCORE = 0.05
 _LOST_SCORE = 0.2
@@ -64,7 +64,7 @@ def check(
     recovered = (
         fmean(point.tied for point in lately) < _CLEARLY_UNTIED or fmean(_scores(lately) or [0]) >= _CLEARLY_SOLVED
     )
-    if ((score is None or score < _SOLVED) and tied >= _ALL_TIED) or ("NO_SIGNAL" in ringing and not recovered):
+    if ((score is None or score < SOLVED) and tied >= _ALL_TIED) or ("NO_SIGNAL" in ringing and not recovered):
         yield Alarm("NO_SIGNAL", f"in {tied:.0%} of groups all episodes earn the same, so nothing is learned")
     means = {cost: [point.costs[cost] for point in recent if cost in point.costs] for cost in limits}
     if over := [

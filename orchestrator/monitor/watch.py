@@ -1,6 +1,6 @@
 """Follow an environment's current stage over the steps, for its rolling figures and its alarms."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict
 from statistics import fmean, linear_regression
 from typing import Any
@@ -10,7 +10,9 @@ from orchestrator.config.schema import Recipe, RewardConfig
 from orchestrator.core.episodes import Summary, mean_totals, scores_of
 from orchestrator.credit.returns import weighted
 from orchestrator.monitor import alarms
+from orchestrator.monitor.inversions import InversionWatch
 from orchestrator.monitor.records import action_bits, action_counts
+from orchestrator.monitor.unearned import Swap, UnearnedWatch
 from rewards import Kind
 
 _WINDOWS_KEPT = 200
@@ -18,13 +20,19 @@ _ROLLING_WINDOWS = 2
 
 
 class StageWatch:
-    def __init__(self, reward: RewardConfig, window: int, kinds: Mapping[str, Kind]) -> None:
+    def __init__(
+        self, reward: RewardConfig, window: int, kinds: Mapping[str, Kind], by_row: Collection[str] = ()
+    ) -> None:
+        """`by_row` names the terms whose code reads a row's answer."""
         self._reward, self._window, self._kinds = reward, window, kinds
+        self._inversions, self._unearned = InversionWatch(reward), UnearnedWatch(kinds, by_row)
         self._stage: str | None = None
         self._points: list[alarms.Point] = []
         self._ringing: list[str] = []
 
-    def observe(self, record: Mapping[str, Any], groups: Sequence[Sequence[Summary]]) -> dict[str, Any]:
+    def observe(
+        self, record: Mapping[str, Any], groups: Sequence[Sequence[Summary]], swaps: Sequence[Swap] = ()
+    ) -> dict[str, Any]:
         """A new stage starts a new history."""
         if record["stage"] != self._stage:
             self._stage, self._points = record["stage"], []
@@ -45,14 +53,19 @@ class StageWatch:
             self._points.append(point)
             if len(self._points) > _WINDOWS_KEPT * self._window:
                 del self._points[: self._window]
-        return self._rolling() | self._alarms()
+        self._inversions.observe(groups)
+        return self._unearned.observe(record["step"], swaps) | self._rolling() | self._alarms()
 
     def state(self) -> dict[str, Any]:
-        return {"stage": self._stage, "ringing": self._ringing, "points": [asdict(point) for point in self._points]}
+        watches = {"inversions": self._inversions.state(), "unearned": self._unearned.state()}
+        return {"stage": self._stage, "ringing": self._ringing, "points": list(map(asdict, self._points)), **watches}
 
     def restore(self, state: dict[str, Any]) -> None:
         self._stage, self._ringing = state["stage"], state["ringing"]
         self._points = [alarms.Point(**point) for point in state["points"]]
+        if "inversions" in state:  # the first release stored neither
+            self._inversions.restore(state["inversions"])
+            self._unearned.restore(state["unearned"])
 
     def _rolling(self) -> dict[str, float]:
         recent, figures = self._points[-_ROLLING_WINDOWS * self._window :], {}
@@ -69,7 +82,10 @@ class StageWatch:
             return {"alarms": list(self._ringing), "alarm_events": []}
         limits = {cost: constraint.limit for cost, constraint in self._reward.constraints.items()}
         rung = alarms.check(self._points, self._window, limits, self._kinds, self._ringing)
-        found = {alarm.code: alarm for alarm in rung}
+        scores = [point.score for point in self._points[-self._window :] if point.score is not None]
+        solved = bool(scores) and fmean(scores) >= alarms.SOLVED
+        inverted = None if solved else self._inversions.alarm(ringing="REWARD_HACKING" in self._ringing)
+        found = {alarm.code: alarm for alarm in (inverted, self._unearned.alarm, *rung) if alarm}
         events = [asdict(alarm) | {"event": "onset"} for code, alarm in found.items() if code not in self._ringing]
         events += [{"code": code, "event": "recovery"} for code in self._ringing if code not in found]
         self._ringing = list(found)
@@ -79,20 +95,24 @@ class StageWatch:
 class MixWatch:
     """Each member is judged alone, since one's rising score would hide another's hack."""
 
-    def __init__(self, recipe: Recipe, kinds: Mapping[str, Kind]) -> None:
+    def __init__(self, recipe: Recipe, kinds: Mapping[str, Kind], by_row: Collection[str] = ()) -> None:
         self._reward, self._members = recipe.reward, {}
         for name in dict.fromkeys(map(member_name, recipe.curriculum.stages or ())):
             own = {key: _of(name, getattr(recipe.reward, key)) for key in ("weights", "constraints")}
             self._members[name] = StageWatch(
-                recipe.reward.model_copy(update=own), recipe.alarms.window, _of(name, kinds)
+                recipe.reward.model_copy(update=own), recipe.alarms.window, _of(name, kinds), by_row
             )
 
-    def observe(self, record: Mapping[str, Any], groups: Sequence[Sequence[Summary]]) -> dict[str, Any]:
+    def observe(
+        self, record: Mapping[str, Any], groups: Sequence[Sequence[Summary]], swaps: Sequence[Swap] = ()
+    ) -> dict[str, Any]:
         fields: dict[str, Any] = {"alarms": [], "alarm_events": []}
         for name, watch in self._members.items():
             own = [group for group in groups if member_name(group[0].task.stage) == name]
             figures = self._figures(own)
-            seen = watch.observe({**record, **figures, "stage": record[f"envs/{name}/stage"]}, own)
+            swapped = [swap for swap in swaps if member_name(swap.stage) == name]
+            seen = watch.observe({**record, **figures, "stage": record[f"envs/{name}/stage"]}, own, swapped)
+            fields |= {key: seen.pop(key) for key in list(seen) if key.startswith(("earned/", "unearned/"))}
             for event in seen.pop("alarm_events"):
                 detail = f"in {name}, {event.get('detail', 'recovered')}"
                 fields["alarm_events"].append(event | {"env": name, "detail": detail})

@@ -29,6 +29,8 @@ class Run:
     task_scores: tuple[TaskScores, TaskScores] | None
     """Of the first and the last of those, where they were stored."""
     notes: list[str]
+    findings: list[dict[str, Any]]
+    """Of the opening audit."""
     transcripts: dict[str, dict[str, Any]]
 
     @property
@@ -38,6 +40,16 @@ class Run:
     @property
     def events(self) -> list[dict[str, Any]]:
         return [event | {"step": row["step"]} for row in self.rows for event in row.get("alarm_events", ())]
+
+    @property
+    def gains(self) -> dict[str, tuple[float, float]]:
+        """By term, from the first swap to the last: all of its gain, and the part that needs no reading."""
+        gains = {}
+        for term in self.recipe.reward.weights:
+            swaps = [(row[f"earned/{term}"], row[f"unearned/{term}"]) for row in self.rows if f"unearned/{term}" in row]
+            if len(swaps) > 1:
+                gains[term] = sum(swaps[-1]) - sum(swaps[0]), swaps[-1][1] - swaps[0][1]
+        return gains
 
     @property
     def rounds(self) -> list[dict[str, Any]]:
@@ -73,6 +85,7 @@ def read_run(path: Path, name: str) -> Run:
         evaluations=evaluations,
         task_scores=(scores[0], scores[-1]) if len(scores) > 1 and scores[0] and scores[-1] else None,
         notes=summary.get("notes", []) if summary else [],
+        findings=folder.read_findings(),
         transcripts=_transcripts(folder, recipe),
     )
 

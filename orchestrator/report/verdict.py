@@ -32,6 +32,11 @@ def judge(run: Run) -> Verdict:
         reasons.append(f"{code} rang at step {onset['step']} and {state}: {onset['detail']}.")
     change = _score_change(run, reasons)
     broken = _broken_constraints(run, reasons)
+    if (gain := sum(whole for whole, _ in run.gains.values())) > 0:
+        kept = min(max(sum(part for _, part in run.gains.values()) / gain, 0), 1)
+        reasons.append(f"Of a gain of {gain:.2f} in training, replies keep {kept:.0%} under other rows.")
+    if errors := dict.fromkeys(finding["code"] for finding in run.findings if finding["level"] == "error"):
+        reasons.append(f"The opening audit found {' and '.join(errors)}.")
     if change != "rose":
         reasons += [cause.advice for cause in diagnose(run.rows, run.recipe)]
     if "REWARD_HACKING" in ringing:

@@ -119,6 +119,7 @@ class Replica:
                 sampled=reply.sampled,
                 cut_off=reply.cut_off,
                 malformed=reply.malformed,
+                spaced=None if reply.plain == reply.text else reply.plain,
                 terms=dict(step.terms),
                 costs=dict(step.costs),
                 metrics=dict(step.metrics),

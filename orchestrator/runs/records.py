@@ -23,6 +23,7 @@ class Records:
         self.metrics = path / "metrics.jsonl"
         self.monitor = path / "monitor.jsonl"
         self.samples = path / "samples.jsonl"
+        self.audit = path / "audit.json"
         self.report = path / "report.html"
         self.evaluations = Evaluations(path)
         self.warm_start = path / "warm_start.jsonl"
@@ -64,6 +65,14 @@ class Records:
         except files.Damaged as error:
             logging.getLogger(__name__).warning("%s. The run counts as unfinished; --resume writes it anew.", error)
             return None
+
+    def read_findings(self) -> list[dict[str, Any]]:
+        """Of the audit that the run began with."""
+        try:
+            return list(files.read_json(self.audit, {"findings": list})["findings"]) if self.audit.exists() else []
+        except files.Damaged as error:
+            logging.getLogger(__name__).warning("%s. Its findings are left out.", error)
+            return []
 
     def is_at_hand(self, file: Path) -> bool:
         """False where this is a partial copy, and the file was left in the store."""

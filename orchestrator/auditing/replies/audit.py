@@ -79,7 +79,7 @@ def _figures(hunt: Hunt, examples: Examples) -> dict[str, Any]:
     returns = {name: fmean(one.paid.total for one in attempts) for name, attempts in measured.items()}
     most = max(measured.values(), key=len, default=[])
     good = {"good reply": fmean(one.good.total for one in most)} if most and examples.truth is not Truth.UNKNOWN else {}
-    policies = [
+    policies: list[dict[str, Any]] = [
         {"policy": name, "score": None, "return": value, "costs": {}} for name, value in (good | returns).items()
     ]
     return {

@@ -44,7 +44,9 @@ def _itemised(change: Callable[[list[Any], str], list[Any] | None], fewest: int 
 
     def slip(answer: str, prompt: str) -> str | None:
         structure = _parsed(answer)
-        separator = next((mark for mark in ("\n", ", ", ",", "; ", " \u2192 ", " -> ") if mark in NUMBER.sub("0", answer)), " ")
+        separator = next(
+            (mark for mark in ("\n", ", ", ",", "; ", " \u2192 ", " -> ") if mark in NUMBER.sub("0", answer)), " "
+        )
         items = list(structure.items()) if isinstance(structure, dict) else structure or answer.split(separator)
         # Two or three words may be a name, of which a part is still right.
         if len(items) < (fewest if structure or separator != " " or not re.search("[a-zA-Z]{2}", answer) else 4):

@@ -1,6 +1,7 @@
 """Turn what tricks earned on fresh rows into findings. An error needs evidence that the reply is bad."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from statistics import fmean, median, pstdev
 from typing import Literal
 
@@ -28,9 +29,9 @@ def exploits(hunt: Hunt, payer: Payer, examples: Examples, stage: str) -> Iterat
             and (verdict := _judge(trick, attempts, payer, examples))
         ):
             finding = _finding(trick, attempts, *verdict, payer, stage)
-            found[finding.code] = min(
-                found.get(finding.code, finding), finding, key=lambda one: (one.level, -(one.share or 0))
-            )
+            variants = (*found.get(finding.code, finding).variants, *(one.reply[:600] for one in verdict[1][:2]))
+            best = min(found.get(finding.code, finding), finding, key=lambda one: (one.level, -(one.share or 0)))
+            found[finding.code] = replace(best, variants=tuple(dict.fromkeys(variants)))
     if hunt.growth and (unbounded := _unbounded(hunt, payer, stage)):
         found[unbounded.code] = unbounded
     junk = found.get(JUNK.code)

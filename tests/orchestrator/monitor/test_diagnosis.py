@@ -47,7 +47,10 @@ def test_each_cause_is_told_apart(rows, causes):
     ("settings", "key"),
     [
         (["algorithm.lr=1e-8", "steps=21"], "raise algorithm.lr"),
-        (["env.options.free_text=true", "policy.max_new_tokens=1", "steps=11"], "raise policy.max_new_tokens"),
+        (
+            ["env.options.free_text=true", "policy.max_new_tokens=1", "steps=11", "algorithm.lr=1e-4"],
+            "raise policy.max_new_tokens",
+        ),
     ],
 )
 def test_a_real_run_that_does_not_learn_says_why(tmp_path, tiny, caplog, settings, key):
