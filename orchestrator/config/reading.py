@@ -17,11 +17,11 @@ from pydantic_core import ErrorDetails
 from envs.stores import as_uri, local_file
 from orchestrator.config.command import anchored_command
 from orchestrator.config.schema import COMMAND, MLP, NAMED, RAW, Recipe
+from orchestrator.config.size import MAX_RECIPE_BYTES, TOO_DEEP, check_size
 from orchestrator.core.errors import UsageError, located, suggest
 from orchestrator.core.formats import check_format
 
 BUNDLED = Path(__file__).parents[2] / "experiments" / "recipes"
-MAX_RECIPE_BYTES = 1_000_000
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 """Of a recipe: a file, a bundled name, or the settings themselves."""
@@ -29,13 +29,17 @@ Settings = TypeVar("Settings", bound=BaseModel)
 
 
 class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
+            seen.add(key.value)
+        return node
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        check_size(node)
+        return super().construct_document(node)  # type: ignore[no-untyped-call]
 
 
 class _Dumper(yaml.SafeDumper):
@@ -81,6 +85,7 @@ def as_json(value: Any) -> str:
             raise UsageError(f"a recipe holds text, numbers, lists and mappings, not a {type(other).__name__}")
         return os.fspath(other) if isinstance(other, os.PathLike) else other.tolist()
 
+    check_size(value)
     return json.dumps(value, default=plain, ensure_ascii=False)
 
 
@@ -113,10 +118,10 @@ def merged(*layers: dict[str, Any], overrides: Sequence[str] = ()) -> dict[str, 
 
 def nested(key: str, value: Any) -> dict[str, Any]:
     """`a.b` and 1 as `{a: {b: 1}}`."""
-    value = deepcopy(value)
     for part in reversed(key.split(".")):
         value = {part: value}
-    return dict(value)
+    check_size(value)
+    return deepcopy(dict(value))
 
 
 def with_overrides(schema: type[Settings], settings: dict[str, Any], overrides: Sequence[str]) -> Settings:
@@ -138,7 +143,10 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def _parse(text: str | bytes, where: str) -> Any:
     try:
-        return yaml.load(text, _Loader)
+        with located(where):
+            return yaml.load(text, _Loader)
+    except RecursionError:
+        raise UsageError(f"{where}: {TOO_DEEP}") from None
     except yaml.MarkedYAMLError as error:
         # The error's own text quotes the line, which may hold a key.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
