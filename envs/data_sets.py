@@ -7,14 +7,16 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from envs.delimited import column_key, read_delimited
+from envs.delimited import MAX_COLUMNS, column_key, read_delimited, utf8_text
 from envs.stores import local_file
 
 MAX_ROWS = 1_000_000
+MAX_CELLS = 100_000_000
 MAX_FILE_BYTES = 2_000_000_000
 
 _FORMATS = {".csv": "csv", ".tsv": "csv", ".json": "json", ".jsonl": "json", ".parquet": "parquet"}
@@ -23,6 +25,10 @@ _JSON_OBJECTS = re.compile(r"\s*(\[\s*)?\{")
 _NOT_SPACE = re.compile(r"\S")
 
 Row = dict[str, Any]
+
+
+class _TooLarge(ValueError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -42,15 +48,29 @@ def load_rows(location: Location, column: str, *, required: bool = True) -> list
     if not (found := _read(location, column, required)):
         raise ValueError(f"{location.path} is empty")
     keys = {name: column_key(name) for name in {name: None for row in found for name in row}}
+    _check_size(location, len(found), len(keys))  # each row gets every column
     if required and column_key(column) not in keys.values():
-        raise ValueError(f"{location.path} has no column {column!r}; it has {', '.join(keys)}")
-    rows = [_under_both_names(row, keys) for row in found if any(map(_filled, row.values()))]
-    kept = [row for row in rows if not required or cell_of(row, column) is not None]
-    if not kept:
-        raise ValueError(f"{location.path} has no row with anything in {column!r}")
-    if left_out := len(rows) - len(kept):
-        logging.getLogger(__name__).warning("%s: %d rows without a %r are left out.", location.path, left_out, column)
-    return kept
+        raise ValueError(f"{location.path} has no column {column!r}; it has {', '.join(islice(keys, 30))}")
+    rows = [_under_both_names(row, keys) for row in found]
+    if required:
+        return rows_with(rows, column, location.path)
+    return _kept(rows, [any(map(_filled, row.values())) for row in rows], location.path, "any cell")
+
+
+def rows_with(rows: list[Row], column: str, path: str) -> list[Row]:
+    """The others are reported."""
+    return _kept(rows, [cell_of(row, column) is not None for row in rows], path, repr(column))
+
+
+def _kept(rows: list[Row], filled: list[bool], path: str, where: str) -> list[Row]:
+    if not any(filled):
+        raise ValueError(f"{path} has no row with anything in {where}")
+    if not all(filled):
+        message = "%s: %d of %d rows have nothing in %s and are left out; the first is row %d."
+        logging.getLogger(__name__).warning(
+            message, path, filled.count(False), len(rows), where, filled.index(False) + 1
+        )
+    return [row for row, keep in zip(rows, filled, strict=True) if keep]
 
 
 def cell_of(row: Row, column: str) -> Any:
@@ -91,34 +111,50 @@ def _read(location: Location, column: str, required: bool) -> list[Row]:
         raise ValueError(f"there is no file {path}")
     if kind and path.stat().st_size > MAX_FILE_BYTES:
         raise ValueError(f"{path} is over the limit of {MAX_FILE_BYTES:,} bytes; take a part")
+    if kind and not path.stat().st_size:
+        return []
     if kind == "json":
-        rows = list(islice(_json_rows(path), MAX_ROWS + 1))
-        _check_count(location, len(rows))
-        return rows
+        return list(islice(_json_rows(path), MAX_ROWS + 1))
     if kind == "csv":
-        table = read_delimited(path, column, lambda count, _: _check_count(location, count), required=required)
+        table = read_delimited(path, column, partial(_check_size, location), required=required)
         columns = [_typed(cells) for cells in zip(*table.rows, strict=True)]
         return [dict(zip(table.header, cells, strict=True)) for cells in zip(*columns, strict=True)]
     return _arrow_rows(location, path if kind else None)
 
 
-def _check_count(location: Location, count: int) -> None:
-    if count > MAX_ROWS:
-        raise ValueError(f"{location.path} has more than the limit of {MAX_ROWS:,} rows; take a part")
+def _check_size(location: Location, rows: int, columns: int = 1, size: int = 0) -> None:
+    for amount, limit, unit in (
+        (rows, MAX_ROWS, "rows"),
+        (columns, MAX_COLUMNS, "columns"),
+        (rows * columns, MAX_CELLS, "cells"),
+        (size, MAX_FILE_BYTES, "bytes"),
+    ):
+        if amount > limit:
+            raise _TooLarge(f"{location.path} has more than the limit of {limit:,} {unit}; take a part")
 
 
 def _json_rows(path: Path) -> Iterator[Row]:
     """Objects one after another, or a list of them."""
-    try:
-        text, decoder, end = path.read_text(encoding="utf-8-sig"), json.JSONDecoder(), 0
-        while start := _NOT_SPACE.search(text, end):
-            value, end = decoder.raw_decode(text, start.start())
-            for row in value if isinstance(value, list) else [value]:
-                if not isinstance(row, dict):
-                    raise json.JSONDecodeError("A row should be an object", text, start.start())
-                yield row
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"cannot load {path}: {error}") from None
+    text, decoder, end = utf8_text(path, path.read_bytes()), json.JSONDecoder(), 0
+
+    def refusal(position: int, problem: str) -> ValueError:
+        line = text.count("\n", 0, position) + 1
+        return ValueError(f"cannot load {path}: {problem}: line {line}")
+
+    while found := _NOT_SPACE.search(text, end):
+        start = found.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            # A line that was cut off is noticed only on a later one.
+            position = start if path.suffix.lower() == ".jsonl" else error.pos
+            raise refusal(position, f"not valid JSON ({error.msg.removesuffix(' at')})") from None
+        except (ValueError, RecursionError):
+            raise refusal(start, "a row is nested too deeply, or has a number of thousands of digits") from None
+        for row in value if isinstance(value, list) else [value]:
+            if not isinstance(row, dict):
+                raise refusal(start, "a row should be an object")
+            yield row
 
 
 def _typed(cells: Sequence[str]) -> Sequence[Any]:
@@ -133,17 +169,32 @@ def _typed(cells: Sequence[str]) -> Sequence[Any]:
 def _arrow_rows(location: Location, parquet: Path | None) -> list[Row]:
     import datasets
 
+    from envs.hub_data import hub_rows
+
+    def check(rows: int, size: int) -> None:
+        _check_size(location, rows, size=size)
+
     datasets.disable_progress_bars()
+    try:
+        if parquet:
+            return _parquet_rows(location, parquet)
+        return hub_rows(location.path, location.config, location.split, check, MAX_FILE_BYTES)
+    except _TooLarge:
+        raise
+    except Exception as error:
+        cause = error.__cause__ or error
+        raise ValueError(f"cannot load {location.path}: {type(cause).__name__}: {cause}") from None
+
+
+def _parquet_rows(location: Location, path: Path) -> list[Row]:
+    import datasets
+    import pyarrow.parquet as pq
+
+    with pq.ParquetFile(path) as file:
+        _check_size(location, count := file.metadata.num_rows, len(file.schema_arrow))
+    if not count:
+        return []
     with tempfile.TemporaryDirectory() as scratch:
-        try:
-            if parquet:
-                # Under a plain name, as `datasets` would read brackets and stars in a path as a pattern.
-                (plain := Path(scratch) / "rows.parquet").symlink_to(parquet.resolve())
-                dataset = datasets.Dataset.from_parquet(str(plain), cache_dir=scratch, keep_in_memory=True)
-            else:
-                dataset = datasets.load_dataset(location.path, location.config, split=location.split)
-        except Exception as error:
-            cause = error.__cause__ or error
-            raise ValueError(f"cannot load {location.path}: {type(cause).__name__}: {cause}") from None
-        _check_count(location, len(dataset))
-        return list(dataset.to_list())
+        # Under a plain name, as `datasets` would read brackets and stars in a path as a pattern.
+        (plain := Path(scratch) / "rows.parquet").symlink_to(path.resolve())
+        return list(datasets.Dataset.from_parquet(str(plain), cache_dir=scratch, keep_in_memory=True).to_list())

@@ -5,26 +5,74 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
+
+MAX_COLUMNS = 100_000
 
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_ROWS = 50
 _LONGEST_CELL = 10_000_000
+_LINE_END = re.compile(r"\r\n?|\n")
+_SPACES = re.compile(" *")
+
+
+class _Record(NamedTuple):
+    line: int
+    """On which it ends, from 1."""
+    cells: list[str]
+    """Without the spaces before them."""
+    start: int
+    end: int
+    """In the text, with the line's end."""
 
 
 @dataclass(frozen=True)
 class Delimited:
     header: list[str]
     rows: list[list[str]]
-    """As wide as the header. Cells are as the file has them."""
+    """As wide as the header. Cells are as the file has them, unless its header too has spaces after the separators."""
     lines: list[int]
     """The line on which each row ends, from 1."""
     separator: str
     encoding: str
     """With a byte order mark where the file had one, since Excel goes by it."""
+    text: str
+    records: list[_Record]
+    places: list[int]
+    """Of the header's columns among the file's, which may have unused ones."""
+
+    def edited(self, kept: Mapping[int, Mapping[int, str]], added: Sequence[tuple[int, Mapping[int, str]]]) -> bytes:
+        """The file with only the `kept` rows, and copies of rows at its end. Each has its new cells, by column.
+
+        Every other byte stays.
+        """
+        parts, position = [], 0
+        for row, record in enumerate(self.records):
+            parts += [self.text[position : record.start], self._written(row, kept[row]) if row in kept else ""]
+            position = record.end
+        line_end = found[0] if (found := _LINE_END.search(self.text)) else "\n"
+        before = "".join(parts)
+        if added and not before.endswith(("\r", "\n")):
+            before += line_end
+        copies = (self._written(row, cells).rstrip("\r\n") + line_end for row, cells in added)
+        return "".join([before, *copies, self.text[position:]]).encode(self.encoding)
+
+    def _written(self, row: int, cells: Mapping[int, str]) -> str:
+        record = self.records[row]
+        whole = self.text[record.start : record.end]
+        fields = _fields(self.text, record)
+        line_end = whole[len(self.separator.join(fields)) :]
+        for column, cell in cells.items():
+            place = self.places[column]
+            fields += [""] * (place + 1 - len(fields))
+            indent = "" if cell.startswith(" ") else " " * (len(fields[place]) - len(fields[place].lstrip(" ")))
+            special = any(character in cell for character in f'{self.separator}"\r\n')
+            fields[place] = indent + ('"' + cell.replace('"', '""') + '"' if special else cell)
+        return self.separator.join(fields) + line_end
 
 
 def column_key(name: str) -> str:
@@ -39,68 +87,104 @@ def read_delimited(
 
     `check_size` is given the rows so far and the columns, and may raise.
     """
-    try:
-        text = (content := path.read_bytes()).decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text (byte {error.start}); save it as CSV UTF-8") from None
+    text = utf8_text(path, content := path.read_bytes())
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
-    separator, header_line, header = _find_header(path, text, column, required)
-    rows, lines = [], []
     try:
-        for line, cells in _records(text, separator, skip_lines=header_line, strict=True):
-            if any(cell.strip() for cell in cells[len(header) :]):
+        separator, top = _find_header(path, text, column, required)
+    except csv.Error as error:
+        raise ValueError(f"{path} is not valid CSV ({error}); check its quotes") from None
+    header, records = top.cells, []
+    if len(header) > MAX_COLUMNS:
+        raise ValueError(f"{path} has {len(header):,} columns, and the limit is {MAX_COLUMNS:,}")
+    try:
+        for record in _records(text, separator, after=top, strict=True):
+            if _filled(record.cells[len(header) :]):
                 raise ValueError(
-                    f"{path}: line {line} has {len(cells)} cells and the header has {len(header)}; "
+                    f"{path}: line {record.line} has {len(record.cells)} cells and the header has {len(header)}; "
                     f"put quotes around cells that hold {separator!r}"
                 )
-            rows.append([*cells, *[""] * len(header)][: len(header)])
-            lines.append(line)
-            check_size(len(rows), len(header))
+            records.append(record)
+            check_size(len(records), len(header))
     except csv.Error as error:
-        after = lines[-1] if lines else header_line
+        after = (records[-1] if records else top).line
         raise ValueError(f"{path}: the row after line {after} is not valid CSV ({error}); check its quotes") from None
     # Spreadsheets save unused columns too.
-    used = [index for index, name in enumerate(header) if name.strip() or any(row[index].strip() for row in rows)]
+    used = sorted({index for record in (top, *records) for index, cell in enumerate(record.cells) if cell.strip()})
     names = [header[index].strip() for index in used]
-    keys = [column_key(name) for name in names]
-    if twice := next((name for name, key in zip(names, keys, strict=True) if keys.count(key) > 1), None):
+    counts = Counter(map(column_key, names))
+    if twice := next((name for name in names if name and counts[column_key(name)] > 1), None):
         raise ValueError(f"{path}: two columns are called {twice!r}; rename one")
+    spaced = _with_spaces(text, top, separator)[1:] != header[1:]
+    found = (record.cells if spaced else _with_spaces(text, record, separator) for record in records)
+    rows = [[cells[index] if index < len(cells) else "" for index in used] for cells in found]
     encoding = "utf-8-sig" if content.startswith(codecs.BOM_UTF8) else "utf-8"
-    return Delimited(names, [[row[index] for index in used] for row in rows], lines, separator, encoding)
+    return Delimited(names, rows, [record.line for record in records], separator, encoding, text, records, used)
 
 
-def _find_header(path: Path, text: str, column: str, required: bool) -> tuple[str, int, list[str]]:
+def utf8_text(path: Path, content: bytes) -> str:
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{path} is not UTF-8 text (line {line}); save it as UTF-8") from None
+
+
+def _find_header(path: Path, text: str, column: str, required: bool) -> tuple[str, _Record]:
     candidates = [
-        (separator, line, cells)
+        (separator, record)
         for separator in _SEPARATORS
-        for line, cells in islice(_records(text, separator), _MOST_TITLE_ROWS)
+        for record in islice(_records(text, separator), _MOST_TITLE_ROWS)
     ]
     if not candidates:
         raise ValueError(f"{path} is empty")
-    naming = [found for found in candidates if column_key(column) in map(column_key, found[2])]
+    naming = [found for found in candidates if column_key(column) in map(column_key, set(found[1].cells))]
     if not naming and not required:
         return _first_whole_row(candidates)
-    widest = max(naming or candidates, key=lambda found: _filled(found[2]))
+    widest = max(naming or candidates, key=lambda found: _filled(found[1].cells))
     if not naming:
-        shown = ", ".join(cell.strip()[:40] for cell in widest[2][:30])
+        shown = ", ".join(cell.strip()[:40] for cell in widest[1].cells[:30])
         raise ValueError(f"{path} has no column {column!r}; its header seems to be: {shown}")
     return widest
 
 
-def _first_whole_row(candidates: list[tuple[str, int, list[str]]]) -> tuple[str, int, list[str]]:
+def _first_whole_row(candidates: list[tuple[str, _Record]]) -> tuple[str, _Record]:
     """A header may leave one cell blank, as pandas does above its index."""
-    shapes = Counter((separator, len(cells)) for separator, _, cells in candidates)
+    shapes = Counter((separator, len(record.cells)) for separator, record in candidates)
     separator, width = max(shapes, key=lambda shape: (shape[1] > 1 and shapes[shape] > 1, shapes[shape], shape[1]))
-    alike = [found for found in candidates if (found[0], len(found[2])) == (separator, width)]
-    most = max(_filled(cells) for _, _, cells in alike)
-    return next(found for found in alike if _filled(found[2]) >= max(most - 1, min(most, 2)))
+    alike = [record for other, record in candidates if (other, len(record.cells)) == (separator, width)]
+    most = max(_filled(record.cells) for record in alike)
+    return separator, next(record for record in alike if _filled(record.cells) >= max(most - 1, min(most, 2)))
 
 
 def _filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _records(text: str, separator: str, skip_lines: int = 0, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
-    lines = islice(io.StringIO(text, newline=""), skip_lines, None)
+def _records(text: str, separator: str, after: _Record | None = None, strict: bool = False) -> Iterator[_Record]:
+    first_line, start = (after.line, after.end) if after else (0, 0)
+    lines = io.StringIO(text, newline="")
+    lines.seek(start)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
-    return ((skip_lines + reader.line_num, cells) for cells in reader if any(cell.strip() for cell in cells))
+    for cells in reader:
+        if any(cell.strip() for cell in cells):
+            yield _Record(first_line + reader.line_num, cells, start, lines.tell())
+        start = lines.tell()
+
+
+def _fields(text: str, record: _Record) -> list[str]:
+    """Each cell with its spaces and quotes."""
+    fields, start = [], record.start
+    for cell in record.cells:
+        begin = _SPACES.match(text, start).end()  # type: ignore[union-attr]
+        end = begin + len(cell) + (cell.count('"') + 2 if text.startswith('"', begin) else 0)
+        fields.append(text[start:end])
+        start = end + 1
+    return fields
+
+
+def _with_spaces(text: str, record: _Record, separator: str) -> list[str]:
+    """Spaces before an opening quote are no part of the cell."""
+    if f"{separator} " not in separator + text[record.start : record.end]:
+        return record.cells
+    fields = zip(_fields(text, record), record.cells, strict=True)
+    return [field if field.startswith(" ") and field.lstrip(" ") == cell else cell for field, cell in fields]

@@ -76,6 +76,6 @@ def written(number: float, like: Any, mark: str) -> Any:
         return "" if isinstance(like, str) else None
     if isinstance(like, str):
         digits = str(int(number)) if number.is_integer() else f"{number:.12g}".replace(".", mark)
-        before, after = re.findall(r"^[$€£¥]\s?", like), re.findall(r"\s?[%$€£¥]$", like)
+        before, after = re.findall(r"^[$€£¥]\s?", like.lstrip()), re.findall(r"\s?[%$€£¥]$", like)
         return "".join([*before, digits, *after])
     return Decimal(number).quantize(like) if isinstance(like, Decimal) else type(like)(number)

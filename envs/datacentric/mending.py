@@ -62,7 +62,7 @@ def mend(user_table: UserTable, actions: Sequence[str]) -> Mended:
         "ignored_columns": user_table.ignored,
         "rows_without_target": len(user_table.sheet.rows) - len(user_table.table),
     }
-    return Mended(user_table.sheet.to_bytes(_rows(user_table, table)), report)
+    return Mended(_content(user_table, table), report)
 
 
 def _named(user_table: UserTable, repair: Repair) -> str:
@@ -124,14 +124,13 @@ def _shown(cell: Any) -> str:
     return "" if cell is None else str(cell)
 
 
-def _rows(user_table: UserTable, table: Table) -> list[list[Any]]:
+def _content(user_table: UserTable, table: Table) -> bytes:
     """Cells that no repair touched stay as they were, as do rows without a target. Added rows come last."""
-    rows = [list(user_table.sheet.rows[source]) for source in table.source]
+    rows: list[tuple[int, dict[int, Any]]] = [(source, {}) for source in table.source.tolist()]
     for row, place in np.argwhere(_changed(table, user_table.table)):
-        rows[row][user_table.columns[place].index] = user_table.cell(
-            user_table.columns[place], table.values[row, place]
-        )
+        column = user_table.columns[place]
+        rows[row][1][column.index] = user_table.cell(column, table.values[row, place])
     unlabelled = np.setdiff1d(np.arange(len(user_table.sheet.rows)), user_table.table.source)
-    rows += [user_table.sheet.rows[source] for source in unlabelled]
-    places = np.concatenate([np.where(table.made == ORIGINAL, table.source, len(user_table.sheet.rows)), unlabelled])
-    return [rows[row] for row in np.argsort(places, kind="stable")]
+    kept = dict(rows[row] for row in np.flatnonzero(table.made == ORIGINAL))
+    added = [rows[row] for row in np.flatnonzero(table.made != ORIGINAL)]
+    return user_table.sheet.edited(kept | {source: {} for source in unlabelled.tolist()}, added)

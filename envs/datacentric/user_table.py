@@ -130,7 +130,7 @@ def _texts(cells: list[Any]) -> list[str]:
     """Among codes such as EU and APAC, NA is one of them."""
     texts = [text_of(cell) for cell in cells]
     if all(_CODE.fullmatch(text) for text in set(texts) - {""}):
-        return [text or ("NA" if cell == "NA" else "") for text, cell in zip(texts, cells, strict=True)]
+        return [text or ("NA" if str(cell).strip() == "NA" else "") for text, cell in zip(texts, cells, strict=True)]
     return texts
 
 

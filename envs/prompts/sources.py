@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from envs.data_sets import Location, Row, cell_of, load_rows
+from envs.data_sets import Location, Row, cell_of, load_rows, rows_with
 from envs.messages import checked_messages
 from envs.prompts.samples import SAMPLES
 
@@ -82,7 +82,7 @@ def rows_of(source: Source, *, needs_prompt: bool = True) -> list[Row]:
     reader = READERS[source.reader]
     hub = reader.hub
     location = Location(source.path or hub.path, source.config or hub.config, source.split or hub.split)
-    return [row for row in map(reader.convert, load_rows(location, reader.column)) if row["prompt"]]
+    return rows_with(list(map(reader.convert, load_rows(location, reader.column))), "prompt", location.path)
 
 
 def _checked(prompt: Any, source: Source) -> str | list[Row]:

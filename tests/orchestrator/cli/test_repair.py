@@ -295,3 +295,35 @@ def test_real_tables_keep_their_columns(repair, name, target):
     assert out.read_text().splitlines()[0] == (DATA / name).read_text().splitlines()[0]
     assert report["changes"]
     assert report["after"] > 0.7
+
+
+@pytest.mark.parametrize(("separator", "line_end"), [(",", "\r\n"), (", ", "\n"), ("\t", "\n")])
+def test_every_byte_that_no_repair_touched_stays(repair, separator, line_end):
+    def file(rows):
+        lines = [separator.join([*row, ""]) for row in (HEADER, *rows)]
+        return line_end.join(["\ufeffPets", "", *lines[:9], "", *lines[9:]]).encode()
+
+    notes = ("  indented {} ", '"needless quotes {}"', ' "a, ""b""\n{}"', '5" nail {}')
+    rows = [[f"00{row[0]}", f" {row[1]}", *row[2:4], notes[n % 4].format(n), row[5]] for n, row in enumerate(records())]
+    report, out = repair(file(rows))
+    lines = sheets.read_sheet(out, "kind").lines
+    before = file(rows)
+    for cell in (cell for change in report["changes"] for cell in change["cells"]):
+        rows[lines.index(cell["line"])][HEADER.index(cell["column"])] = cell["now"]
+    assert out.read_bytes() == file(rows) != before
+
+
+def test_parquet_cells_that_python_cannot_hold_stay(repair):
+    numbers = pa.array(range(1, 401))
+    odd = {"time": numbers.cast(pa.time64("ns")), "span": numbers.cast(pa.duration("ns"))}
+    odd |= {"text": numbers.cast(pa.string()).cast(pa.string_view()), "kept": pa.array([[n, None] for n in range(400)])}
+    table = pa.table(dict(zip(HEADER, zip(*records(), strict=True), strict=True)) | odd)
+    pq.write_table(table, buffer := io.BytesIO())
+    report, out = repair(buffer.getvalue(), name="in.parquet")
+    assert report["changes"]
+    assert pq.read_table(out).select(list(odd)).equals(table.select(list(odd)))
+
+
+def test_a_table_of_too_many_columns_is_refused(repair):
+    status, message = repair(as_csv([["1"] * 2001], ["kind", *range(2000)]))
+    assert (status, "2,001 columns, and the limit is 2,000" in message) == (2, True)
