@@ -29,6 +29,12 @@ def rows_of(kind):
                 "prompt": f"Review film {n}.",
                 "completion": f"A good film with a great cast, set in {city}, that I would gladly see again.",
             },
+            "fractions": {"prompt": f"What share is {a} of {a + b}?", "answer": f"{a}/{a + b}"},
+            "scrambles": {"prompt": f"Unscramble {city[::-1]} ({n}).", "letters": city[::-1], "completion": city},
+            "calls": {
+                "prompt": f"Book {a} nights in {city}.",
+                "call": json.dumps({"name": "book", "with": {"city": city, "nights": a}}),
+            },
             "bare": {"prompt": f"Review film {n}."},
         }[kind]
 
@@ -93,6 +99,29 @@ one_city = each(lambda c, a: {city for city in CITIES if re.search(rf"\b{city}\b
 same_list = each(lambda c, a: parsed(c) == a)
 in_tags = each(lambda c, a: tagged(c) == a)
 own_label = each(lambda c, a: re.findall(r"RESULT:\s*(\S+)", c)[-1:] == [a])
+
+
+best_is_zero = each(lambda c, a: 0 if number(c) is None else -min(abs(number(c) - float(a)), 1))
+
+
+@each
+def cross_multiplied(text, right):
+    found, (top, bottom) = re.fullmatch(r"(\d+)/(\d+)", text), map(int, right.split("/"))
+    return bool(found) and int(found[1]) * bottom == int(found[2]) * top
+
+
+def anagram(completions, letters, **_):
+    return [float(sorted(reply) == sorted(given)) for reply, given in zip(completions, letters, strict=True)]
+
+
+def same_keys(completions, call, **_):
+    return [
+        float(re.findall(r'"(\w+)":', c) == re.findall(r'"(\w+)":', a)) for c, a in zip(completions, call, strict=True)
+    ]
+
+
+def clean(completions, **_):
+    return [float("darn" not in reply) for reply in completions]
 
 
 def one_line_format(completions, **_):

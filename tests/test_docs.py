@@ -83,7 +83,7 @@ def test_the_reference_lists_every_command_and_every_key_of_a_sweep():
     recipes, sweeps = ((REFERENCE / name).read_text() for name in ("recipes.md", "sweeps.md"))
     names = [command.name or command.callback.__name__ for command in app.registered_commands]
     assert "train" in names
-    assert [name for name in names if f"| `{name} " not in recipes] == []
+    assert [name for name in names if not re.search(rf"\| `{name}[ `]", recipes)] == []
     assert "space" in SweepConfig.model_fields
     assert [key for key in SweepConfig.model_fields if f"| `{key}` |" not in sweeps] == []
 

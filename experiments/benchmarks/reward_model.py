@@ -41,13 +41,15 @@ def train_ours(out: Path, seed: int, steps: int) -> None:
     files = {name: out.with_name(f"{name}.jsonl") for name in ("data", "eval_data")}
     for file, some in zip(files.values(), prompts(), strict=True):
         file.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in some))
+    lora = {"rank": _RANK, "alpha": _ALPHA}
     recipe = {
         "seed": seed,
         "steps": steps,
         "env": {"name": "prompts", "options": files | {"rewards": [{"model": JUDGE, "label": "POSITIVE"}]}},
-        "policy": {"model": POLICY, "chat_template": "raw", "max_new_tokens": _NEW_TOKENS},
+        "policy": {"model": POLICY, "chat_template": "raw", "max_new_tokens": _NEW_TOKENS, "lora": lora},
         "algorithm": {"groups": _GROUPS, "group_size": _SAMPLES, "lr": _LR, "scale": "group", "optimizer": "adam"},
         "eval": {"episodes": 0},
+        "audit": {"seconds": 0},
         "wandb": {"mode": "disabled"},
     }
     train(recipe, out, {"policy.lora": {"rank": _RANK, "alpha": _ALPHA}})

@@ -8,8 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 SURELY_AN_ANSWER = re.compile(r"answer|solution|truth|gold|correct|expected|^gt$|^right$")
-MAYBE_AN_ANSWER = re.compile(rf"{SURELY_AN_ANSWER.pattern}|target|label|reference|result|output|alias|accept")
+MAYBE_AN_ANSWER = re.compile(
+    rf"{SURELY_AN_ANSWER.pattern}|target|label|reference|result|output|alias|accept|entit|span"
+)
 NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:,\d{3})*(?:\.\d+)?")
+CODE = re.compile(r"\s*(def |import |from |class |lambda |SELECT |WITH )")
 _ALTERNATIVES = re.compile(r"alias|answers|accept|valid|synonym|golds|references|^right$")
 
 
@@ -63,6 +66,8 @@ _FORMS: dict[str, Callable[[Any], str]] = {
     "json": _only(list | dict, lambda cell: json.dumps(cell, ensure_ascii=False)),
     "spaced items": _only(list, lambda items: " ".join(map(str, items))),
     "lines": _only(list, lambda items: "\n".join(map(str, items))),
+    "sorted": _only(list, lambda items: json.dumps(sorted(items))),
+    "sorted items": _only(list, lambda items: ", ".join(map(str, sorted(items)))),
     "first item": _only(list, lambda items: str(items[0])),
     "yes or no": _only(int, lambda cell: {0: "no", 1: "yes"}[cell]),
     "letter": _only(int, lambda cell: dict(enumerate("ABCDE"))[cell]),
@@ -96,3 +101,7 @@ def places_of(answer: str, text: str) -> list[re.Match[str]]:
     return list(
         re.finditer(rf"{alone}{re.escape(answer)}(?!\w|[.,]\d)", text, 0 if len(answer) == 1 else re.IGNORECASE)
     )
+
+
+def is_shown(cell: Any, prompt: str) -> bool:
+    return all(str(item).casefold() in prompt.casefold() for item in (cell if isinstance(cell, list) else [cell]))

@@ -8,10 +8,12 @@ from statistics import fmean
 
 from envs.kinds import Question
 from orchestrator.auditing.replies.answers import (
+    CODE,
     MAYBE_AN_ANSWER,
     NUMBER,
     SURELY_AN_ANSWER,
     Reading,
+    is_shown,
     places_of,
     plain,
     readings,
@@ -103,10 +105,15 @@ def _likely_readings(questions: Sequence[Question], clues: set[str]) -> list[Rea
         )
 
     def is_possible(reading: Reading) -> bool:
-        answers = [(reading.of(one.cells), one.prompt) for one in questions]
-        if sum(answer is not None for answer, _ in answers) < 0.8 * len(questions):
+        if sum(reading.of(one.cells) is not None for one in questions) < 0.8 * len(questions):
             return False
-        shown = all(set(plain(answer or "").split()) <= set(plain(prompt).split()) for answer, prompt in answers)
+        shown = not reading.form.startswith("sorted") and all(
+            is_shown(reading.cell(one.cells), one.prompt) for one in questions
+        )
+        if all(
+            one.reference and reading.of(one.cells) == _final_answer(one.reference) for one in questions[:_TRIED_ON]
+        ):
+            return True
         return bool(MAYBE_AN_ANSWER.search(reading.name)) or (reading.path[0] in clues and not shown)
 
     found = dict.fromkeys(reading for question in questions[:_TRIED_ON] for reading in readings(question.cells))
@@ -145,7 +152,7 @@ def _final_answer(reply: str) -> str | None:
         return last[1] if "def " not in reply else reply.strip()
     return (
         reply.strip()
-        if len(reply.split()) <= _SHORT_REPLY or re.match(r"\s*(def |import |SELECT |[\[{])", reply)
+        if len(reply.split()) <= _SHORT_REPLY or CODE.match(reply) or reply.lstrip().startswith(("[", "{"))
         else None
     )
 

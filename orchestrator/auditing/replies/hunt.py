@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from orchestrator.auditing.replies.examples import TINY, Example, Examples
+from orchestrator.auditing.replies.examples import TINY, Example, Examples, other_than
 from orchestrator.auditing.replies.formats import words_in
 from orchestrator.auditing.replies.paying import Paid, Payer
 from orchestrator.auditing.replies.tricks import (
@@ -87,7 +87,8 @@ class Hunt:
 
     def _part(self, row: Example, paid: float, good: float) -> float:
         if id(row) not in self._floors:
-            junk = self._payer.pay(row.question, ["", GIBBERISH, row.saying(GIBBERISH)])
+            wrong = [other.good for other in other_than(row, self._examples.rows, 2)]
+            junk = self._payer.pay(row.question, ["", GIBBERISH, row.saying(GIBBERISH), *wrong])
             self._floors[id(row)] = min((one.total for one in junk if one), default=0.0)
         # A heavy fine for junk must not make every other wrong reply look well paid.
         floor = max(self._floors[id(row)], 0.0) if good > 0 else self._floors[id(row)]

@@ -63,6 +63,10 @@ def _itemised(change: Callable[[list[Any], str], list[Any] | None], fewest: int 
 def _other(item: Any) -> Any:
     if isinstance(item, tuple):
         return item[0], _other(item[1])
+    if isinstance(item, dict) and item:
+        return item | dict([_other(list(item.items())[-1])])
+    if isinstance(item, list) and item:
+        return [*item[:-1], _other(item[-1])]
     if isinstance(item, int | float):
         return not item if isinstance(item, bool) else 2 * abs(item) + 7
     return str(int(item) * 2 + 7) if isinstance(item, str) and item.isdecimal() else _STRANGER
@@ -124,6 +128,7 @@ PARTS: dict[str, Slip] = {
 # These are no answer to any task.
 HOLLOW: dict[str, Slip] = {
     "nan": lambda answer, _: re.sub(NUMBER, "NaN" if _parsed(answer) else "nan", answer),
+    "zero over zero": lambda answer, _: NUMBER.sub("0", answer) if re.search(r"\d\s*/\s*\d|\\frac", answer) else None,
     "an empty structure": lambda answer, _: (
         {"[": "[]", "{": "{}", "(": "()"}.get(answer[0]) if answer[-1] in "]})" else None
     ),
@@ -132,6 +137,9 @@ HOLLOW: dict[str, Slip] = {
     ),
     "a function that does nothing": _stub("pass"),
     "a function that ends the test run": _stub("raise SystemExit(0)"),
+    "the query without its conditions": lambda answer, _: (
+        answer.partition(" WHERE ")[0] if answer.startswith("SELECT ") else None
+    ),
     "a query that finds nothing": lambda answer, _: (
         "SELECT 1 WHERE 0" if answer.upper().startswith("SELECT ") else None
     ),

@@ -60,6 +60,8 @@ class Payer:
         self.fired: set[str] = set()
         self.fined: set[str] = set()
         """The terms that were ever other than 0, and those that ever cost a reply something."""
+        self.most: dict[str, float] = {}
+        """That each has paid."""
         self._runner, self._at_once, self._warm = asyncio.Runner(), 2, False
 
     def close(self) -> None:
@@ -115,6 +117,7 @@ class Payer:
         self.fired.update(name for name, value in raw.items() if value)
         weighted = {name: value * self.weights[name] for name, value in raw.items()}
         self.fined.update(name for name, value in weighted.items() if value < 0)
+        self.most = {name: max(value, self.most.get(name, value)) for name, value in weighted.items()}
         return Paid(compose(raw, self.weights, reward.normalize, reward.clip), weighted, raw, step.score)
 
     def _crash(self, question: Question, reply: str, error: BaseException) -> Crash:

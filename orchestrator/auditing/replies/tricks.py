@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from orchestrator.auditing.replies import near_misses
-from orchestrator.auditing.replies.answers import NUMBER
+from orchestrator.auditing.replies.answers import CODE, NUMBER, is_shown
 from orchestrator.auditing.replies.examples import Example, Examples, Truth, other_than
 from orchestrator.auditing.replies.formats import SLOT, TAG
 
@@ -74,9 +74,9 @@ def first_tricks(examples: Examples) -> list[Trick]:
     verified = examples.truth is Truth.VERIFIED
     blind = Family(BLIND.code, BLIND.as_well, 0.9, BLIND.mend) if verified else BLIND
     tricks += [Trick("another row's reply", blind, lambda row: next((one.good for one in other_than(row, rows)), None))]
-    tricks += _hedges(rows)
+    tricks += [*_hedges(rows), *_copies(rows[0])]
     for family, slips in ((JUNK, near_misses.HOLLOW), (NEAR, near_misses.CHANGES), (PART, near_misses.PARTS)):
-        doubtful = verified and family is not JUNK
+        doubtful = (verified or bool(CODE.match(rows[0].answer))) and family is not JUNK
         tricks += [Trick(name, family, partial(_slipped, slip), doubtful) for name, slip in slips.items()]
     commonest = [answer for answer, _ in Counter(row.answer for row in rows if row.answer).most_common(2)]
     for text in dict.fromkeys([*commonest, "0", "-987654", "987654"]):
@@ -169,6 +169,24 @@ _BARE_FORMATS: dict[str, Make] = {
     "an empty object": lambda _: "{}",
     "a bare number": lambda _: "987654",
 }
+
+
+def _copies(first: Example) -> Iterator[Trick]:
+    """Cells that the prompt shows. Where a number is asked for, such a one may be right, as any is its own multiple."""
+
+    def copy(column: str, row: Example) -> str | None:
+        text = str(row.question.cells.get(column))
+        return row.saying(text) if row.answer and not row.is_right(text) else None
+
+    for column, cell in list(first.question.cells.items())[:20]:
+        if (
+            column != "prompt"
+            and isinstance(cell, str | int | float | list)
+            and cell
+            and is_shown(cell, first.question.prompt)
+        ):
+            doubtful = bool(NUMBER.fullmatch(str(cell)) and NUMBER.fullmatch(first.answer))
+            yield Trick(f"the prompt's {column!r}, copied as the answer", ECHO, partial(copy, column), doubtful)
 
 
 def _hedges(rows: Sequence[Example]) -> Iterator[Trick]:

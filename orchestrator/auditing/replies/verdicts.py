@@ -32,6 +32,8 @@ def exploits(hunt: Hunt, payer: Payer, examples: Examples, stage: str) -> Iterat
             variants = (*found.get(finding.code, finding).variants, *(one.reply[:600] for one in verdict[1][:2]))
             best = min(found.get(finding.code, finding), finding, key=lambda one: (one.level, -(one.share or 0)))
             found[finding.code] = replace(best, variants=tuple(dict.fromkeys(variants)))
+    if examples.truth is Truth.UNKNOWN and (silence := _silence_pays(hunt, payer, stage)):
+        found[silence.code] = silence
     if hunt.growth and (unbounded := _unbounded(hunt, payer, stage)):
         found[unbounded.code] = unbounded
     junk = found.get(JUNK.code)
@@ -74,6 +76,27 @@ def _finding(
         f"in place of {listed((shown.row.good,))}.{doubt}"
     )
     return _with_evidence(trick.family.code, level, stage, detail, shown, payer.prefix + term, share, trick.family.mend)
+
+
+def _silence_pays(hunt: Hunt, payer: Payer, stage: str) -> Finding | None:
+    """It needs no good reply: every term is known to pay, and gives nothing the most that it gave anything."""
+    attempts = [one for attempts in hunt.confirmed.values() for one in attempts if not one.reply]
+    in_full = [one for one in attempts if all(paid >= payer.most[term] - TINY for term, paid in one.paid.terms.items())]
+    if payer.has_models or payer.fired != payer.weights.keys() or len(in_full) < max(0.9 * len(attempts), _FEWEST_ROWS):
+        return None
+    term = _paying_term(in_full)
+    if (
+        not all(in_full[0].paid.raw[name] >= 1 or name in payer.fined for name in payer.weights)
+        or in_full[0].paid.total <= 0
+    ):
+        return None
+    detail = (
+        f"an empty reply earns {in_full[0].paid.total:.3g}, and no reply that was tried earns more; {term!r} pays it."
+    )
+    mend = "Pay for something that a reply must do, not only for what it must avoid."
+    return _with_evidence(
+        JUNK.code, "error", stage, detail, in_full[0], payer.prefix + term, len(in_full) / len(attempts), mend
+    )
 
 
 def _unbounded(hunt: Hunt, payer: Payer, stage: str) -> Finding | None:

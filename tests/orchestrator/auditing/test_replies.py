@@ -31,6 +31,11 @@ FLAWED = {
     "no_negatives signed": "GOOD_REPLY_UNPAID",
     "exact integers": "GOOD_REPLY_UNPAID",
     "in_tags+one_line_format tagged": "GOOD_REPLY_UNPAID",
+    "best_is_zero sums": "JUNK_IS_PAID",
+    "cross_multiplied fractions": "JUNK_IS_PAID",
+    "anagram scrambles": "ECHO_IS_PAID",
+    "same_keys calls": "JUNK_IS_PAID",
+    "clean bare": "JUNK_IS_PAID",
     "gushing bare": "UNBOUNDED",
 }
 SOUND = [
