@@ -18,6 +18,8 @@ from orchestrator.rollout.faults import printable
 
 # Sums and squares of rewards must stay finite in single precision, and those of metrics in double.
 _LARGEST_REWARD, _LARGEST_METRIC = 1e15, 1e100
+_DEEPEST = 64
+_LONGEST_CHOICE = 10_000  # the sampler keeps every prefix of a choice
 
 
 class ContractError(Exception):
@@ -40,6 +42,8 @@ def checked_observation(observation: object) -> Observation:
     if not isinstance(observation, Observation) or not isinstance(observation.text, str):
         raise ContractError(f"expected an Observation with text, not {type(observation).__name__}")
     text, choices = checked_text("an observation", observation.text), observation.choices
+    if observation.messages is not None:
+        _check_depth("a message", observation.messages)
     if isinstance(observation, Request):  # made by us, of JSON
         _as_json("a request", [observation.tools, dict(observation.template_args), observation.stop])
         return observation
@@ -47,6 +51,8 @@ def checked_observation(observation: object) -> Observation:
         if isinstance(choices, str) or not len(choices) or not all(isinstance(choice, str) for choice in choices):
             raise ContractError("choices must be a non-empty tuple of strings, or None for free text")
         choices = tuple([checked_text("a choice", str(choice)) for choice in choices])
+        if max(map(len, choices)) > _LONGEST_CHOICE:
+            raise ContractError(f"a choice may have at most {_LONGEST_CHOICE:,} characters")
     arguments = observation.template_args
     return Observation(
         text if observation.messages is None else "",
@@ -123,7 +129,17 @@ def _number(what: str, value: float, largest: float) -> float:
     return number
 
 
+def _check_depth(what: str, value: object, depth: int = 0) -> None:
+    """Comparing or pickling it would overflow the stack, far from its episode."""
+    if depth > _DEEPEST:
+        raise ContractError(f"{what} may be nested at most {_DEEPEST} deep")
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_depth(what, item, depth + 1)
+
+
 def _as_json(what: str, value: Any) -> Any:
+    _check_depth(what, value)
     try:
         return json.loads(checked_text(what, json.dumps(value, ensure_ascii=False)))
     except (TypeError, ValueError) as error:

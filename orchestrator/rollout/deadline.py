@@ -41,9 +41,15 @@ async def call_within(seconds: float, method: Callable[..., Any], *args: Any) ->
     loop, call = asyncio.get_running_loop(), _Call(seconds, method)
     if loop.get_task_factory() is None:
         loop.set_task_factory(_watched_task)
-    token = _current.set(call)
+    token, caller = _current.set(call), asyncio.current_task()
+    cancels = caller.cancelling() if caller else 0
     try:
         result = _first_stretch(call, *args)
+        if caller and caller.cancelling() > cancels:  # plain code runs in its caller's task
+            with suppress(asyncio.CancelledError):
+                await asyncio.sleep(0)
+            caller.uncancel()
+            raise EnvFault("the environment cancelled its own task")
         if not inspect.isawaitable(result):
             return result
         work = _Watched(result if inspect.iscoroutine(result) else _awaited(result), call)

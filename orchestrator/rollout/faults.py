@@ -11,6 +11,7 @@ from orchestrator.config.secrets import redact
 
 _Result = TypeVar("_Result")
 _LONGEST_TRACEBACK = 20_000
+_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
 
 class StepTimeout(BaseException):
@@ -39,7 +40,7 @@ def shielded(function: Callable[..., _Result], *args: Any, passing: type[BaseExc
 
 
 def interrupt_in(error: BaseException) -> BaseException | None:
-    """What Ctrl-C or SIGTERM raised, even if the environment has wrapped it since."""
+    """What Ctrl-C, SIGTERM or the like raised, even if the environment has wrapped it since."""
     exits = (one for one in _with_causes(error, set()) if isinstance(one, KeyboardInterrupt | SystemExit))
     return next(filter(_from_a_signal, exits), None)
 
@@ -84,7 +85,7 @@ def _from_a_signal(error: BaseException) -> bool:
     while place.tb_next is not None:
         place = place.tb_next
         codes.append(place.tb_frame.f_code)
-    for handler in map(signal.getsignal, (signal.SIGINT, signal.SIGTERM)):
+    for handler in map(signal.getsignal, _STOPS):
         if handler is signal.default_int_handler:  # it has no frame, so its error comes from no `raise`
             if type(error) is KeyboardInterrupt and dis.opname[codes[-1].co_code[place.tb_lasti]] != "RAISE_VARARGS":
                 return True

@@ -8,10 +8,11 @@ import random
 import signal
 import sys
 from contextlib import closing, contextmanager
-from functools import partial
+from functools import partial, reduce
 
 import pytest
 
+from envs import Observation
 from orchestrator.config.schema import Recipe, RewardConfig
 from orchestrator.core.errors import UsageError
 from orchestrator.core.interrupts import Interrupted, deferred_interrupts
@@ -115,6 +116,24 @@ def test_whatever_is_returned_is_stored_or_fails_one_episode(odd, method, make):
             assert before == after == [None], seed
             failures += error is not None
     assert 60 < failures < 170
+
+
+DEEP = reduce(lambda inner, _: [inner], range(200), [])
+
+
+@pytest.mark.parametrize(
+    ("method", "act"),
+    [
+        ("reset", lambda _: Observation("pick", choices=("red", "x" * 10_001))),
+        ("reset", lambda _: Observation("pick", template_args={"x": DEEP})),
+        ("reset", lambda _: Observation(messages=[{"role": "user", "content": "pick", "x": DEEP}])),
+        ("step", lambda _: asyncio.current_task().cancel() and None),
+    ],
+)
+def test_what_would_strike_far_from_its_episode_fails_it_at_once(odd, method, act):
+    odd[method] = act
+    with workers_for() as workers:
+        assert_fails_alone(stored(workers))
 
 
 def test_an_experts_odd_action_fails_one_episode(odd):
