@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PIP_INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint constraints.txt --editable
 DEMO_OUT ?= runs/demo-$(shell date +%Y%m%d-%H%M%S)
 # Bytecode is kept whatever the shell says, since many tests start Python anew.
 PYTEST := HF_HUB_OFFLINE=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest
@@ -12,13 +13,20 @@ PYTEST_IN_PARALLEL := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(PYTEST) --numpr
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt
+$(BIN)/pip:
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Drillyard needs Python 3.11 or later")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PIP_INSTALL) '.[dev]'
+	touch $@ .venv/runnable
+
+# Without the extras and the tools for development.
+.venv/runnable: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PIP_INSTALL) .
 	touch $@
 
-demo: install
+demo: .venv/runnable
 	$(BIN)/drillyard train quickstart --out $(DEMO_OUT)
 
 lint: install
@@ -47,7 +55,7 @@ test-vllm: install
 
 # It installs nothing, since a GPU machine brings its own build of torch.
 gpu-check:
-	$(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON)) -m experiments.benchmarks.gpu_check
+	$(if $(wildcard .venv/installed .venv/runnable),$(BIN)/python,$(PYTHON)) -m experiments.benchmarks.gpu_check
 
 # Fetched once, so that the tests need no network.
 models: .venv/models

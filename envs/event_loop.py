@@ -1,8 +1,13 @@
-"""Let plain code call `asyncio.run` while it blocks another event loop."""
+"""Let plain code call `asyncio.run` while it blocks another event loop. Our only private asyncio calls are here."""
 
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+
+def loop_is_running() -> bool:
+    """On this thread."""
+    return asyncio._get_running_loop() is not None
 
 
 @contextmanager

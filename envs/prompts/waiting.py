@@ -16,7 +16,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
-from envs.event_loop import running_loop_hidden
+from envs.event_loop import loop_is_running, running_loop_hidden
 
 _LONG_S = 0.02
 _BUSY_SHARE = 0.1
@@ -32,7 +32,7 @@ class Overlapping:
         self._waits = self._needs_main_thread = False
 
     def __call__(self, **arguments: Any) -> Any:
-        if self._waits and not self._needs_main_thread and asyncio._get_running_loop():
+        if self._waits and not self._needs_main_thread and loop_is_running():
             return self._beside(arguments)
         started, busy_before = time.monotonic(), time.thread_time()
         result = self._here(arguments)

@@ -1,8 +1,10 @@
 """What a run reserves, and whether the cluster can ever give it."""
 
 import logging
+import re
 from dataclasses import dataclass
 
+from orchestrator.cluster.ray_internals import autoscaler_limits
 from orchestrator.cluster.roles import Roles
 from orchestrator.config.schema import Recipe
 from orchestrator.config.vllm import gpus_of
@@ -14,6 +16,7 @@ Bundle = dict[str, float]
 # Workers and models mostly take turns, so each reserves little and uses more while it runs.
 WORKER: Bundle = {"CPU": 0.25}
 _MODEL_CPUS = 0.5
+_APPLE_CHIP = re.compile(r"accelerator_type:(M\d(-(Pro|Max|Ultra))?|Apple-Silicon)")
 
 
 @dataclass(frozen=True)
@@ -64,10 +67,11 @@ class Capacity:
 
 def read_capacity() -> Capacity:
     import ray
-    from ray._private.state import state
 
-    now = total([ray.cluster_resources()])
-    growth = state.get_max_resources_from_cluster_config() or {}
+    reported, growth = ray.cluster_resources(), autoscaler_limits()
+    now = total([reported])
+    # Ray counts each Apple chip as a GPU, but we compute on CUDA's only.
+    now["GPU"] = max(0, now["GPU"] - sum(count for name, count in reported.items() if _APPLE_CHIP.fullmatch(name)))
     return Capacity(now, {name: max(amount, growth.get(name, 0)) for name, amount in now.items()})
 
 

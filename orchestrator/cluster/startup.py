@@ -17,6 +17,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
+from orchestrator.cluster.ray_internals import forget_token, stay_on_loopback
 from orchestrator.cluster.resources import Capacity, total
 from orchestrator.cluster.roles import Roles
 from orchestrator.config.schema import Recipe
@@ -59,11 +60,9 @@ def connect(cpus: int) -> Iterator[None]:
         return
     with quiet_home() as home, variables(QUIET_SETTINGS | _new_token(home)):
         import ray
-        from ray._private import ray_constants
-        from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
-        ray_constants.ENABLE_RAY_CLUSTER = False  # read at import, which may have come before the variable
-        AuthenticationTokenLoader.instance().reset_cache()  # it may hold an earlier cluster's token
+        stay_on_loopback()  # Ray may have been imported before the variable was set
+        forget_token()  # an earlier cluster's
         real_home = str(Path.home())
         try:
             with variables({"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}):

@@ -34,12 +34,14 @@ class WandbSink:
         if not id_file.exists():
             write_file(id_file, os.urandom(6).hex().encode())
         with self._log_file.open("ab") as log:
+            # In our own directory, where `wandb offline` and the like leave their settings.
             self._process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=log, stderr=log, cwd=folder, start_new_session=True
+                command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
             )
         self._lines: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         threading.Thread(target=self._feed, args=(self._process,), daemon=True).start()
-        self.log({"id": id_file.read_text(), "config": public_settings(recipe), **recipe.wandb.model_dump()})
+        run = {"id": id_file.read_text(), "folder": str(folder.resolve()), "config": public_settings(recipe)}
+        self.log(run | recipe.wandb.model_dump())
 
     def log(self, record: Mapping[str, Any], tables: Mapping[str, Sequence[Mapping[str, Any]]] | None = None) -> None:
         if self._process is not None:

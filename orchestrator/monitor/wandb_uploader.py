@@ -1,4 +1,4 @@
-"""A script that reads JSON lines: the run's settings, then its records. It runs in the run folder."""
+"""A script that reads JSON lines: the run's settings, then its records."""
 
 import json
 import os
@@ -6,25 +6,31 @@ import sys
 from pathlib import Path
 
 
-def main() -> None:
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-    os.environ.setdefault("WANDB_DATA_DIR", str(Path.cwd() / "wandb"))  # tables wait there until they are synced
+def wandbs_own_mode() -> str:
+    """Online is wandb's default, but without a login it would ask for one."""
     import wandb
-    from requests.utils import get_netrc_auth
 
+    settings = wandb.setup().settings
+    chosen = "mode" in settings.model_fields_set
+    return str(settings.mode) if chosen or wandb.login(prompt=False, verify=False) else "offline"
+
+
+def main() -> None:
     start = json.loads(sys.stdin.readline())
-    mode = start["mode"]
-    if mode == "auto":
-        has_key = os.environ.get("WANDB_API_KEY") or get_netrc_auth(wandb.Settings().base_url)
-        mode = os.environ.get("WANDB_MODE") or ("online" if has_key else "offline")
+    folder = Path(start["folder"])
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    os.environ.setdefault("WANDB_DATA_DIR", str(folder / "wandb"))  # tables wait there until they are synced
+    import wandb
+
+    mode = wandbs_own_mode() if start["mode"] == "auto" else start["mode"]
     with wandb.init(
         id=start["id"],
-        name=f"{Path.cwd().parent.name}/{Path.cwd().name}" if start["group"] else Path.cwd().name,
+        name=f"{folder.parent.name}/{folder.name}" if start["group"] else folder.name,
         project=start["project"],
         group=start["group"],
         config=start["config"],
         mode=mode,
-        dir=Path.cwd(),
+        dir=folder,
         resume="allow" if mode == "online" else None,
         # Its metadata and system figures would describe this script, not the run.
         settings=wandb.Settings(x_disable_meta=True, x_disable_stats=True, x_save_requirements=False, console="off"),

@@ -1,5 +1,6 @@
 """Put LoRA on a model: a new adapter, or a saved one."""
 
+import logging
 import re
 import warnings
 from collections.abc import Sequence
@@ -14,6 +15,9 @@ from orchestrator.config.model_source import ModelSource
 from orchestrator.config.schema import Lora
 from orchestrator.core.errors import RunError, suggest
 from orchestrator.policy.text_model import is_multimodal, text_body
+
+# peft imports bitsandbytes wherever it is installed, which then asks for a kernel that training does not use.
+logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "gemm_4bit" not in record.getMessage())
 
 # People name an expert's layers as they were before transformers fused them.
 _FUSED_AS = dict.fromkeys(("gate_proj", "up_proj", "w1", "w3"), "gate_up_proj") | {"w2": "down_proj"}

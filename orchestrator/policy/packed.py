@@ -6,6 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from orchestrator.policy.torch_internals import blocked_linear
+
 Product = Callable[[Tensor], Tensor]
 _TYPICAL_ROWS = 64
 
@@ -23,8 +25,7 @@ def packed_product(weight: Tensor, bias: Tensor | None = None) -> Product:
             torch.ops.quantized.linear_dynamic_fp16,
         )
         return lambda inputs: multiply.default(inputs.contiguous(), halves)
-    blocks, linear = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS), torch.ops.mkldnn._linear_pointwise
-    return lambda inputs: linear.default(inputs.contiguous(), blocks, bias, "none", [], "")
+    return blocked_linear(weight, bias, _TYPICAL_ROWS)
 
 
 def fits_in_16_bits(weight: Tensor) -> bool:

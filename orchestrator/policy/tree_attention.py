@@ -12,13 +12,12 @@ from torch import Tensor, nn
 
 from orchestrator.policy.attention import Scoring, additive_mask, by_key_head, by_token, masked_attention
 from orchestrator.policy.devices import to_device
+from orchestrator.policy.torch_internals import cpu_attention, cpu_attention_backward
 from orchestrator.policy.tree import DepthFirst, Indices
 from orchestrator.policy.tree_mask import TreeMask, flex_attention_under, suits_flex
 
 # A larger tile computes more that its mask then hides, but launches fewer kernels.
 _CPU_TILE, _TILE = 128, 512
-_CPU_FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-_CPU_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
 class KeyStack:
@@ -107,7 +106,7 @@ class _OnTheStack(torch.autograd.Function):
         for tile in tiles:
             inputs = query[tile.rows], tile.seen(keys), tile.seen(values)
             if ctx.fused:
-                output, logsumexp = _CPU_FORWARD(*by_key_head(*inputs), attn_mask=tile.mask, scale=scoring.scale)
+                output, logsumexp = cpu_attention(*by_key_head(*inputs), tile.mask, scoring.scale)
                 logsumexps.append(logsumexp)
             outputs.append(by_token(output) if ctx.fused else tile.kernel(*inputs, tile.mask, scoring))
         output = torch.cat(outputs)
@@ -147,9 +146,7 @@ def _from_results(
     scale: float,
 ) -> tuple[Tensor, ...]:
     gradient, output = (by_key_head(part, *inputs[1:])[0] for part in (gradient, output))
-    of_query, *shared = _CPU_BACKWARD(
-        gradient, *by_key_head(*inputs), output, logsumexp, 0.0, False, attn_mask=mask, scale=scale
-    )
+    of_query, *shared = cpu_attention_backward(gradient, by_key_head(*inputs), output, logsumexp, mask, scale)
     return by_token(of_query), *(part.sum(dim=1).transpose(0, 1) for part in shared)
 
 

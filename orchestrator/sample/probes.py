@@ -1,5 +1,6 @@
 """Choose the fastest decoder that gives this model's own results."""
 
+import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -25,7 +26,11 @@ def decoder_for(model: PolicyModel, *, invariant: bool, sharers: int = 1) -> Dec
         return TreeDecoder(model, budget, invariant=invariant and _is_invariant(model))
     if _is_exact(model, partial(RowDecoder, model, _AMPLE)) and _new_turns_read_the_state(model):
         return RowDecoder(model, budget)
-    return BatchDecoder(model) if _is_exact(model, partial(BatchDecoder, model)) else StatelessDecoder(model)
+    if _is_exact(model, partial(BatchDecoder, model)):
+        return BatchDecoder(model)
+    message = "The cache of %s cannot be used, so each token computes its whole sequence again. Long replies are slow."
+    logging.getLogger(__name__).warning(message, model.config.model)
+    return StatelessDecoder(model)
 
 
 def _is_exact(model: PolicyModel, make: Callable[[], Decoder]) -> bool:

@@ -57,7 +57,11 @@ class TrlBackend(NativeBackend):
 
 
 def _load_host(recipe: Recipe, seat: Seat) -> Host:
+    from orchestrator.backends.native.arithmetic import PRECISIONS, placement_for
     from orchestrator.backends.native.host import ModelHost
     from orchestrator.backends.trl.learner import TrlLearner
 
+    # `auto` on an older card. fp16 needs loss scaling, which only our own learner does.
+    if PRECISIONS[placement_for(recipe.cluster, seat).dtype] == "fp16":
+        recipe = recipe.model_copy(update={"cluster": recipe.cluster.model_copy(update={"precision": "fp32"})})
     return ModelHost(recipe, seat, TrlLearner)

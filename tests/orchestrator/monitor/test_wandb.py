@@ -1,10 +1,15 @@
 import json
+import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
 
 from orchestrator.commands.train import train
 from orchestrator.config.schema import Recipe
 from orchestrator.monitor.wandb_sink import WandbSink
-from tests.support import rows, snapshot, toy_recipe
+from tests.support import ROOT, rows, snapshot, toy_recipe
 from tests.wandb_logs import history
 
 
@@ -44,3 +49,55 @@ def test_a_crashed_wandb_is_reported(tmp_path, caplog):
     sink.close()
     assert "uploader.log" in caplog.text
     assert "no wandb" in (tmp_path / "wandb" / "uploader.log").read_text()
+
+
+@pytest.fixture
+def server():
+    """In place of wandb's. It counts its calls and refuses them."""
+
+    class Refusing(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.server.calls += 1
+            self.send_error(401)
+
+    with HTTPServer(("127.0.0.1", 0), Refusing) as listening:
+        listening.calls = 0
+        threading.Thread(target=listening.serve_forever, args=(0.01,)).start()
+        yield listening
+        listening.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("netrc", "variables", "saved", "expected"),
+    [
+        (False, {}, None, "offline"),
+        (True, {}, None, "online"),
+        (False, {"WANDB_API_KEY": "a" * 40}, None, "online"),
+        (False, {"WANDB_MODE": "online"}, None, "online"),
+        (True, {}, "offline", "offline"),
+        (True, {}, "disabled", "disabled"),
+    ],
+)
+def test_auto_is_the_mode_that_wandb_itself_has(tmp_path, server, netrc, variables, saved, expected):
+    host = f"127.0.0.1:{server.server_port}"
+    env = {"PYTHONPATH": str(ROOT), "HOME": str(tmp_path), "WANDB_BASE_URL": f"http://{host}", **variables}
+    env["WANDB_ERROR_REPORTING"] = "false"
+    (tmp_path / ".netrc").write_text(f"machine {host} login user password {'a' * 40}" if netrc else "")
+    (tmp_path / "wandb").mkdir()
+    (tmp_path / "wandb" / "settings").write_text(f"[default]\nmode = {saved}" if saved else "")
+    script = "from orchestrator.monitor.wandb_uploader import wandbs_own_mode as mode; print(mode())"
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=env, text=True) == f"{expected}\n"
+    assert expected == "online" or not server.calls
+
+
+def test_wandb_disabled_in_the_working_directory_holds_for_a_run_elsewhere(tmp_path, monkeypatch, caplog):
+    for name in ("WANDB_MODE", "WANDB_API_KEY", "WANDB_DIR", "NETRC"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    subprocess.run([sys.executable, "-m", "wandb", "disabled"], check=True)
+    (out := tmp_path / "run").mkdir()
+    sink = WandbSink(Recipe(env={"name": "x"}), out)
+    sink.log({"step": 1}, {"samples": [{"a": 1}]})
+    sink.close()
+    assert (list(tmp_path.rglob("*.wandb")), caplog.text) == ([], "")

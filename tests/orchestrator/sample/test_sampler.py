@@ -78,6 +78,15 @@ def test_neither_rounding_nor_short_passes_change_the_decoder(tiny, architecture
     assert decoder_of(chat_with(model)) == DECODERS[architecture]
 
 
+def test_a_lost_cache_is_reported(tiny, monkeypatch, caplog):
+    model = load_model(tiny(), prefix_tree=False)
+    assert (decoder_of(chat_with(model)), caplog.text) == ("RowDecoder", "")
+    continued = model.body.continued
+    monkeypatch.setattr(model.body, "continued", lambda *args, **more: (continued(*args, **more)[0], None))
+    assert decoder_of(chat_with(model)) == "StatelessDecoder"
+    assert "computes its whole sequence again" in caplog.text
+
+
 def test_a_batch_stays_exact_after_its_longest_row_has_ended(tiny):
     model = load_model(tiny("jamba"))
     sampler = NativeSampler(model)

@@ -1,0 +1,27 @@
+"""Every private call into torch: CPU kernels that have no public form."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+def cpu_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """The output, and each query's log-sum-exp."""
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    output, logsumexp = kernel(query, key, value, attn_mask=mask, scale=scale)
+    return output, logsumexp
+
+
+def cpu_attention_backward(
+    gradient: Tensor, inputs: tuple[Tensor, ...], output: Tensor, logsumexp: Tensor, mask: Tensor, scale: float
+) -> tuple[Tensor, ...]:
+    """The gradients of query, key and value, from the results of `cpu_attention`."""
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+    return tuple(kernel(gradient, *inputs, output, logsumexp, 0.0, False, attn_mask=mask, scale=scale))
+
+
+def blocked_linear(weight: Tensor, bias: Tensor | None, rows: int) -> Callable[[Tensor], Tensor]:
+    """A linear layer whose weight oneDNN has laid out for about this many rows."""
+    blocks, linear = torch.ops.mkldnn._reorder_linear_weight(weight, rows), torch.ops.mkldnn._linear_pointwise
+    return lambda inputs: linear.default(inputs.contiguous(), blocks, bias, "none", [], "")
