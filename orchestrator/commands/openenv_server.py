@@ -6,19 +6,26 @@ its past actions were judged, and nothing else.
 
 import asyncio
 import logging
+import os
 import secrets
 import socket
+import threading
 import traceback
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
+from types import FrameType
 from typing import Any
 
+import psutil
 import uvicorn
 from fastapi import FastAPI, HTTPException
 from openenv.core import env_server as openenv
 from openenv.core.env_server.types import EnvironmentMetadata
 from pydantic import Field, TypeAdapter
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from envs import Action, Observation, Split, Task
 from envs.adapters.openenv import DESCRIPTION_ROUTE
@@ -35,6 +42,7 @@ from rewards import compose
 
 MAX_MESSAGE_BYTES = 2**20
 _PING_S = 600  # a trainer's connections lie unattended while it learns
+_FINISH_S, _EXIT_S = 2, 5  # after a signal
 
 logger = logging.getLogger(__name__)
 
@@ -159,7 +167,40 @@ def build_app(recipe: Recipe, sessions: int) -> FastAPI:
             **{name: list(getattr(env, name)) for name in ("costs", "stages", "suites", "actions")},
         }
     app.get(DESCRIPTION_ROUTE, summary="The environment's terms, costs, stages and actions")(lambda: description)
+    app.add_middleware(RequestBodyLimitMiddleware, max_body_size=MAX_MESSAGE_BYTES)
+    app.add_middleware(_clients_may_leave)
     return app
+
+
+def _clients_may_leave(app: ASGIApp) -> ASGIApp:
+    """OpenEnv answers a failed send with another send, and uvicorn logs a traceback for it."""
+
+    async def run(scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_if_there(message: Message) -> None:
+            with suppress(OSError):
+                await send(message)
+
+        with suppress(ClientDisconnect, asyncio.CancelledError):  # uvicorn cancels only as it stops
+            await app(scope, receive, send_if_there)
+
+    return run
+
+
+class _Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A step that hangs cannot be cancelled, and Python would wait for its thread."""
+        timer = threading.Timer(_EXIT_S, _abandon_steps, [128 + sig])
+        timer.daemon = True
+        timer.start()
+        super().handle_exit(sig, frame)
+
+
+def _abandon_steps(status: int) -> None:
+    logger.warning("The environment was still busy after %d seconds, and is ended.", _EXIT_S)
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            child.kill()
+    os._exit(status)
 
 
 def serve(recipe: Recipe, listener: socket.socket, sessions: int) -> None:
@@ -169,6 +210,6 @@ def serve(recipe: Recipe, listener: socket.socket, sessions: int) -> None:
         ws_max_size=MAX_MESSAGE_BYTES,
         ws_ping_interval=_PING_S,
         ws_ping_timeout=_PING_S,
-        timeout_graceful_shutdown=2,
+        timeout_graceful_shutdown=_FINISH_S,
     )
-    uvicorn.Server(config).run([listener])
+    _Server(config).run([listener])
