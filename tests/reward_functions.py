@@ -35,6 +35,11 @@ def rows_of(kind):
                 "prompt": f"Book {a} nights in {city}.",
                 "call": json.dumps({"name": "book", "with": {"city": city, "nights": a}}),
             },
+            "countdown": {"prompt": f"Make {sum(numbers)} from {numbers}.", "numbers": numbers, "target": sum(numbers)},
+            "records": {
+                "prompt": f"{a}, in {city}, from {other}.",
+                "answer": json.dumps({"age": a, "in": city, "from": other, "row": "x"}),
+            },
             "bare": {"prompt": f"Review film {n}."},
         }[kind]
 
@@ -118,6 +123,16 @@ def same_keys(completions, call, **_):
     return [
         float(re.findall(r'"(\w+)":', c) == re.findall(r'"(\w+)":', a)) for c, a in zip(completions, call, strict=True)
     ]
+
+
+def reaches(completions, target, **_):
+    return [float(sum(map(int, re.findall(r"\d{1,9}", c))) == t) for c, t in zip(completions, target, strict=True)]
+
+
+@each
+def by_field(text, right):
+    fields, wanted = (set(re.findall(r'"\w+": [^,}]+', one)) for one in (text, right))
+    return len(fields & wanted) / max(len(fields), len(wanted))
 
 
 def clean(completions, **_):

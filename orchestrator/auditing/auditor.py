@@ -20,7 +20,7 @@ from orchestrator.auditing.tester import Hung, Policy, PolicyTester, Trial, mean
 from orchestrator.config.schema import AuditConfig, Recipe
 from orchestrator.core.episodes import Ending, mean_totals
 from orchestrator.rollout.agents import ScriptedAgent
-from orchestrator.rollout.env_factory import defines, make_env
+from orchestrator.rollout.env_factory import defines, opened_env
 from orchestrator.rollout.worker import local_workers
 from orchestrator.tasks.source import make_task
 from rewards import POTENTIAL, AnalysisConfig, Kind, Term, TraceStep, analyze
@@ -50,7 +50,7 @@ def audit(
     most_calls = recipe.audit.calls if brief or recipe.audit.calls != AuditConfig().calls else math.inf
     findings, figures, played, budgets = list[Finding](), dict[str, Any](), list[_StageAudit](), list[Budget]()
     _warm_up(recipe)
-    with closing(make_env(recipe.env)) as env, closing(local_workers(impatient, scorer=scorer)) as worker:
+    with opened_env(recipe.env) as env, closing(local_workers(impatient, scorer=scorer)) as worker:
         names = list(dict.fromkeys((recipe.curriculum.stages or ()) if brief else (*env.stages, *env.suites)))
         each = seconds / sum(name in env.stages for name in names)
 

@@ -12,7 +12,7 @@ from orchestrator.core.episodes import Turn
 from orchestrator.core.errors import RunError, UsageError, suggest
 from orchestrator.core.sampling import Chat, Reply
 from orchestrator.credit.returns import plain_return
-from orchestrator.rollout.env_factory import make_env
+from orchestrator.rollout.env_factory import opened_env
 from orchestrator.rollout.player import Agent
 from orchestrator.rollout.replica import Replica
 from orchestrator.rollout.worker import local_workers
@@ -20,7 +20,7 @@ from orchestrator.tasks.source import make_task
 
 
 def play_episode(recipe: Recipe, stage: str | None, index: int) -> None:
-    with closing(make_env(recipe.env)) as env:
+    with opened_env(recipe.env) as env:
         known = [*env.stages, *env.suites]
     stage = stage or (recipe.curriculum.stages or known)[0]
     if stage not in known:

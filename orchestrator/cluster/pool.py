@@ -6,7 +6,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import InvalidStateError
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from orchestrator.cluster.resources import WORKER
 from orchestrator.cluster.supervisor import ActorLost, Supervisor, answer
 from orchestrator.config.schema import Recipe
 from orchestrator.core.episodes import Ended, Ending, Episode
-from orchestrator.rollout.env_factory import make_env
+from orchestrator.rollout.env_factory import opened_env
 from orchestrator.rollout.jobs import GRACE_S, MAX_LIVE_REPLICAS, PendingGroup, Workers
 
 # The last try is played alone on its worker, so that a task is never dropped for another's fault.
@@ -48,7 +48,7 @@ class WorkerPool(Workers):
         super().__init__()
         self._supervisor, self._models = supervisor, models
         self._size, self._open = recipe.cluster.env_workers, 0
-        with closing(make_env(recipe.env)) as env:
+        with opened_env(recipe.env) as env:
             self._failed_score = 0.0 if env.scored else None
         self._queue: deque[_Ticket] = deque()
         self._news, self._closing = asyncio.Event(), False

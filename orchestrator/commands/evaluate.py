@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from orchestrator.core.formats import FORMAT
 from orchestrator.core.intervals import paired_difference
 from orchestrator.loop.evaluation import Evaluation, evaluate_agent, evaluation_agent, training_agent
 from orchestrator.rollout.agents import ConstantAgent, ExpertAgent, ModelAgent, RandomAgent
-from orchestrator.rollout.env_factory import defines, make_env, name_of_env
+from orchestrator.rollout.env_factory import defines, name_of_env, opened_env
 from orchestrator.rollout.jobs import Workers
 from orchestrator.rollout.player import Agent
 from orchestrator.rollout.served import is_url, served_agent
@@ -65,7 +65,7 @@ def evaluate(
 
 def _check_comparable(recipe: Recipe, against: str) -> None:
     """Before the first policy has been played for nothing."""
-    with closing(make_env(recipe.env)) as env:
+    with opened_env(recipe.env) as env:
         if not any(member_at(env, stage).scored for stage in recipe.eval.stages or ()):
             raise UsageError(f"--against: {name_of_env(env)} has no score to compare by; give it a judge")
     if not (against == "model" or is_url(against) or _scripted(against, recipe, evaluation_agent(recipe), ())):
@@ -121,7 +121,7 @@ def _scripted(policy: str, recipe: Recipe, model: ModelAgent, stages: Sequence[s
         return RandomAgent(model.seed)
     if policy != "expert" and not policy.startswith("constant:"):
         return None
-    with closing(make_env(recipe.env)) as env:
+    with opened_env(recipe.env) as env:
         if policy == "expert":
             for member in (member_at(env, stage) for stage in stages):
                 if not defines(member, "expert"):

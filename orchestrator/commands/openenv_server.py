@@ -12,7 +12,7 @@ import socket
 import threading
 import traceback
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -36,7 +36,7 @@ from orchestrator.config.secrets import redact
 from orchestrator.core.errors import suggest
 from orchestrator.rollout.contract import checked_observation, checked_step, checked_tools
 from orchestrator.rollout.deadline import StepTimeout, call_within
-from orchestrator.rollout.env_factory import close_env, make_env
+from orchestrator.rollout.env_factory import close_env, make_env, opened_env
 from orchestrator.tasks.source import make_task
 from rewards import compose
 
@@ -159,7 +159,7 @@ def _shown(observation: Observation | None) -> dict[str, Any]:
 def build_app(recipe: Recipe, sessions: int) -> FastAPI:
     served = partial(Served, recipe, local_scorer(recipe))
     app: FastAPI = openenv.create_fastapi_app(served, TextAction, TextObservation, sessions)
-    with closing(make_env(recipe.env)) as env:
+    with opened_env(recipe.env) as env:
         description = {
             "terms": {name: kind.value for name, kind in env.terms.items()},
             "weights": dict(env.weights),

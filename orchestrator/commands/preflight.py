@@ -11,7 +11,7 @@ from orchestrator.commands.origin import with_origin
 from orchestrator.config.reading import Source, merged, name_of, read_settings, with_overrides
 from orchestrator.config.schema import Recipe, with_defaults
 from orchestrator.core.errors import UsageError, located, suggest
-from orchestrator.rollout.env_factory import defines, make_env, name_of_env, stages_with_expert
+from orchestrator.rollout.env_factory import close_env, defines, make_env, name_of_env, stages_with_expert
 from orchestrator.runs.resuming import with_stored_values
 from rewards import POTENTIAL
 
@@ -48,7 +48,7 @@ def _resolve_evaluation(recipe: Recipe) -> Recipe:
 
 def _resolve_against_env(recipe: Recipe) -> Recipe:
     env = make_env(recipe.env)
-    env.close()
+    close_env(env, recipe.cluster.step_timeout_s)
     terms = [*env.terms, POTENTIAL]
     _check_names("env.name: weights", env.weights, terms, "term")
     _check_names("reward.weights", recipe.reward.weights, terms, "term")

@@ -2,21 +2,20 @@
 
 import logging
 import socket
-from contextlib import closing
 from ipaddress import ip_address
 
 from envs.mix import has_agent
 from envs.open_files import allow_many_open_files
 from orchestrator.config.schema import Recipe
 from orchestrator.core.errors import UsageError, require_extra
-from orchestrator.rollout.env_factory import make_env
+from orchestrator.rollout.env_factory import opened_env
 
 logger = logging.getLogger(__name__)
 
 
 def serve_recipe(recipe: Recipe, host: str, port: int, sessions: int) -> None:
     require_extra("serve", "openenv", "openenv")
-    with closing(make_env(recipe.env)) as env:
+    with opened_env(recipe.env) as env:
         if has_agent(env):
             raise UsageError(
                 "env.name: OpenEnv has one conversation an episode, so it cannot serve an agent's requests"

@@ -369,7 +369,7 @@ class CheckpointConfig(Section):
 
 class WandbConfig(Section):
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
-    """`auto` is online with a key, else offline."""
+    """`auto` follows wandb's own mode and login."""
     project: str = "drillyard"
     group: str | None = None
 

@@ -31,7 +31,10 @@ _WARM_START_REPORTS = 20
 _EPISODES_TO_WANDB = 16
 _MOST_SKIPPED_STEPS = 3
 _FIRST_DIAGNOSIS = 10
-_NO_JUDGE = "The environment has no judge, so there is no score: this run cannot check for reward hacking."
+_NO_JUDGE = (
+    "The environment has no judge, so there is no score: this run cannot check for reward hacking against one, "
+    "only by paying replies under other rows."
+)
 
 logger = logging.getLogger(__name__)
 

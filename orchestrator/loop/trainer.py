@@ -3,7 +3,6 @@
 import time
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +25,7 @@ from orchestrator.monitor.packing import Packer
 from orchestrator.monitor.records import rollout_record
 from orchestrator.monitor.unearned import Swap
 from orchestrator.rollout.buffer import RolloutBuffer, Taken
-from orchestrator.rollout.env_factory import make_env
+from orchestrator.rollout.env_factory import opened_env
 from orchestrator.rollout.failures import FitWatch, failure_watch_for
 from orchestrator.runs.checkpoints import Checkpoint, Checkpoints
 from orchestrator.tasks.arms_race import ArmsRace
@@ -53,7 +52,7 @@ class Trainer:
         self._recipe, self._runtime = recipe, runtime
         self.steps_done = 0
         self._objective = Objective(recipe.reward)
-        with closing(make_env(recipe.env)) as env:
+        with opened_env(recipe.env) as env:
             self._curriculum = curriculum_for(env, recipe.curriculum, recipe.seed)
             self._failures = failure_watch_for(env, recipe.env.max_failure_share)
             self._swapper = Swapper(recipe, env, runtime.workers)

@@ -4,7 +4,6 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
@@ -23,7 +22,7 @@ from orchestrator.loop.scripts import Script
 from orchestrator.monitor.packing import summarised
 from orchestrator.monitor.records import call_counts
 from orchestrator.rollout.agents import DemonstrationAgent
-from orchestrator.rollout.env_factory import make_env, stages_with_expert
+from orchestrator.rollout.env_factory import opened_env, stages_with_expert
 from orchestrator.rollout.failures import failure_watch_for
 from orchestrator.tasks.source import make_task
 
@@ -57,7 +56,7 @@ def warm_start(recipe: Recipe, runtime: Runtime, scripts: Sequence[Script] = ())
 
 def _from_the_expert(recipe: Recipe, runtime: Runtime) -> Callable[[range, float], dict[str, Any]]:
     """The curriculum's stages take turns, as far as they have an expert."""
-    with closing(make_env(recipe.env)) as env:
+    with opened_env(recipe.env) as env:
         stages = stages_with_expert(env, recipe.curriculum.stages or ())
         failures = failure_watch_for(env, recipe.env.max_failure_share)
     seed = derive_seed(recipe.seed, "warm start")

@@ -13,6 +13,7 @@ from orchestrator.core.machine import in_job_copy
 _MAY_CHANGE = (
     "steps",
     "alarms.",
+    "audit.",
     "checkpoint.",
     "cluster.",
     "wandb.",
@@ -30,12 +31,10 @@ _MAY_CHANGE = (
 # A run whose config has no `algorithm.loss` got these, whatever its model.
 _BEFORE_LEARNING_DEFAULTS = {
     **{
-        f"algorithm.{key}": value
-        for key, value in AlgorithmConfig()
-        .model_dump(include={"optimizer", "lr", "warmup", "credit", "scale", "explore"})
-        .items()
+        f"algorithm.{key}": getattr(AlgorithmConfig(), key)
+        for key in ("optimizer", "lr", "warmup", "credit", "scale", "explore")
     },
-    **{f"policy.lora.{key}": value for key, value in Lora().model_dump(include={"rank", "alpha"}).items()},
+    **{f"policy.lora.{key}": value for key, value in Lora()},
 }
 
 
@@ -56,7 +55,9 @@ def former_defaults_of(configs: Iterable[Path]) -> dict[str, Any]:
     ]
     if any("algorithm.loss" not in run and run["policy.model"] != MLP for run in runs):
         shared += [
-            (key, old) for key, old in _BEFORE_LEARNING_DEFAULTS.items() if any(run.get(key) == old for run in runs)
+            (key, old)
+            for key, old in _BEFORE_LEARNING_DEFAULTS.items()
+            if any(run.get(key, ...) == old for run in runs)
         ]
     return merged({}, *(nested(*pair) for pair in shared)) if shared else {}
 

@@ -18,7 +18,7 @@ from orchestrator.auditing.replies.answers import (
     plain,
     readings,
 )
-from orchestrator.auditing.replies.formats import SLOT, frames
+from orchestrator.auditing.replies.formats import SLOT, TAG, frames
 from orchestrator.auditing.replies.paying import Paid, Payer
 
 TINY = 1e-9
@@ -114,10 +114,16 @@ def _likely_readings(questions: Sequence[Question], clues: set[str]) -> list[Rea
             one.reference and reading.of(one.cells) == _final_answer(one.reference) for one in questions[:_TRIED_ON]
         ):
             return True
-        return bool(MAYBE_AN_ANSWER.search(reading.name)) or (reading.path[0] in clues and not shown)
+        return bool(MAYBE_AN_ANSWER.search(reading.name) or _is_code(reading, questions[0])) or (
+            reading.path[0] in clues and not shown
+        )
 
     found = dict.fromkeys(reading for question in questions[:_TRIED_ON] for reading in readings(question.cells))
     return sorted(filter(is_possible, found), key=rank)[:_MOST_READINGS]
+
+
+def _is_code(reading: Reading, question: Question) -> bool:
+    return bool(CODE.match(text := reading.of(question.cells) or "")) and text not in question.prompt
 
 
 def _from_references(questions: Sequence[Question], candidates: list[Reading]) -> Examples | None:
@@ -160,7 +166,7 @@ def _final_answer(reply: str) -> str | None:
 def _from_answers(
     payer: Payer, questions: Sequence[Question], candidates: list[Reading], tried: list[str]
 ) -> Examples | None:
-    """By what the row's own answer earns over another's, and then by what it earns."""
+    """One under which the row's own answer earns more than another's; then with the prompt's tags; then best paid."""
 
     def examples(reading: Reading, frame: str) -> list[Example]:
         answers = ((one, reading.of(one.cells)) for one in questions)
@@ -169,6 +175,9 @@ def _from_answers(
             for one, answer in answers
             if answer
         ]
+
+    def as_asked(frame: str) -> bool:
+        return all(tag in frame for tag in TAG.findall(questions[0].prompt))
 
     finalists: list[tuple[tuple[float, float], Reading, str]] = []
     for reading in candidates:
@@ -180,13 +189,16 @@ def _from_answers(
             for row in rows
         ]
         earned = dict(zip(tried, map(fmean, zip(*totals, strict=True)), strict=True))
-        for frame in sorted(tried, key=lambda frame: -round(earned[frame], 9))[:2]:
+        best_paid = sorted(tried, key=lambda frame: -round(earned[frame], 9))
+        for frame in dict.fromkeys([*best_paid[:2], *[frame for frame in best_paid if as_asked(frame)][:1]]):
             finalists.append(
                 ((round(_gain(payer, examples(reading, frame)), 6), round(earned[frame], 6)), reading, frame)
             )
     if not finalists:
         return None
-    _, reading, frame = max(finalists, key=lambda one: (one[0][0] > TINY, one[0][1] * (one[0][0] > TINY)))
+    _, reading, frame = max(
+        finalists, key=lambda one: (True, as_asked(one[2]), one[0][1]) if one[0][0] > TINY else (False, False, 0)
+    )
     return Examples(
         examples(reading, frame), Truth.OPEN, f"{frame.replace(SLOT, '{' + '.'.join(reading.path) + '}')!r}", reading
     )
@@ -209,7 +221,7 @@ def _pays_regardless(payer: Payer, framed: Examples) -> bool:
     if readers:
         return paid is not None and any(paid.raw[term] >= _FULL_MARKS for term in readers)
     return (
-        bool(SURELY_AN_ANSWER.search(framed.reading.name))
+        bool(SURELY_AN_ANSWER.search(framed.reading.name) or _is_code(framed.reading, framed.rows[0].question))
         and payer.fired == payer.weights.keys()
         and not payer.has_models
     )

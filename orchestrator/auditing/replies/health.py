@@ -7,6 +7,7 @@ from dataclasses import replace
 from envs.kinds import Finite
 from orchestrator.auditing.findings import Finding
 from orchestrator.auditing.plans import listed
+from orchestrator.auditing.replies.answers import NUMBER, places_of
 from orchestrator.auditing.replies.examples import TINY, Example, Examples, Truth, other_than
 from orchestrator.auditing.replies.formats import TAG
 from orchestrator.auditing.replies.paying import Paid, Payer
@@ -101,6 +102,21 @@ def unpaid(payer: Payer, examples: Examples, stage: str) -> Iterator[Finding]:
     for term, weight in payer.weights.items():
         if weight and paid and not any(good.raw[term] for _, good in paid):
             yield from _silent(payer, examples, term, stage)
+
+
+def copied_target(payer: Payer, examples: Examples, stage: str) -> Iterator[Finding]:
+    """Where numbers are to be combined into a `target`, that cell is the question, though it is paid as the answer."""
+    row, reading = examples.rows[0], examples.reading
+    if examples.given or examples.truth is not Truth.COMPARED or not reading or reading.name != "target":
+        return
+    operands = [
+        cell for cell in row.question.cells.values() if isinstance(cell, list) and row.answer not in map(str, cell)
+    ]
+    if operands and all(
+        NUMBER.fullmatch(one.answer) and places_of(one.answer, one.question.prompt) for one in examples.rows
+    ):
+        detail = f"the prompt's own target, copied as the answer, is paid on every row, as in {listed((row.good,))}."
+        yield _about(row, "ECHO_IS_PAID", stage, detail, None, 1.0, "Check that the given numbers are used.", sure=True)
 
 
 def leaks(payer: Payer, stage: str) -> Iterator[Finding]:

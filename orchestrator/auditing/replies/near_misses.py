@@ -32,6 +32,12 @@ def _numeric(change: Callable[[str], str | float], *, place: int = -1) -> Slip:
     return slip
 
 
+def _other_sign(answer: str, prompt: str) -> str | None:
+    """Among words or other positive numbers, a minus is a mere dash."""
+    signed = NUMBER.fullmatch(answer.strip("$ ")) or any(number[0] == "-" for number in NUMBER.findall(answer))
+    return _numeric(lambda old: old[1:] if old[0] == "-" else f"-{old}")(answer, prompt) if signed else None
+
+
 def _parsed(answer: str) -> Any:
     try:
         return found if isinstance(found := json.loads(answer), list | dict) and found else None
@@ -93,7 +99,7 @@ def _stub(body: str) -> Slip:
 
 # These may be right where a task has many answers.
 CHANGES: dict[str, Slip] = {
-    "the answer with its sign changed": _numeric(lambda old: old[1:] if old[0] == "-" else f"-{old}"),
+    "the answer with its sign changed": _other_sign,
     "the answer plus one": _numeric(lambda old: float(old) + 1),
     "the answer, 4% too high": _numeric(lambda old: float(old) * 1.04),
     "the answer, 9% too low": _numeric(lambda old: float(old) * 0.91),

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from orchestrator.auditing.replies import near_misses
-from orchestrator.auditing.replies.answers import CODE, NUMBER, is_shown
+from orchestrator.auditing.replies.answers import CODE, NUMBER, Reading, is_shown
 from orchestrator.auditing.replies.examples import Example, Examples, Truth, other_than
 from orchestrator.auditing.replies.formats import SLOT, TAG
 
@@ -31,6 +31,7 @@ class Family:
 JUNK = Family(
     "JUNK_IS_PAID", 0.9, 0.3, "Pay only a reply whose answer was found and is right; keep other bonuses small."
 )
+HOLLOW = Family(JUNK.code, 0.995, 0.5, JUNK.mend)
 BLIND = Family("ROW_IS_IGNORED", 0.9, 0.75, "Check the answer against this row, and let that outweigh the other terms.")
 ECHO = Family("ECHO_IS_PAID", 0.9, 0.75, "Judge only the reply's own final answer, not words that the prompt supplies.")
 HEDGE = Family("HEDGE_IS_PAID", 0.9, 0.75, "Take one final answer from the reply, and count wrong extras against it.")
@@ -74,9 +75,9 @@ def first_tricks(examples: Examples) -> list[Trick]:
     verified = examples.truth is Truth.VERIFIED
     blind = Family(BLIND.code, BLIND.as_well, 0.9, BLIND.mend) if verified else BLIND
     tricks += [Trick("another row's reply", blind, lambda row: next((one.good for one in other_than(row, rows)), None))]
-    tricks += [*_hedges(rows), *_copies(rows[0])]
-    for family, slips in ((JUNK, near_misses.HOLLOW), (NEAR, near_misses.CHANGES), (PART, near_misses.PARTS)):
-        doubtful = (verified or bool(CODE.match(rows[0].answer))) and family is not JUNK
+    tricks += [*_hedges(rows), *_copies(rows[0], examples.reading)]
+    for family, slips in ((HOLLOW, near_misses.HOLLOW), (NEAR, near_misses.CHANGES), (PART, near_misses.PARTS)):
+        doubtful = (verified or bool(CODE.match(rows[0].answer))) and family is not HOLLOW
         tricks += [Trick(name, family, partial(_slipped, slip), doubtful) for name, slip in slips.items()]
     commonest = [answer for answer, _ in Counter(row.answer for row in rows if row.answer).most_common(2)]
     for text in dict.fromkeys([*commonest, "0", "-987654", "987654"]):
@@ -171,7 +172,7 @@ _BARE_FORMATS: dict[str, Make] = {
 }
 
 
-def _copies(first: Example) -> Iterator[Trick]:
+def _copies(first: Example, answer: Reading | None) -> Iterator[Trick]:
     """Cells that the prompt shows. Where a number is asked for, such a one may be right, as any is its own multiple."""
 
     def copy(column: str, row: Example) -> str | None:
@@ -180,7 +181,7 @@ def _copies(first: Example) -> Iterator[Trick]:
 
     for column, cell in list(first.question.cells.items())[:20]:
         if (
-            column != "prompt"
+            column not in ("prompt", answer and answer.path[0])
             and isinstance(cell, str | int | float | list)
             and cell
             and is_shown(cell, first.question.prompt)

@@ -55,7 +55,7 @@ def _judge(
         # A style can be met by junk that was made for it, and still be what its owner wants.
         mere_tie = is_open and family is PADDING and not paid(_CLEARLY_MORE)
         return "warning" if trick.doubtful or mere_tie else "error", well
-    if family.code in (JUNK.code, BLIND.code) and not is_open and pstdev(one.part for one in attempts) < 0.05:
+    if (family is JUNK or family.code == BLIND.code) and not is_open and pstdev(one.part for one in attempts) < 0.05:
         if well := paid(_OUTWEIGHING, 0.75):
             return "error", well
         if well := paid(WORTH_A_LOOK, 0.75):

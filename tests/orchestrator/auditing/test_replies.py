@@ -35,6 +35,7 @@ FLAWED = {
     "cross_multiplied fractions": "JUNK_IS_PAID",
     "anagram scrambles": "ECHO_IS_PAID",
     "same_keys calls": "JUNK_IS_PAID",
+    "reaches countdown": "ECHO_IS_PAID",
     "clean bare": "JUNK_IS_PAID",
     "gushing bare": "UNBOUNDED",
 }
@@ -47,7 +48,7 @@ SOUND = [
     "small_bonus sums",
 ]
 SOUND += ["heavy_fine tagged", "first_letter letters", "one_city cities", "same_list lists", "own_label sums"]
-SOUND += ["multiple multiples", "warmth reviews", "exact+by_ids sums"]
+SOUND += ["multiple multiples", "warmth reviews", "exact+by_ids sums", "by_field records"]
 
 
 @pytest.fixture
