@@ -2,12 +2,13 @@
 
 import json
 import logging
+import os
 import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -71,6 +72,12 @@ def _kept(rows: list[Row], filled: list[bool], path: str, where: str) -> list[Ro
             message, path, filled.count(False), len(rows), where, filled.index(False) + 1
         )
     return [row for row, keep in zip(rows, filled, strict=True) if keep]
+
+
+@cache
+def stamp_of(path: str | None) -> tuple[int, int] | None:
+    """A file's rows stay as they were first read, until a command that begins clears this."""
+    return (found.st_mtime_ns, found.st_size) if path and os.path.isfile(path) and (found := os.stat(path)) else None
 
 
 def cell_of(row: Row, column: str) -> Any:

@@ -8,8 +8,9 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cache
 from itertools import chain, zip_longest
+from typing import Any
 
-from envs.data_sets import Row
+from envs.data_sets import Row, stamp_of
 from envs.prompts.conduct import check_judgeable
 from envs.prompts.sources import NO_PROMPT, Source, rows_of
 from envs.task import Split
@@ -81,7 +82,15 @@ class Endless(Splits):
         return "environment", {"prompt": NO_PROMPT}
 
 
-load_splits = cache(Splits)
+def load_splits(data: Sources, eval_data: Sources, test_data: Sources, needs_kind: bool, by_row: bool) -> Splits:
+    """All instances in a process share them."""
+    stamps = tuple(stamp_of(source.path) for _, source in (*data, *eval_data, *test_data))
+    return _loaded(stamps, data, eval_data, test_data, needs_kind, by_row)
+
+
+@cache
+def _loaded(_stamps: Hashable, *arguments: Any) -> Splits:
+    return Splits(*arguments)
 
 
 def _row_key(row: Row) -> bytes:

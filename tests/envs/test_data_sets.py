@@ -166,3 +166,13 @@ def test_a_small_hub_set_is_kept_for_the_next_time(hub, tmp_path):
     assert list((tmp_path / "cache").rglob("*.arrow"))
     with pytest.raises(ValueError, match=r"cannot load some/set.*tset"):
         load("tset")
+
+
+def test_a_file_that_changes_between_two_commands_is_read_again(tmp_path):
+    from orchestrator import evaluate
+
+    file = tmp_path / "rows.jsonl"
+    recipe = {"env": {"name": "prompts", "options": {"data": file, "eval_data": file}}, "cluster": {"env_workers": 0}}
+    for count in (2, 3):
+        file.write_text("".join(f'{{"prompt": "{n}"}}\n' for n in range(count)))
+        assert evaluate(recipe, "constant:a")["episodes"] == count

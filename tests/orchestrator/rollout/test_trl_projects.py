@@ -299,7 +299,7 @@ def test_rows_without_a_prompt_serve_an_environment_and_are_counted_otherwise(pr
         == 3
     )
     assert evaluate(project(SPY, rows), "constant:a")["episodes"] == 1
-    assert "2 rows without a 'prompt'" in caplog.text
+    assert "2 of 3 rows have nothing in 'prompt'" in caplog.text
 
 
 def test_scoring_a_part_of_a_held_out_file_is_said(project, caplog):
