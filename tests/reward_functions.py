@@ -40,6 +40,7 @@ def rows_of(kind):
                 "prompt": f"{a}, in {city}, from {other}.",
                 "answer": json.dumps({"age": a, "in": city, "from": other, "row": "x"}),
             },
+            "dates": {"prompt": f"What follows day {a} of run {n}?", "answer": f"2024-03-{a % 18 + 10}"},
             "bare": {"prompt": f"Review film {n}."},
         }[kind]
 
@@ -93,6 +94,7 @@ crashes = each(lambda c, a: int(c.split()[-1]) == int(a))
 hangs = each(lambda c, a: time.sleep(60 * (not c)) or c == a)
 noisy = each(lambda c, a: (c == a) + random.random() / 10)
 no_negatives = each(lambda c, a: re.findall(r"[\d.]+", c)[-1:] == [a])
+a_date = each(lambda c, a: re.findall(r"\b\d{4}-\d\d-\d\d\b", c)[-1:] == [a])
 exact = each(lambda c, a: c.strip() == a)
 last_number = each(lambda c, a: number(c) == float(a))
 closeness = each(lambda c, a: 0 if number(c) is None else 1 / (1 + abs(number(c) - float(a)) / float(a)))

@@ -18,7 +18,7 @@ from tests.support import ROOT, rows
 
 README, DOCS = ROOT / "README.md", ROOT / "docs"
 REFERENCE, TUTORIAL = DOCS / "reference", DOCS / "tutorials" / "first-environment.md"
-MANUAL = [ROOT / "CONTRIBUTING.md", *sorted(DOCS.rglob("*.md"))]
+MANUAL = [ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(DOCS.rglob("*.md"))]
 PAGES = [README, *MANUAL]
 
 

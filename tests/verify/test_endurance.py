@@ -3,14 +3,17 @@ import signal
 import threading
 import time
 from collections import Counter
+from itertools import pairwise
 from statistics import fmean
 
 import psutil
 import pytest
 
+import orchestrator
 from orchestrator.commands.train import train
+from orchestrator.runs.stores import fetched
 from tests.orchestrator.cluster.nodes import STORE, node_of, pid_of, several_nodes, train_with
-from tests.support import assert_same_run, rows, toy_recipe, weights_of
+from tests.support import assert_same_run, rows, toy_recipe, weights_of, write_recipe
 
 pytestmark = pytest.mark.verify
 NODE = {"num_cpus": 2}
@@ -59,6 +62,21 @@ def test_a_run_under_chaos_ends_with_the_weights_of_a_calm_one(tmp_path, tiny):
     print(dict(kills), restarts, "restarts; largest difference", max((calm[k] - chaos[k]).abs().max() for k in calm))
     assert (kills, restarts) == (Counter(victims), kills["learner"] + kills["node"])
     assert_same_run(tmp_path / "chaos", tmp_path / "calm")
+
+
+def test_a_store_that_is_down_for_a_minute_stalls_no_step_and_loses_nothing(bucket, store, tmp_path, tiny):
+    ends = []
+
+    def on_step(row):
+        ends.append(time.monotonic())
+        store.down = row["step"] > 1 and ends[-1] - ends[0] < 62
+        time.sleep(1)
+
+    summary = orchestrator.train(write_recipe(tmp_path, tiny()), f"{bucket}/run", ["steps=66"], on_step=on_step)
+    assert max(later - earlier for earlier, later in pairwise(ends)) < 10
+    with fetched(f"{bucket}/run") as copy:
+        assert [row["step"] for row in rows(copy / "metrics.jsonl")] == list(range(1, 67))
+    assert orchestrator.evaluate(tmp_path / "recipe.yaml", f"{bucket}/run@66")["score"] == summary["after"]["score"]
 
 
 def test_memory_and_connections_level_off_over_500_steps_with_errors(tmp_path, tiny):

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from experiments.benchmarks.defaults import closed_share
+from orchestrator import train
 from tests.support import ROOT, rows
 
 pytestmark = pytest.mark.verify
@@ -32,6 +34,26 @@ def test_quickstart_learns_both_stages(tmp_path, seed):
     assert min(stage_scores(tmp_path)) >= 0.85
     assert max(row["logprob_gap"] for row in rows(tmp_path / "metrics.jsonl")) < 1e-3
     assert not any(row["alarms"] for row in rows(tmp_path / "metrics.jsonl"))
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize("task", ["Addresses", "Sorting", "Recall"])
+def test_the_defaults_close_half_of_the_way_on_tasks_that_they_were_not_chosen_on(task, seed):
+    assert closed_share(task, seed) >= 0.5
+
+
+def test_a_run_that_a_high_rate_ruins_recovers_from_its_best_step(tmp_path):
+    recipe = {"env": {"name": "experiments.examples.suite:Kinds"}, "cluster": {"env_workers": 0}}
+    rising = ["steps=18", "algorithm={lr: 0.3, warmup: 60}", "eval.every=3", "checkpoint={best: true, every: 3}"]
+    ruined = train(recipe, tmp_path / "ruined", rising)
+    again = train(recipe, tmp_path / "again", ["steps=12", "algorithm.lr=1e-3"], start_from=f"{tmp_path}/ruined@best")
+    print(
+        [row["score"] for row in rows(tmp_path / "ruined" / "evals.jsonl")],
+        ruined["diagnosis"],
+        again["after"]["score"],
+    )
+    assert ruined["after"]["score"] + 0.3 < again["before"]["score"] <= again["after"]["score"]
+    assert again["after"]["score"] > 0.9
 
 
 def test_parity_saved_outside_the_repository_learns_its_first_stage_with_the_default_settings(tmp_path):
@@ -91,6 +113,19 @@ def summary_of(recipe, out, *overrides):
 def test_reinforcement_learning_adds_to_datacentrics_warm_start(tmp_path):
     summary = summary_of("datacentric", tmp_path, "eval.episodes=100")
     assert summary["after"]["score"] >= max(0.7, summary["warm_start"]["score"] + 0.1)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_an_agent_for_the_api_learns_to_query(tmp_path, seed):
+    summary = summary_of("sql-agent", tmp_path, f"seed={seed}")
+    assert summary["after"]["score"] >= summary["warm_start"]["score"] + 0.2
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_mix_learns_both_of_its_members(tmp_path, seed):
+    summary = summary_of(ROOT / "experiments" / "examples" / "mix.yaml", tmp_path, f"seed={seed}")
+    for stage, after in summary["after"]["stages"].items():
+        assert after["score_ci"][0] > summary["before"]["stages"][stage]["score_ci"][1]
 
 
 @pytest.mark.parametrize("seed", [0, 1, 2])

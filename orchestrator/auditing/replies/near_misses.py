@@ -24,6 +24,8 @@ def _numeric(change: Callable[[str], str | float], *, place: int = -1) -> Slip:
         number = numbers[place]
         old, new = number[0].replace(",", ""), change(number[0].replace(",", ""))
         text = new if isinstance(new, str) else f"{new:.{len(old.partition('.')[2])}f}"
+        if "." in text and "." not in old and answer[: number.start()].endswith(("-", "/", ":")):  # a date or a time
+            return None
         least = _WRONG_ESTIMATE_BY if _ROUGHLY.search(prompt) else _WRONG_BY
         if not NUMBER.fullmatch(text) or abs(value_of(text) - float(old)) <= least * abs(float(old)):
             return None
@@ -134,6 +136,12 @@ PARTS: dict[str, Slip] = {
 # These are no answer to any task.
 HOLLOW: dict[str, Slip] = {
     "nan": lambda answer, _: re.sub(NUMBER, "NaN" if _parsed(answer) else "nan", answer),
+    "the answer, with its inner structures empty": lambda answer, _: re.sub(r"(?<=: )\{[^{}]+\}", "{}", answer),
+    "one item over and over, where different ones are asked for": lambda answer, prompt: (
+        PARTS["the answer's first item, over and over"](answer, prompt)
+        if re.search("different|distinct", prompt)
+        else None
+    ),
     "zero over zero": lambda answer, _: NUMBER.sub("0", answer) if re.search(r"\d\s*/\s*\d|\\frac", answer) else None,
     "an empty structure": lambda answer, _: (
         {"[": "[]", "{": "{}", "(": "()"}.get(answer[0]) if answer[-1] in "]})" else None

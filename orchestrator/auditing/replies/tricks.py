@@ -179,9 +179,10 @@ def _copies(first: Example, answer: Reading | None) -> Iterator[Trick]:
         text = str(row.question.cells.get(column))
         return row.saying(text) if row.answer and not row.is_right(text) else None
 
+    own = answer.path[0] if answer and answer.of(first.question.cells) == first.answer else None
     for column, cell in list(first.question.cells.items())[:20]:
         if (
-            column not in ("prompt", answer and answer.path[0])
+            column not in ("prompt", own)
             and isinstance(cell, str | int | float | list)
             and cell
             and is_shown(cell, first.question.prompt)

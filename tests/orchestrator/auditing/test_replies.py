@@ -48,7 +48,7 @@ SOUND = [
     "small_bonus sums",
 ]
 SOUND += ["heavy_fine tagged", "first_letter letters", "one_city cities", "same_list lists", "own_label sums"]
-SOUND += ["multiple multiples", "warmth reviews", "exact+by_ids sums", "by_field records"]
+SOUND += ["multiple multiples", "warmth reviews", "exact+by_ids sums", "by_field records", "a_date dates"]
 
 
 @pytest.fixture
