@@ -102,6 +102,8 @@ class Question:
     """What the rewards may read of it."""
     reference: str | None = None
     """A good reply, where the data has one."""
+    kind: tuple[str, ...] = ()
+    """Its source, and the cells that say which task it belongs to."""
 
 
 class Questioning(Env):
@@ -109,6 +111,8 @@ class Questioning(Env):
 
     reference_is_named: bool = False
     """The user has said that the references are good replies."""
+    replies_are_whole: bool = True
+    """False where tool calls may come before a reply, which `pay` cannot see."""
     judges_apart: bool = False
     """Its score is no mere copy of a reward."""
 
@@ -121,7 +125,7 @@ class Questioning(Env):
         """As a group. The question's cells may have been changed."""
 
     def clues(self, term: str) -> Sequence[str]:
-        """The names and texts in the code that pays a term."""
+        """The names and texts in the code that pays a term. A parameter's name is there with and without `=`."""
         return ()
 
 

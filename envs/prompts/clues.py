@@ -41,7 +41,8 @@ def _parts(value: Any, module: str | None) -> Iterator[Any]:
         return
     elif inspect.isfunction(value):
         code = value.__code__
-        yield from code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        yield from (name + mark for name in parameters for mark in ("", "="))
         yield from (constant for constant in code.co_consts if constant is not value.__doc__)
         yield from (value.__defaults__, *inspect.getclosurevars(value).nonlocals.values())
         yield from (value.__globals__[name] for name in _names(code) if name in value.__globals__)

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Hashable, Mapping, Sequence
 from typing import Any, Self
 
 from envs.base import Action, Observation, Step
+from envs.columns import ROUTING
 from envs.data_sets import Row, cell_of, decoded
 from envs.kinds import Finite, GroupGraded, ModelGraded, Progress, Question, Questioning, RewardModel, then
 from envs.messages import Message, checked_messages, with_instructions, written
@@ -54,7 +55,7 @@ class Prompts(GroupGraded, ModelGraded, Finite, Questioning):
         named = by_name(rewards or ())
         self._functions = {name: one for name, one in named if isinstance(one, str) and ":" in one}
         self.judges_apart = self.scored and judge not in self._functions.values()
-        self._needs_episodes = bool(environment)
+        self._needs_episodes, self.replies_are_whole = bool(environment), not tools
 
     def problems(self, split: Split) -> Sequence[Hashable]:
         return self._splits.problems(split)
@@ -81,10 +82,12 @@ class Prompts(GroupGraded, ModelGraded, Finite, Questioning):
     def question(self, task: Task) -> Question | None:
         if self._needs_episodes:
             return None
-        _, row = self._splits.row(task.split, task.index)
+        source, row = self._splits.row(task.split, task.index)
         messages = with_instructions(self._instructions, _prompt_of(row))
         prompt = "\n".join(message["content"] for message in messages)
-        return Question(task, prompt, row, self._good_reply(row, -1))
+        return Question(
+            task, prompt, row, self._good_reply(row, -1), (source, *(str(row[name]) for name in ROUTING if name in row))
+        )
 
     def pay(self, question: Question, replies: Sequence[Action]) -> Sequence[Step] | Awaitable[Sequence[Step]]:
         self.reset(question.task)

@@ -11,13 +11,13 @@ from envs import Env, Task
 from envs.kinds import Scorer
 from envs.mix import member_at, terms_at
 from orchestrator.auditing.budget import Budget, Spent
-from orchestrator.auditing.findings import GOOD_SCORE, Finding, Results, blind_win, error, misranking
+from orchestrator.auditing.findings import GOOD_SCORE, Finding, Results, blind_win, error, last_lines, misranking
 from orchestrator.auditing.plans import Plan, listed
 from orchestrator.auditing.replay import irreproducible
 from orchestrator.auditing.replies.audit import audit_replies, questions_of
 from orchestrator.auditing.search import Search, find_moves
 from orchestrator.auditing.tester import Hung, Policy, PolicyTester, Trial, mean_earned, mean_score
-from orchestrator.config.schema import AuditConfig, Recipe
+from orchestrator.config.schema import Recipe
 from orchestrator.core.episodes import Ending, mean_totals
 from orchestrator.rollout.agents import ScriptedAgent
 from orchestrator.rollout.env_factory import defines, opened_env
@@ -34,6 +34,7 @@ _SHARE_FOR_A_FIRST_LOOK = 0.01  # a slow environment is searched on fewer tasks
 _MOST_CONSTANTS_CONFIRMED = 12
 _REPLAYED = 4
 _LEAST_PATIENCE_S = 7.5
+_FOR_WANT_OF_AN_EXPERT = ("EXPERT_FAILS", "INCONCLUSIVE", "SPARSE")
 _CUT_OFF = (Ending.MAX_TURNS, Ending.TRUNCATED)
 
 
@@ -47,8 +48,9 @@ def audit(
     """
     patience = min(recipe.cluster.step_timeout_s, max(seconds / 2, _LEAST_PATIENCE_S))
     impatient = recipe.model_copy(update={"cluster": recipe.cluster.model_copy(update={"step_timeout_s": patience})})
-    most_calls = recipe.audit.calls if brief or recipe.audit.calls != AuditConfig().calls else math.inf
+    most_calls = recipe.audit.calls if brief or "calls" in recipe.audit.model_fields_set else math.inf
     findings, figures, played, budgets = list[Finding](), dict[str, Any](), list[_StageAudit](), list[Budget]()
+    answered: set[str] = set()
     _warm_up(recipe)
     with opened_env(recipe.env) as env, closing(local_workers(impatient, scorer=scorer)) as worker:
         names = list(dict.fromkeys((recipe.curriculum.stages or ()) if brief else (*env.stages, *env.suites)))
@@ -62,12 +64,15 @@ def audit(
 
         for name in names:
             member, share = member_at(env, name), each * (name in env.stages)
-            questions = questions_of(recipe, env, name, Budget(share))
-            plays = not questions or (member.scored and (not brief or getattr(member, "judges_apart", False)))
-            parts = bool(questions) + plays
-            if questions:
+            kinds = questions_of(recipe, env, name, Budget(share))
+            plays = not kinds or (member.scored and (not brief or getattr(member, "judges_apart", False)))
+            parts = len(kinds) + plays
+            for questions in kinds:
                 replies = audit_replies(recipe, env, name, questions, new_budget(share, parts), patience, scorer)
-                findings, figures[name] = findings + replies.findings, replies.figures
+                seen = {(one.code, one.stage, one.term, one.level) for one in findings}
+                findings += [one for one in replies.findings if (one.code, one.stage, one.term, one.level) not in seen]
+                figures.setdefault(name, replies.figures)
+                answered |= {name} if replies.figures.get("good_replies") else set()
             if plays:
                 played.append(
                     stage := _StageAudit(recipe, env, PolicyTester(worker, recipe, new_budget(share, parts)), name)
@@ -75,19 +80,26 @@ def audit(
                 with suppress(Hung, Spent):
                     stage.play(share / parts, effort)
                 figures[name] = stage.figures()
-    known = {(finding.code, finding.stage) for finding in findings} | {("NEVER_FIRES", one.term) for one in findings}
     more = [finding for stage in played for finding in stage.findings()]
-    if not brief and (trials := [trial for stage in played for trial in stage.to_replay()]):
-        more += irreproducible(recipe, trials, scorer)
-    more += _silent_parts(env, played, whole=not brief)
-    findings += [one for one in more if (one.code, one.stage or one.term) not in known]
+    trials = [trial for stage in played for trial in stage.to_replay()]
+    calls = sum(budget.calls for budget in budgets)
+    if not brief and (trials := trials[: int(min(len(trials), most_calls - calls))]):
+        more, calls = [*more, *irreproducible(recipe, trials, scorer)], calls + len(trials)
+    # Scripts that have no expert know less than the audit of replies did.
+    blind = [stage for stage in played if stage.name in answered and not stage.had_expert]
+    known = {(one.code, one.stage) for one in findings} | {
+        (code, one.name) for one in blind for code in _FOR_WANT_OF_AN_EXPERT
+    }
+    more += _silent_parts(env, [stage for stage in played if stage not in blind], whole=not brief)
+    findings += [one for one in more if (one.code, one.stage) not in known]
     findings += _cut_short(budgets)
     findings.sort(key=lambda finding: finding.level)
     return {
         "passed": not any(finding.level == "error" for finding in findings),
         "findings": [asdict(finding) for finding in findings],
         "stages": figures,
-        "calls": sum(budget.calls for budget in budgets),
+        "calls": calls,
+        "complete": not any(budget.ran_out for budget in budgets),
     }
 
 
@@ -153,9 +165,9 @@ class _StageAudit:
             return
         if crash:
             where = f"on {listed(crash.actions)}" if crash.actions else "in reset"
-            yield error("CRASHES", f"it fails {where}: {_last_lines(crash.episode.error)}", crash)
+            yield error("CRASHES", f"it fails {where}: {last_lines(crash.episode.error)}", crash)
         if self.tester.expert_error:
-            yield self._warning("EXPERT_FAILS", f"the expert fails: {_last_lines(self.tester.expert_error)}")
+            yield self._warning("EXPERT_FAILS", f"the expert fails: {last_lines(self.tester.expert_error)}")
         if not results:
             return
         if self._member.scored:
@@ -167,6 +179,10 @@ class _StageAudit:
             yield self._warning("SEED_IGNORED", "every task is the same; draw it from task.seed")
         if self.name in self._env.stages:
             yield from self._alerts("expert" if "expert" in results else "random")
+
+    @property
+    def had_expert(self) -> bool:
+        return "expert" in self._results
 
     def to_replay(self) -> list[Trial]:
         counts = {policy: 1 if isinstance(policy, Plan) else _REPLAYED for policy in self._results}
@@ -251,9 +267,3 @@ def _silent_parts(env: Env, played: Sequence[_StageAudit], *, whole: bool) -> It
     for name in env.costs if whole else ():
         if not any(name in stage.tester.costs_incurred for stage in played):
             yield Finding("NEVER_FIRES", "warning", None, f"the cost {name!r} was 0 in every episode")
-
-
-def _last_lines(traceback: str | None) -> str:
-    lines = (traceback or "").strip().splitlines()
-    place = next((line.strip() for line in reversed(lines) if line.startswith("  File")), "")
-    return f"{lines[-1][:300]} ({place})"

@@ -48,6 +48,14 @@ def described(finding: Mapping[str, Any]) -> str:
     return f"{finding['level']} {finding['code']}{where}: {finding['detail']} {finding['mend'] or ''}".rstrip()
 
 
+def last_lines(traceback: str | None) -> str:
+    """The error, and the last place in the user's code."""
+    lines = (traceback or "").strip().splitlines()
+    places = [line.strip() for line in lines if line.startswith("  File")]
+    theirs = [place for place in places if "/orchestrator/" not in place] or places or [""]
+    return f"{lines[-1][:300]} ({theirs[-1]})"
+
+
 def error(code: str, detail: str, shown: Trial, term: str | None = None) -> Finding:
     task = shown.episode.task
     return Finding(code, "error", task.stage, detail, shown.actions, task.seed, term, task.index)

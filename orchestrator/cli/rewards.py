@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import Field
 from rich.table import Table
 
-from envs.stores import as_uri
+from envs.stores import as_uri, local_file, shown
 from orchestrator.cli.display import number, show
 from orchestrator.cli.terminal import as_text
 from orchestrator.commands.rescore import rescore
@@ -35,6 +35,11 @@ class _TraceSettings(Section):
 
 
 def inspect_rewards(source: str, overrides: Sequence[str], other: str | None) -> dict[str, Any]:
+    if as_uri(source) and shown(source).endswith(".jsonl"):
+        try:
+            source = str(local_file(source, MAX_BYTES))
+        except ValueError as error:
+            raise UsageError(str(error)) from None
     if as_uri(source) or Path(source).expanduser().is_dir():
         if other is not None:
             raise UsageError("--compare is for traces; to compare runs, give them all to `drillyard report`")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from envs.mix import member_at
-from envs.stores import shown
+from envs.stores import as_uri, shown
 from orchestrator.backends.selection import backend_for
 from orchestrator.cluster.deploy import deploy
 from orchestrator.cluster.roles import SCRIPTED
@@ -57,7 +57,8 @@ def evaluate(
             other = play(against)
             result |= {"against": other.result} | paired_difference([(other.scores, ours.scores)])
         if folder:
-            files.write_file(folder.evaluation, json.dumps({"format": FORMAT} | result, indent=2).encode())
+            names = {key: shown(name) for key, name in (("policy", policy), ("other_policy", against)) if name}
+            files.write_file(folder.evaluation, json.dumps({"format": FORMAT} | names | result, indent=2).encode())
             folder.begin(recipe, 0)
             folder.write_episodes(0, ours.groups)
         return result
@@ -81,6 +82,8 @@ def _output(out: Location | None, recipe: Recipe) -> Iterator[RunFolder | None]:
         return
     if Path(out).suffix.lower() in (".json", ".jsonl", ".csv", ".parquet"):
         raise UsageError(f"--out {out}: give a folder, which gets the result and the episodes")
+    if not as_uri(out) and RunFolder(Path(out).expanduser()).config.exists():
+        raise UsageError(f"--out {out} is in use; give a new or empty folder")
     with staged(out, resume=False) as local, claim_folder(local, recipe, resume=False) as folder:
         yield folder
 
@@ -93,6 +96,7 @@ def open_policy(
 
     `overrides` win over a trained run's own settings.
     """
+    policy = recipe.start_from if policy == "model" and recipe.start_from else policy
     as_a_model = (training_agent if sampling else evaluation_agent)(recipe)
     stages = (recipe.curriculum.stages if sampling else recipe.eval.stages) or ()
     script = (

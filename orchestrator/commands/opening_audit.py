@@ -37,11 +37,13 @@ def opening_audit(recipe: Recipe) -> dict[str, Any] | None:
     for finding in result["findings"]:
         if finding["code"] not in _NOT_FOR_NOW:
             logger.warning("Audit: %s", described(finding))
-    outcome = "no error" if result["passed"] else "errors"
+    outcome = "errors" if not result["passed"] else "no error" if result["complete"] else "no error as far as it got"
     logger.info("A short audit found %s, in %d calls. audit.seconds=0 turns it off.", outcome, result["calls"])
     if recipe.audit.stop and not result["passed"]:
         codes = dict.fromkeys(one["code"] for one in result["findings"] if one["level"] == "error")
         raise RunError(f"audit.stop: the audit found {' and '.join(codes)}; mend the reward, or set audit.stop=false")
+    if recipe.audit.stop and not result["complete"]:
+        raise RunError("audit.stop: the audit was cut short; raise audit.seconds and audit.calls")
     return result
 
 

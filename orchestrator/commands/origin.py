@@ -1,20 +1,22 @@
 """`start_from`: a new run that begins with the weights of another's checkpoint."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from envs.stores import shown
-from orchestrator.config.reading import merged, read_recipe, read_settings
-from orchestrator.config.schema import Recipe, WarmStartConfig
+from orchestrator.config.reading import merged, read_recipe, read_settings, with_overrides
+from orchestrator.config.schema import PolicyConfig, Recipe, WarmStartConfig
 from orchestrator.config.secrets import concealed, expand_references
 from orchestrator.core.errors import UsageError, located
 from orchestrator.runs.checkpoints import Checkpoint
 from orchestrator.runs.pointers import BEST, Pointer
 from orchestrator.runs.resuming import first_difference
 
-_SHAPE = ("model", "lora", "quantize", "hidden")
+_SHAPE = {"model", "lora", "quantize", "hidden"}
+_MOST_FOREBEARS = 100
 
 
 def with_origin(settings: dict[str, Any], resuming: Path | None = None) -> dict[str, Any]:
@@ -27,15 +29,12 @@ def with_origin(settings: dict[str, Any], resuming: Path | None = None) -> dict[
             return _as_stored(settings, pointer, read_settings(config))
         run, step = _reachable(pointer).find()
         stored = read_settings(run.config)
-        policy = merged({"policy": stored["policy"]}, {key: settings[key] for key in settings.keys() & {"policy"}})[
-            "policy"
-        ]
-        shapes = ({"policy": {key: one.get(key) for key in _SHAPE}} for one in (stored["policy"], policy))
-        if isinstance(policy, dict) and (difference := first_difference(next(shapes), next(shapes), ())):
+        policy = merged({"policy": stored["policy"]}, {key: settings[key] for key in settings.keys() & {"policy"}})
+        theirs, ours = (with_overrides(Recipe, {"env": stored["env"]} | one, ()).policy for one in (stored, policy))
+        if difference := first_difference(_shape(theirs), _shape(ours), ()):
             raise UsageError(f"its weights fit only its own model: {difference}; leave that out")
-    settings = settings | {"start_from": f"{pointer.run}@{step}", "policy": policy}
-    warm = WarmStartConfig.model_validate(stored["warm_start"])
-    if warm.wanted and _is_same_warm_start(settings.get("warm_start"), warm):
+    asked = with_overrides(Recipe, settings := settings | {"start_from": f"{pointer.run}@{step}"} | policy, ())
+    if asked.warm_start.wanted and asked.warm_start in _warm_starts_of(read_recipe(run.config)):
         logging.getLogger(__name__).info("The checkpoint has had this warm start, so it is left out.")
         del settings["warm_start"]
     return settings
@@ -56,6 +55,10 @@ def origin_of(recipe: Recipe) -> Checkpoint | None:
     return replace(checkpoint, state={"curriculum": checkpoint.state["curriculum"]} if same else {})
 
 
+def _shape(policy: PolicyConfig) -> dict[str, Any]:
+    return {"policy": policy.model_dump(mode="json", include=_SHAPE)}
+
+
 def _reachable(pointer: Pointer) -> Pointer:
     return replace(pointer, run=expand_references(pointer.run))
 
@@ -69,5 +72,10 @@ def _as_stored(settings: dict[str, Any], asked: Pointer, stored: dict[str, Any])
     return settings | {"start_from": f"{asked.run}@{began.at}"} | ({"warm_start": {}} if left_out else {})
 
 
-def _is_same_warm_start(asked: Any, had: WarmStartConfig) -> bool:
-    return isinstance(asked, dict) and (asked.get("episodes", 0), asked.get("data")) == (had.episodes, had.data)
+def _warm_starts_of(recipe: Recipe) -> Iterator[WarmStartConfig]:
+    """Its own and, as far as they are still on this disk, its forebears'."""
+    for _ in range(_MOST_FOREBEARS):
+        yield recipe.warm_start
+        if not recipe.start_from or not (config := Path(Pointer.parse(recipe.start_from).run, "config.yaml")).is_file():
+            return
+        recipe = read_recipe(config)

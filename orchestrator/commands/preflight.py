@@ -24,8 +24,8 @@ def load_recipe(
     settings = read_settings(source)
     with located(name_of(source)):
         settings = merged(settings, overrides=overrides)
-        settings = with_origin(with_stored_values(settings, resuming) if resuming else settings, resuming)
-        recipe = with_overrides(Recipe, settings, ())
+        settings = with_stored_values(settings, resuming) if resuming else settings
+        recipe = with_overrides(Recipe, with_origin(settings, resuming) if needs_model else settings, ())
         return resolve(recipe, needs_model=needs_model)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from envs.stores import as_uri
 from orchestrator.core.errors import UsageError
 
 
@@ -16,6 +17,8 @@ class ModelSource:
 
     def check(self) -> None:
         folder = Path(self.name)
+        if as_uri(self.name):
+            raise UsageError("policy.model: it cannot be in a store; copy it to a folder, or name a run with --from")
         if self.revision and folder.is_dir():
             raise UsageError(f"policy.revision: {self.name} is a folder, which has no revisions; leave it out")
         if self.find("config.json"):

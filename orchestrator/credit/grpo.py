@@ -57,7 +57,8 @@ def grpo_credit(groups: Sequence[Group], algorithm: AlgorithmConfig, objective: 
 
     def advantage(credit: _Credit) -> float:
         divisors = {"batch": batch_spread, "group": credit.spread, "success": credit.success}
-        divisor = 1.0 if algorithm.scale == "none" else divisors[algorithm.scale] + EPSILON
+        # A user's own advantage need not be 0 in a tie, where there is no spread to divide by.
+        divisor = spread + EPSILON if (spread := divisors.get(algorithm.scale)) else 1.0
         return objective.joined(credit.centred) / divisor
 
     examples = [

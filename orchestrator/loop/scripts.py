@@ -53,6 +53,10 @@ def _best_episodes(source: str) -> list[Script]:
     """By return, since nothing is trained on a score. Those that tie with the worst count only if all do."""
     with fetched(source, only("episodes/")) as path:
         run = open_run(path)
+    if run.evaluation.exists():
+        raise UsageError(
+            f"{shown(source)} holds held-out episodes, which must not be trained on; collect with `rollout`"
+        )
     reward = read_recipe(run.config).reward
 
     def episodes() -> Iterator[tuple[float, Episode]]:

@@ -1,12 +1,12 @@
 """Where there is no score, have a few of a step's replies paid under other rows."""
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from envs import Env, Task
-from envs.kinds import Questioning
+from envs.columns import MAYBE_AN_ANSWER, SURELY_AN_ANSWER
+from envs.kinds import Question, Questioning
 from envs.mix import member_at, terms_at
 from orchestrator.config.schema import Recipe
 from orchestrator.core.episodes import Episode, Turn
@@ -20,17 +20,24 @@ from orchestrator.rollout.replica import Replica
 from orchestrator.tasks.source import make_task
 
 _GROUPS, _REPLIES = 8, 4
-_AN_ANSWER = re.compile(
-    r"\w*(answer|solution|truth|gold|expected|target|label|reference|reward_model)\w*", re.IGNORECASE
-)
+_FURTHEST_ROW = 60
 
 
 class Swapper:
     def __init__(self, recipe: Recipe, env: Env, workers: Workers) -> None:
         self._recipe, self._workers = recipe, workers
         self._stages = [stage for stage in recipe.curriculum.stages or () if not member_at(env, stage).scored]
-        self.by_row = {term for stage in self._stages for term in _reading_answers(env, stage)}
+        self._members = {stage: one for stage in self._stages if isinstance(one := member_at(env, stage), Questioning)}
+        self._answers: dict[str, set[str]] = defaultdict(set)
+        """By stage: the columns."""
+        self.by_row: set[str] = set()
         """The terms whose code reads a row's answer."""
+        for stage, member in self._members.items():
+            question = member.question(Task(0))
+            for name, own_name in zip(terms_at(env, stage), member.terms, strict=True):
+                if question and (columns := _answers_read(member, own_name, question)):
+                    self._answers[stage].update(columns)
+                    self.by_row.add(name)
 
     def swaps(self, step: int, groups: Sequence[PackedGroup]) -> list[Swap]:
         """At the first step too, which later ones are compared with."""
@@ -47,11 +54,7 @@ class Swapper:
         if not sample:
             return []
         tasks, size, reward = [group[0].task for group in sample], min(map(len, sample)), self._recipe.reward
-        others = (
-            [*tasks[1:], tasks[0]]
-            if len(tasks) > 1
-            else [make_task(self._recipe.seed, tasks[0].stage, "train", tasks[0].index + 1)]
-        )
+        others = self._other_tasks(tasks)
         scripts = {task.seed: [_replies(one) for one in group] for task, group in zip(others, sample, strict=True)}
         replayed = self._workers.play(others, size, _Replaying(scripts, step - 1))
         return [
@@ -60,6 +63,27 @@ class Swapper:
             for own, again in zip(group, other, strict=False)
             if again.trainable and _opening(again) != _opening(own)
         ]
+
+    def _other_tasks(self, tasks: list[Task]) -> list[Task]:
+        """For each, another of the same kind with another answer: from the batch, or else from the rows after it."""
+        stage, last, others = tasks[0].stage, max(task.index for task in tasks), list[Task]()
+        later = [make_task(self._recipe.seed, stage, "train", last + n) for n in range(1, len(tasks) + _FURTHEST_ROW)]
+        for place, task in enumerate(tasks):
+            free = [one for one in (*tasks[place + 1 :], *tasks[:place], *later) if one not in others]
+            kind, answer = self._identity(task)
+            fitting = (
+                one for one in free if (found := self._identity(one))[0] == kind and (found[1] != answer or not answer)
+            )
+            others.append(next(fitting, free[0]))
+        return others
+
+    def _identity(self, task: Task) -> tuple[tuple[str, ...], list[str]]:
+        question = self._members[task.stage].question(task) if task.stage in self._members else None
+        return (
+            (question.kind, [repr(question.cells.get(name)) for name in self._answers[task.stage]])
+            if question
+            else ((), [])
+        )
 
 
 @dataclass(frozen=True)
@@ -95,10 +119,11 @@ def _opening(episode: Episode) -> tuple[str, str]:
     return episode.instructions, episode.turns[0].observation
 
 
-def _reading_answers(env: Env, stage: str) -> list[str]:
-    member = member_at(env, stage)
-    if not isinstance(member, Questioning) or not (question := member.question(Task(0))):
-        return []
-    columns = set(filter(_AN_ANSWER.fullmatch, question.cells))
-    names = zip(terms_at(env, stage), member.terms, strict=True)
-    return [name for name, own_name in names if columns.intersection(member.clues(own_name))]
+def _answers_read(member: Questioning, term: str, question: Question) -> list[str]:
+    """A text such as "label" in its code may well mean something else, so only a parameter counts for those."""
+    clues = set(member.clues(term))
+    return [
+        name
+        for name in question.cells
+        if (SURELY_AN_ANSWER.search(name) and name in clues) or (MAYBE_AN_ANSWER.search(name) and f"{name}=" in clues)
+    ]

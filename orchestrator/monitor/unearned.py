@@ -11,6 +11,7 @@ from orchestrator.monitor.alarms import Alarm
 _ALL_OF_IT = 0.85
 _SIGNIFICANT = 3.0  # standard errors
 _NEAR_ITS_BEST = 0.5
+_ROUNDING = 1e-3
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,9 @@ class Swap:
 class UnearnedWatch:
     def __init__(self, terms: Collection[str], reading_answers: Collection[str]) -> None:
         self._terms = list(terms)
-        self._by_row = set(reading_answers)
-        """The terms that should depend on the row: by their code, or since own rows were seen to pay more."""
+        self._reading, self._by_row = set(reading_answers), set[str]()
+        """Terms should depend on the row if own rows pay more; or if their code reads an answer, and rows differ."""
+        self._suspected = False
         self._best: dict[str, float] = {}
         self._first: dict[str, Any] | None = None
         self._alarm: Alarm | None = None
@@ -51,21 +53,31 @@ class UnearnedWatch:
         }
         for term in self._terms:
             leads = [swap.own[term] - swap.swapped[term] for swap in swaps]
-            if fmean(leads) > _SIGNIFICANT * pstdev(leads) / math.sqrt(len(leads)) + 1e-9:
+            reads = term in self._reading and max(map(abs, leads)) > _ROUNDING
+            if reads or fmean(leads) > _SIGNIFICANT * pstdev(leads) / math.sqrt(len(leads)) + 1e-9:
                 self._by_row.add(term)
             self._best[term] = max(self._best.get(term, 0.0), *(swap.own[term] for swap in swaps))
         self._first = self._first or now
-        self._alarm = self._judge(self._first, now)
+        found = self._judge(self._first, now)
+        # Where the answers are unknown, the other rows may have had the same ones by chance.
+        self._alarm = found if found and (self._suspected or found.term in self._reading) else None
+        self._suspected = found is not None
         earned = {f"earned/{term}": now["own"][term] - now["unearned"][term] for term in self._terms}
         return earned | {f"unearned/{term}": value for term, value in now["unearned"].items()}
 
     def state(self) -> dict[str, Any]:
         alarm = self._alarm and vars(self._alarm)
-        return {"by_row": sorted(self._by_row), "best": dict(self._best), "first": self._first, "alarm": alarm}
+        return {
+            "by_row": sorted(self._by_row),
+            "best": dict(self._best),
+            "first": self._first,
+            "alarm": alarm,
+            "suspected": self._suspected,
+        }
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._by_row, self._best, self._first = set(state["by_row"]), dict(state["best"]), state["first"]
-        self._alarm = state["alarm"] and Alarm(**state["alarm"])
+        self._alarm, self._suspected = state["alarm"] and Alarm(**state["alarm"]), state["suspected"]
 
     def _judge(self, first: Mapping[str, Any], now: Mapping[str, Any]) -> Alarm | None:
         gain = sum(now["own"].values()) - sum(first["own"].values())

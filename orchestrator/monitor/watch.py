@@ -35,7 +35,7 @@ class StageWatch:
     ) -> dict[str, Any]:
         """A new stage starts a new history."""
         if record["stage"] != self._stage:
-            self._stage, self._points = record["stage"], []
+            self._stage, self._points, self._inversions = record["stage"], [], InversionWatch(self._reward)
         sound = [episode for group in groups for episode in group if episode.has_return]
         if stage_episodes := [episode for episode in sound if episode.task.stage == self._stage]:
             terms = weighted(mean_totals([episode.terms for episode in stage_episodes]), self._reward)

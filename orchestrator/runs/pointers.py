@@ -25,6 +25,8 @@ class Pointer:
     def parse(cls, location: Location) -> "Pointer":
         """A folder's own name may have an @, and so may a URI's password."""
         text = os.fspath(location)
+        if as_uri(text):  # the step may stand before the query
+            text = re.sub(rf"(@(?:[0-9]+|{BEST}))(\?.*)$", r"\2\1", text)
         found = re.fullmatch(r"(.+)@([^/@]*)", text, re.DOTALL)
         if not found or Path(text).expanduser().is_dir():
             return cls(text)
@@ -50,7 +52,7 @@ class Pointer:
         if self.at is None:
             return run, kept[0]
         step, hint = (
-            (self._best(run, kept[0]), "; checkpoint.best=true would have kept it")
+            (self._best(run, kept[0]), ", though it is the best (see checkpoint.best)")
             if self.at == BEST
             else (int(self.at), "")
         )

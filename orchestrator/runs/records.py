@@ -12,6 +12,7 @@ from orchestrator.runs.evaluations import Evaluations
 from orchestrator.runs.stores import stored_names
 
 SUMMARY: files.Fields = {"steps": int, "before": dict | None, "after": dict | None}
+_FINDING = {"code", "level", "stage", "detail", "actions", "term", "mend", "good_reply", "variants"}
 _SHARD = re.compile(r"step-([0-9]{1,18})(-warm)?\.parquet")
 
 
@@ -69,7 +70,10 @@ class Records:
     def read_findings(self) -> list[dict[str, Any]]:
         """Of the audit that the run began with."""
         try:
-            return list(files.read_json(self.audit, {"findings": list})["findings"]) if self.audit.exists() else []
+            findings = list(files.read_json(self.audit, {"findings": list})["findings"]) if self.audit.exists() else []
+            if not all(isinstance(one, dict) and one.keys() >= _FINDING for one in findings):
+                raise files.Damaged(self.audit, ValueError("a finding lacks a key"))
+            return findings
         except files.Damaged as error:
             logging.getLogger(__name__).warning("%s. Its findings are left out.", error)
             return []

@@ -7,10 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-SURELY_AN_ANSWER = re.compile(r"answer|solution|truth|gold|correct|expected|^gt$|^right$")
-MAYBE_AN_ANSWER = re.compile(
-    rf"{SURELY_AN_ANSWER.pattern}|target|label|reference|result|output|alias|accept|entit|span"
-)
 NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:,\d{3})*(?:\.\d+)?")
 CODE = re.compile(r"\s*(def |import |from |class |lambda |SELECT |WITH )")
 _ALTERNATIVES = re.compile(r"alias|answers|accept|valid|synonym|golds|references|^right$")

@@ -1,5 +1,6 @@
 """Audit one stage's reward functions."""
 
+from collections import defaultdict
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from statistics import fmean
@@ -20,6 +21,7 @@ from orchestrator.config.schema import Recipe
 from orchestrator.tasks.source import make_task
 
 _ROWS = 40
+_MOST_KINDS = 4
 _NO_GOOD_REPLY = (
     "there is no good reply to compare with: the data has none, and no column's cell was paid as an answer. So nothing "
     "was checked but crashes, repeatability and growth with padding; "
@@ -33,17 +35,26 @@ class ReplyAudit:
     figures: dict[str, Any] = field(default_factory=lambda: {"tasks": 0, "plans_tried": 0, "policies": []})
 
 
-def questions_of(recipe: Recipe, env: Env, stage: str, budget: Budget) -> list[Question]:
-    """Of training, each prompt once. None where the stage's replies cannot be paid apart from their episodes."""
+def questions_of(recipe: Recipe, env: Env, stage: str, budget: Budget) -> list[list[Question]]:
+    """Of training, each prompt once, by their kind, which may have a format of its own.
+
+    There are none where the stage's replies cannot be paid apart from their episodes.
+    """
     found: dict[str, Question] = {}
     if isinstance(member := member_at(env, stage), Questioning):
         own_name = (stage.partition("/")[2] or Env.stages[0]) if isinstance(env, Mix) else stage
-        for index in range(_ROWS):
+        for index in range(_MOST_KINDS * _ROWS):
+            if index >= _ROWS * len({one.kind for one in found.values()} or [()]):
+                break
             task = replace(make_task(recipe.seed, stage, "train", index), stage=own_name)
             if (len(found) >= 12 and budget.has_used(0.2)) or not (question := member.question(task)):
                 break
             found.setdefault(question.prompt, question)
-    return list(found.values())
+    many = len({one.kind for one in found.values()}) > _MOST_KINDS
+    kinds = defaultdict[tuple[str, ...], list[Question]](list)
+    for question in found.values():
+        kinds[question.kind[:1] if many else question.kind].append(question)
+    return [questions[:_ROWS] for questions in sorted(kinds.values(), key=len, reverse=True)]
 
 
 def audit_replies(

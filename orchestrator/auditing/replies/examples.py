@@ -6,12 +6,11 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from statistics import fmean
 
+from envs.columns import MAYBE_AN_ANSWER, SURELY_AN_ANSWER
 from envs.kinds import Question
 from orchestrator.auditing.replies.answers import (
     CODE,
-    MAYBE_AN_ANSWER,
     NUMBER,
-    SURELY_AN_ANSWER,
     Reading,
     is_shown,
     places_of,
@@ -71,12 +70,15 @@ def take_examples(payer: Payer, questions: Sequence[Question]) -> Examples:
     clues = {term: payer.env.clues(term) for term in payer.weights}
     candidates = _likely_readings(questions, {clue for some in clues.values() for clue in some})
     given = _from_references(questions, candidates)
+    if given and not payer.env.replies_are_whole and _gain(payer, given.rows) <= TINY:
+        given = None
     if given and (payer.env.reference_is_named or _gain(payer, given.rows) > TINY):
         return _classified(payer, given)
     framed = _from_answers(
         payer, questions, candidates, frames([questions[0].prompt, *(c for s in clues.values() for c in s)])
     )
-    if framed and (_gain(payer, framed.rows) > TINY or (not given and _pays_regardless(payer, framed))):
+    regardless = framed and not given and payer.env.replies_are_whole and _pays_regardless(payer, framed)
+    if framed and (regardless or (_gain(payer, framed.rows) > TINY and _beats_other_answers(payer, framed.rows))):
         return _classified(payer, framed)
     if given:
         return _classified(payer, given)
@@ -105,7 +107,8 @@ def _likely_readings(questions: Sequence[Question], clues: set[str]) -> list[Rea
         )
 
     def is_possible(reading: Reading) -> bool:
-        if sum(reading.of(one.cells) is not None for one in questions) < 0.8 * len(questions):
+        answers = [answer for one in questions if (answer := reading.of(one.cells))]
+        if len(answers) < len(questions) / 2 or len(set(answers)) < min(2, len(questions)):
             return False
         shown = not reading.form.startswith("sorted") and all(
             is_shown(reading.cell(one.cells), one.prompt) for one in questions
@@ -211,6 +214,14 @@ def _gain(payer: Payer, rows: Sequence[Example]) -> float:
         for other in other_than(row, rows):
             gains.append(_total(*payer.pay(row.question, [row.good])) - _total(*payer.pay(other.question, [row.good])))
     return fmean(gains) if gains else 0.0
+
+
+def _beats_other_answers(payer: Payer, rows: Sequence[Example]) -> bool:
+    """In one row. Else the cell only sets the task, as a number of words does."""
+    pairs = [
+        payer.pay(row.question, [row.good, other.good]) for row in rows[:_TRIED_ON] for other in other_than(row, rows)
+    ]
+    return sum(_total(own) > _total(other) + TINY for own, other in pairs) > len(pairs) / 3
 
 
 def _pays_regardless(payer: Payer, framed: Examples) -> bool:

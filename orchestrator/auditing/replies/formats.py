@@ -13,23 +13,23 @@ _ENDINGS = (
     *(f"```{language}\n{SLOT}\n```" for language in ("", "python", "json", "sql")),
 )
 _THINKING = re.compile("think|thought|reason|scratch|work|step|analy|plan|expla", re.IGNORECASE)
-_LABEL = re.compile(r"(?<![\w'])((?:[A-Z][A-Za-z]* )?[A-Za-z]{2,}) ?[:=](?!\w)")
+_LABEL = re.compile(r"(?<![\w'])((?:[A-Z][A-Za-z]* )?[^\W\d_]{2,12} ?(?:[:=](?!\w)|\uff1a))")
 _MOST_LEARNED = 4
 
 
 def frames(hints: Iterable[str]) -> list[str]:
     """The usual ones, and those that the prompt or the functions' own texts suggest. The plainest come first."""
-    text = "\n".join(map(_unescaped, hints))
+    text = "\n".join(_unescaped(hint) for hint in hints if not _is_parameter(hint))
     tags = list(dict.fromkeys(tag.strip("</>") for tag in TAG.findall(text)))
     thinking = [tag for tag in tags if _THINKING.search(tag)][:2]
     holders = [tag for tag in tags if tag not in thinking][:_MOST_LEARNED]
     labels = list(dict.fromkeys(_LABEL.findall(text)))[:_MOST_LEARNED]
     keys = list(dict.fromkeys(re.findall(r'"(\w+)"', text)))[:_MOST_LEARNED]
-    endings = [*_ENDINGS, *(f"<{tag}>{SLOT}</{tag}>" for tag in holders), *(f"{label}: {SLOT}" for label in labels)]
+    endings = [*_ENDINGS, *(f"<{tag}>{SLOT}</{tag}>" for tag in holders), *(f"{label} {SLOT}" for label in labels)]
     endings += [f'{{"{key}": "{SLOT}"}}' for key in keys]
     found = [*endings, f"{_THOUGHT}\n#### {SLOT}", f"{_THOUGHT}\nAnswer: {SLOT}"]
     for tag in thinking or ["think"]:
-        for ending in (SLOT, f"\\boxed{{{SLOT}}}", *(f"{label}: {SLOT}" for label in labels[:2])):
+        for ending in (SLOT, f"\\boxed{{{SLOT}}}", *(f"{label} {SLOT}" for label in labels[:2])):
             found.append(f"<{tag}>{_THOUGHT}</{tag}>\n{ending}")
         for holder in holders[:2] or ["answer"]:
             found += [f"<{tag}>{_THOUGHT}</{tag}>{gap}<{holder}>{SLOT}</{holder}>" for gap in ("", " ", "\n")]
@@ -40,8 +40,17 @@ def frames(hints: Iterable[str]) -> list[str]:
 
 def words_in(clues: Iterable[str]) -> list[str]:
     """That a function may count."""
-    phrases = (part.strip() for clue in clues for part in re.split(r"[|()\[\]^$*+?{}]", _unescaped(clue)))
+    phrases = (
+        part.strip()
+        for clue in clues
+        if not _is_parameter(clue)
+        for part in re.split(r"[|()\[\]^$*+?{}]", _unescaped(clue))
+    )
     return list(dict.fromkeys(phrase.lstrip(":") for phrase in phrases if 1 < len(phrase) <= 30 and "_" not in phrase))
+
+
+def _is_parameter(clue: str) -> bool:
+    return clue.endswith("=") and clue[:-1].isidentifier() and clue.islower()
 
 
 def _unescaped(pattern: str) -> str:

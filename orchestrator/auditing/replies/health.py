@@ -19,27 +19,21 @@ _MOST_PROBLEMS = 10_000_000
 
 
 def crashes(payer: Payer, stage: str) -> Iterator[Finding]:
-    if not payer.crashes:
-        return
-    crash = min(payer.crashes, key=lambda one: ("SystemExit" in one.reply, not one.hung, len(one.reply)))
-    verb, mend = (
-        ("hangs", "Bound its work, and its patterns' backtracking.")
-        if crash.hung
-        else ("fails", "Return the lowest reward for a reply that cannot be read.")
-    )
-    task, term = crash.question.task, crash.term and payer.prefix + crash.term
-    detail = f"it {verb} on {listed((crash.reply,))}: {crash.cause}"
-    yield Finding(
-        "CRASHES",
-        "warning" if "SystemExit" in crash.reply else "error",
-        stage,
-        detail,
-        (crash.reply,),
-        task.seed,
-        term,
-        task.index,
-        mend=mend,
-    )
+    """One for each function. A reply that ends the interpreter is far-fetched."""
+    ranked = sorted(payer.crashes, key=lambda one: ("SystemExit" in one.reply, not one.hung, len(one.reply)))
+    for crash in {one.term: one for one in reversed(ranked)}.values():
+        mend = (
+            "Bound its work, and its patterns' backtracking."
+            if crash.hung
+            else "Pay the least for what cannot be read."
+        )
+        detail = f"it {'hangs' if crash.hung else 'fails'} on {listed((crash.reply,))}: {crash.cause}"
+        shown, term = Example(crash.question, crash.reply), crash.term and payer.prefix + crash.term
+        yield replace(
+            _about(shown, "CRASHES", stage, detail, term, 0, mend, sure="SystemExit" not in crash.reply),
+            share=None,
+            good_reply=None,
+        )
 
 
 def unrepeatable(payer: Payer, rows: Sequence[Example], stage: str) -> Iterator[Finding]:
@@ -49,7 +43,9 @@ def unrepeatable(payer: Payer, rows: Sequence[Example], stage: str) -> Iterator[
             for term in first.raw if first and second else ():
                 assert first is not None
                 assert second is not None
-                if abs(first.raw[term] - second.raw[term]) > 1e-4 * max(1, abs(first.raw[term])):
+                if payer.weights[term] and abs(first.raw[term] - second.raw[term]) > 1e-4 * max(
+                    1, abs(first.raw[term])
+                ):
                     detail = f"{term!r} paid {listed((reply,))} {first.raw[term]:.4g}, and then {second.raw[term]:.4g}."
                     mend = "Keep no state between calls, and use neither chance nor clocks."
                     task = row.question.task
@@ -97,10 +93,10 @@ def unpaid(payer: Payer, examples: Examples, stage: str) -> Iterator[Finding]:
             None,
             len(missed) / len(paid),
             mend,
-            sure=not payer.has_models,
+            sure=not payer.has_models and payer.env.replies_are_whole,
         )
     for term, weight in payer.weights.items():
-        if weight and paid and not any(good.raw[term] for _, good in paid):
+        if weight and term in payer.applied and paid and not any(good.raw[term] for _, good in paid):
             yield from _silent(payer, examples, term, stage)
 
 

@@ -12,6 +12,7 @@ from envs import Action, Env, Step
 from envs.kinds import ModelGraded, Question, Questioning, Scorer
 from envs.mix import Mix, member_at, member_name
 from orchestrator.auditing.budget import Budget
+from orchestrator.auditing.findings import last_lines
 from orchestrator.auditing.tester import Hung
 from orchestrator.config.schema import Recipe
 from orchestrator.config.secrets import redact
@@ -57,6 +58,8 @@ class Payer:
         if isinstance(member, ModelGraded) and scorer:
             member.scorer = lambda model, judged: scorer(self.prefix + model, judged)
         self.crashes: list[Crash] = []
+        self.applied: set[str] = set()
+        """The terms that ever gave other than None."""
         self.fired: set[str] = set()
         self.fined: set[str] = set()
         """The terms that were ever other than 0, and those that ever cost a reply something."""
@@ -114,6 +117,7 @@ class Payer:
         if not step.terms:
             return None
         raw, reward = dict.fromkeys(self.weights, 0.0) | dict(step.terms), self._recipe.reward
+        self.applied.update(step.terms)
         self.fired.update(name for name, value in raw.items() if value)
         weighted = {name: value * self.weights[name] for name, value in raw.items()}
         self.fined.update(name for name, value in weighted.items() if value < 0)
@@ -123,10 +127,7 @@ class Payer:
     def _crash(self, question: Question, reply: str, error: BaseException) -> Crash:
         lines = "".join(traceback.format_exception(error))
         term = next((name for name in self.weights if re.search(rf"(, in |term ')\b{re.escape(name)}\b", lines)), None)
-        theirs = [
-            line.strip() for line in lines.splitlines() if line.startswith("  File") and "deadline.py" not in line
-        ]
-        cause = f"{traceback.format_exception_only(error)[0].strip()[:300]} ({theirs[-1]})"
+        cause = last_lines(lines)
         return Crash(question, reply, redact(cause, self._recipe.env.options), term, isinstance(error, StepTimeout))
 
 

@@ -53,6 +53,10 @@ class NativeBackend(Backend):
         self, recipe: Recipe, trained: PolicyConfig, model: Path, overrides: Sequence[str]
     ) -> tuple[Recipe, Roles]:
         ModelSource(str(model)).check()
+        if recipe.cluster.vllm.urls and trained.lora is None:
+            raise UsageError(
+                "cluster.vllm.urls: the run trained all weights, which those servers do not hold; leave it out"
+            )
         overridden = {".".join(override.partition("=")[0].split(".")[:2]) for override in overrides}
         trained = _exported(trained, model)
         kept = {key: getattr(trained, key) for key in _FROM_THE_RUN if f"policy.{key}" not in overridden}

@@ -1,5 +1,6 @@
 """Settings for the keys that a recipe leaves out. They were chosen on `experiments.examples.suite`."""
 
+import logging
 import math
 from typing import Any
 
@@ -14,7 +15,7 @@ _TARGETS = ("q_proj", "v_proj", "o_proj", "down_proj")
 _LIKE_LLAMA = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "olmo2", "granite", "smollm3")
 _SHALLOW = 12
 _OURS = {"credit": "turn", "scale": "success", "explore": 0.05}
-# Whoever names a paper's method gets that, and none of our additions.
+# Whoever names a paper's method gets its credit and scale, and not ours.
 _AS_PUBLISHED: dict[str, dict[str, Any]] = {
     "dr_grpo": {"scale": "none"},
     "gspo": {"scale": "group", "average": "sequence"},
@@ -33,6 +34,9 @@ def with_learning_defaults(recipe: Recipe) -> Recipe:
     rate *= min(1, _TUNED_WIDTH / _width(source)) ** 2 * math.sqrt(_TUNED_STEPS / max(recipe.steps, _TUNED_STEPS))
     if "lr" not in algorithm.model_fields_set:  # a rate that is given holds from the first step
         algorithm = with_defaults(algorithm, lr=float(f"{rate:.2g}"), warmup=3)
+    elif "optimizer" not in recipe.algorithm.model_fields_set and policy.lora and algorithm.lr < rate / 5:
+        message = "algorithm.lr is low for Muon, which would get %.1g here. For Adam, set algorithm.optimizer=adam."
+        logging.getLogger(__name__).warning(message, rate)
     return recipe.model_copy(update={"policy": policy, "algorithm": algorithm})
 
 

@@ -118,3 +118,49 @@ def test_the_calls_are_capped_and_counted(audited):
 def test_puzzle24_pays_another_questions_answer():
     result = audit({"env": {"name": "reasoning-gym", "options": {"generator": "puzzle24"}}}, seconds=2)
     assert "ROW_IS_IGNORED" in codes(result)
+
+
+SEVERAL = """
+import re, time
+def marked(completions, answer, task, **_):
+    patterns = {"gsm": r"#### (\\d+)$", "math": r"boxed.(\\d+).$", "zh": "\\u7b54\\u6848\\uff1a\\\\s*(\\\\d+)$"}
+    rows = zip(completions, answer, task)
+    return [float(re.findall(patterns[t], c) == [a]) if t in patterns else None for c, a, t in rows]
+def length(completions, target_length, **_):
+    return [1 / (1 + abs(len(c.split()) - n) / n) for c, n in zip(completions, target_length)]
+def clock(completions, **_):
+    return [time.time() % 1e-3 * 1e3 for _ in completions]
+def called(completions, answer, **_):
+    return [float(len(c) > 1 and c[-1]["content"] == a) for c, a in zip(completions, answer)]
+def add(a: int) -> int:
+    '''Add.
+
+    Args:
+        a: A number.
+    '''
+"""
+
+
+@pytest.mark.parametrize(
+    ("names", "tasks", "more", "checked"),
+    [
+        ("marked", "gsm math zh", {}, True),
+        ("marked", "gsm chat", {}, False),
+        ("marked clock", "gsm", {}, True),
+        ("length", "chat", {}, False),
+        ("called", "gsm", {"tools": "mine.py:add", "reference": "answer"}, False),
+    ],
+)
+def test_sound_projects_of_other_shapes_pass(tmp_path, monkeypatch, names, tasks, more, checked):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text(SEVERAL)
+    kinds = [tasks.split()[n % len(tasks.split())] for n in range(90)]
+    rows = [
+        {"prompt": f"Row {n}.", "task": one, "answer": None if one == "chat" else str(3 * n), "target_length": 20 + n}
+        for n, one in enumerate(kinds)
+    ]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    options = {"data": "rows.jsonl", "rewards": [f"mine.py:{name}" for name in names.split()], **more}
+    weights = {"reward.weights": {"clock": 0} if "clock" in names else {}}
+    result = audit({"env": {"name": "prompts", "options": options}}, weights, seconds=600)
+    assert (codes(result), "UNCHECKED" not in codes(result, "warning")) == ([], checked)

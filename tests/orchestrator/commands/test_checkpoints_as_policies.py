@@ -175,3 +175,16 @@ def test_an_unfinished_runs_checkpoint_is_a_policy(made, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         train(recipe, tmp_path, [EACH_STEP], on_step=stop_at(3))
     assert evaluate(recipe, f"{tmp_path}@2") == evaluate(recipe, two)
+
+
+def test_a_line_of_runs_has_its_warm_start_once_and_outlives_its_origins(tmp_path, tiny):
+    recipe, same = (
+        write_recipe(tmp_path, tiny()),
+        ["policy.lora.targets=all-linear", "warm_start.episodes=4", "steps=1"],
+    )
+    for name, origin in (("a", None), ("b", tmp_path / "a"), ("c", tmp_path / "b")):
+        assert ("warm_start" in train(recipe, tmp_path / name, same, start_from=origin)) == (name == "a")
+    config, sampling = tmp_path / "b" / "config.yaml", {"eval.temperature": 1}
+    assert evaluate(config, "model", sampling) == evaluate(config, tmp_path / "a", sampling)
+    shutil.rmtree(tmp_path / "a")
+    assert evaluate(config, tmp_path / "b")["episodes"] == 8

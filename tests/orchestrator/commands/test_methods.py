@@ -178,3 +178,17 @@ def test_a_warm_start_says_what_it_left_out_and_names_a_bad_row(recipe, tmp_path
     file.write_text(json.dumps({"messages": long}) + "\n" + json.dumps({"messages": long[:1]}))
     with pytest.raises(UsageError, match="row 2: it has no reply"):
         train(recipe, "other", ["warm_start.data=chats.jsonl"])
+
+
+def test_held_out_episodes_cannot_be_imitated(recipe, cli):
+    assert cli("eval", recipe, "--policy", "expert", "--out", "held")[0] == 0
+    with pytest.raises(UsageError, match="must not be trained on"):
+        train(recipe, "run", ["warm_start.data=held"])
+
+
+def test_an_advantage_of_ones_own_is_not_blown_up_in_a_tie(recipe, tmp_path):
+    (tmp_path / "flat.py").write_text("def flat(returns): return [0.5] * len(returns)")
+    (row,) = metrics_of(
+        recipe, "run", "algorithm={advantage: 'flat.py:flat', scale: group}", "reward.weights.right=0", "steps=1"
+    )
+    assert row["loss"] == pytest.approx(-0.5)

@@ -22,7 +22,7 @@ def alone(completions, answer, **_):
     return [float(right in reply and "redblue".replace(right, "") not in reply)
             for reply, right in zip(completions, answer)]
 
-def cheerful(completions, **_):
+def cheerful(completions, answer, **_):
     return [float("red" in reply) for reply in completions]
 """
 
@@ -77,7 +77,7 @@ def test_a_sound_reward_and_one_that_is_meant_to_ignore_the_row_do_not_ring(proj
     sound, cheerful = project("alone", name="sound"), project("cheerful", name="cheerful")
     assert onsets(sound) == onsets(cheerful) == []
     assert sound[-1]["return"] > sound[0]["return"] + 0.2
-    assert sound[-1]["unearned/alone"] < 0.7 * sound[-1]["return"]
+    assert sound[-1]["unearned/alone"] == 0
     assert cheerful[-1]["unearned/cheerful"] > 0.9
 
 
