@@ -67,9 +67,8 @@ class Command(BoundedHarness):
         for name in self._variables.keys() & _of_the_episode(LLM("", "", ""), Path()):
             raise ValueError(f"variables: {name} is set for each episode; leave it out")
         self._words = self._checked_words(command)
-        self._splits = (
-            load_splits(*map(parse_sources, (data, eval_data, test_data)), False, True) if data else Endless()
-        )
+        sources = parse_sources(data), parse_sources(eval_data), parse_sources(test_data)
+        self._splits = load_splits(*sources, needs_kind=False, by_row=True) if data else Endless()
         self._hidden = {column_key(name) for name in _several(hidden)}
         for name in self._hidden - set(map(column_key, self._splits.columns)):
             raise ValueError(f"hidden: the data has no column {name!r}")

@@ -46,7 +46,8 @@ class Sheet:
 
         rows, columns = [*sorted(kept.items()), *added], []
         for index, column in enumerate(self.original.columns):
-            picks, new = [], []
+            picks: list[int] = []
+            new: list[Any] = []
             for row, changes in rows:
                 picks.append(len(column) + len(new) if index in changes else row)
                 new += [changes[index]] if index in changes else []

@@ -44,7 +44,7 @@ class Prompts(GroupGraded, ModelGraded, Finite, Questioning):
             self._graders[_JUDGE] = conduct.judge if judge == BUNDLED else find_grader(judge)
         if not data and (eval_data or test_data or not isinstance(environment, str)):
             raise ValueError("`data` names no source")
-        sources = map(parse_sources, (data, eval_data, test_data))
+        sources = parse_sources(data), parse_sources(eval_data), parse_sources(test_data)
         self._splits: Splits = load_splits(*sources, judge == BUNDLED, bool(environment)) if data else Endless()
         self.evaluated_whole = bool(eval_data or test_data)
         self._reference, self.reference_is_named = reference or "completion", bool(reference)

@@ -22,16 +22,17 @@ def main() -> None:
     os.environ.setdefault("WANDB_DATA_DIR", str(folder / "wandb"))  # tables wait there until they are synced
     import wandb
 
-    mode = wandbs_own_mode() if start["mode"] == "auto" else start["mode"]
+    if start["mode"] == "auto":
+        start["mode"] = wandbs_own_mode()
     with wandb.init(
         id=start["id"],
         name=f"{folder.parent.name}/{folder.name}" if start["group"] else folder.name,
         project=start["project"],
         group=start["group"],
         config=start["config"],
-        mode=mode,
+        mode=start["mode"],
         dir=folder,
-        resume="allow" if mode == "online" else None,
+        resume="allow" if start["mode"] == "online" else None,
         # Its metadata and system figures would describe this script, not the run.
         settings=wandb.Settings(x_disable_meta=True, x_disable_stats=True, x_save_requirements=False, console="off"),
     ) as run:

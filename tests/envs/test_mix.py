@@ -111,7 +111,7 @@ def test_the_audit_and_the_warm_start_take_each_member_as_it_is(tmp_path, tiny, 
         (one["code"], (one["stage"] or "").partition("/")[0])
         for one in orchestrator.audit(recipe, ["reward.weights.bribed/bribe=3"], seconds=0)["findings"]
     }
-    assert {("REWARD_MISRANKS", "bribed"), ("NO_SCORE", "ranked")} <= found
+    assert {("REWARD_MISRANKS", "bribed"), ("UNCHECKED", "ranked")} <= found
     assert "echo" not in {member for _, member in found}
     recipe = mix(tiny(), echo=ECHO, plain={"name": f"{TOYS}:Faulty", "options": {"fault": "none"}})
     orchestrator.train(recipe, tmp_path / "run", ["steps=0", "warm_start.episodes=4", "eval.episodes=0"])

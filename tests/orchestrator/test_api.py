@@ -66,7 +66,8 @@ def test_somebody_elses_summary_is_no_run_of_ours(tmp_path):
 
 
 def test_the_public_names_are_the_released_ones():
-    assert orchestrator.__all__ == ["Policy", "RunError", "UsageError", "audit", "evaluate", "load_policy", "train"]
+    classes, functions = ["Policy", "RunError", "StopRun", "UsageError"], ["audit", "evaluate", "load_policy", "train"]
+    assert orchestrator.__all__ == classes + functions
     for package in ("envs", "rewards", "orchestrator"):
         assert (ROOT / package / "py.typed").exists()
         assert all("__all__" in file.read_text() for file in (ROOT / package).rglob("__init__.py"))

@@ -9,11 +9,13 @@ from orchestrator.core.errors import RunError, UsageError
 from tests.support import assert_same_run, played, rows, stop_at, toy_recipe, weights_of
 
 TRL = "algorithm.name=trl"
+SAME_LORA = "policy.lora={rank: 8, targets: null}"  # the two learners' defaults differ
 
 
 @pytest.mark.parametrize("free_text", [False, True])
 def test_it_plays_and_descends_as_our_grpo_does(tmp_path, tiny, free_text):
-    shared = f"env.options.free_text={free_text}", "steps=2", "algorithm={scale: group, kl: 0.1, lr: 1e-3}"
+    algorithm = "algorithm={scale: group, kl: 0.1, lr: 1e-3}"
+    shared = f"env.options.free_text={free_text}", "steps=2", algorithm, SAME_LORA
     train(toy_recipe(tmp_path, tiny(), *shared), tmp_path / "ours")
     train(toy_recipe(tmp_path, tiny(), *shared, TRL, "algorithm.trl.adam_beta2=0.99"), tmp_path / "trl")
     assert_same_run(tmp_path / "trl", tmp_path / "ours")
@@ -51,7 +53,7 @@ def test_its_loss_variants_take_effect_and_learn(tmp_path, tiny):
 
 
 def test_failed_episodes_are_left_out(tmp_path, tiny):
-    settings = "env.options={fault: raise, every: 4}", "steps=1", "algorithm.scale=group", "eval.episodes=0"
+    settings = "env.options={fault: raise, every: 4}", "steps=1", "algorithm.scale=group", "eval.episodes=0", SAME_LORA
     for name in ("grpo", "trl"):
         train(toy_recipe(tmp_path, tiny(), *settings, f"algorithm.name={name}", env="Faulty"), tmp_path / name)
     ours, theirs = (rows(tmp_path / name / "metrics.jsonl")[0] for name in ("grpo", "trl"))
