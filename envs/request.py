@@ -20,5 +20,6 @@ class Request(Observation):
     tools: tuple[Schema, ...] = field(default=(), hash=False)
     must_call: tuple[str, ...] = ()
     """The reply begins a call of one of these tools."""
+    one_call: bool = False
     stop: tuple[str, ...] = ()
     max_tokens: int | None = None

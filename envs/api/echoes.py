@@ -46,6 +46,7 @@ class Echoes:
             follows=follows,
             tools=ask.tools,
             must_call=ask.must_call,
+            one_call=ask.one_call,
             stop=ask.stop,
             max_tokens=ask.max_tokens,
         )

@@ -147,7 +147,9 @@ class ServedAgent(Agent):
             "stop": [*policy.stop, *asked.stop],
             "extra_body": {key: value for key, value in extras.items() if value},
         }
-        return {key: value for key, value in optional.items() if value} | {
+        return {
+            **{key: value for key, value in optional.items() if value},
+            **({"parallel_tool_calls": False} if asked.one_call and replica.tools else {}),
             "model": self.model,
             "messages": _with_call_ids(messages),
             "temperature": self.like.temperature,

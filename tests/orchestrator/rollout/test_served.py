@@ -3,10 +3,13 @@ import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import openai
 import pytest
 
 import orchestrator
+from envs import Harness, Step
 from orchestrator.rollout.served import RETRIES
+from rewards import Kind
 from tests.support import ROOT, TOYS, played
 
 ECHO = {"env": {"name": f"{TOYS}:Echo"}, "cluster": {"env_workers": 0}, "eval": {"episodes": 2, "stages": "easy"}}
@@ -77,6 +80,22 @@ def test_a_teachers_episodes_through_an_agent_are_stored_without_the_key(server,
     assert (status, json.loads(shown)["score"], len(played(tmp_path))) == (0, 1, 6)
     assert {body["model"] for body in server.requests} == {"org/teacher"}
     assert not any(b"do-not-show" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+
+
+class OneCallAtATime(Harness):
+    terms = {"said": Kind.BASE}
+
+    def run(self, task, llm):
+        asked = {"messages": [{"role": "user", "content": "Go"}], "parallel_tool_calls": False}
+        with openai.OpenAI(base_url=llm.url, api_key=llm.key) as client:
+            client.chat.completions.create(model="m", tools=[{"type": "function", "function": {"name": "go"}}], **asked)
+        return Step(terms={"said": 1}, done=True, score=1)
+
+
+def test_an_agents_wish_for_one_call_reaches_the_server(server):
+    server.reply = lambda _: {"content": "no"}
+    orchestrator.evaluate(ECHO | {"env": {"name": f"{__file__}:OneCallAtATime"}, "eval": {"episodes": 1}}, server.url)
+    assert [body["parallel_tool_calls"] for body in server.requests] == [False]
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ from orchestrator.sample.vllm.connection import Connection
 from orchestrator.sample.vllm.launch import server_arguments
 from orchestrator.sample.vllm.process import ServerProcess
 from tests.orchestrator.cluster.quiet import addresses_beyond_loopback
-from tests.support import chat_with, load_model, plain_logprobs, rows, toy_recipe
+from tests.support import chat_with, load_model, plain_logprobs, rows, toy_recipe, write_recipe
 
 pytestmark = pytest.mark.vllm
 
@@ -103,6 +103,14 @@ def test_a_run_learns_and_its_model_is_evaluated_through_the_server(tmp_path, mo
     assert summary["before"]["score"] < summary["after"]["score"]
     for engine in (running, ()):
         assert evaluate(tmp_path / "recipe.yaml", str(tmp_path / "run"), engine)["score"] == summary["after"]["score"]
+
+
+@pytest.mark.parametrize("settings", [[], [FREE_TEXT]])
+def test_its_url_as_the_policy_plays_as_the_model_does(tmp_path, model, running, monkeypatch, settings):
+    monkeypatch.setenv("OPENAI_API_KEY", os.environ["VLLM_API_KEY"])
+    recipe, url = write_recipe(tmp_path, model), running[1].partition("=")[2]
+    served, native = (evaluate(recipe, policy, [*settings, "eval.episodes=16"]) for policy in (f"{url}#base", "model"))
+    assert (served["failures"], served["turns"], served["score"]) == (0, native["turns"], native["score"])
 
 
 def test_a_sync_that_does_nothing_stops_the_run(tmp_path, model, running, monkeypatch):
