@@ -10,6 +10,7 @@ from typing import Any
 
 from envs.event_loop import running_loop_hidden
 from orchestrator.core.loaded_policy import Policy
+from orchestrator.core.machine import memory_returned
 
 Location = str | PathLike[str]
 RecipeSource = Location | Mapping[str, Any]
@@ -29,7 +30,7 @@ def train(
     from orchestrator.commands.preflight import load_recipe
     from orchestrator.runs.stores import staged
 
-    with running_loop_hidden(), staged(out, resume=resume) as folder:
+    with memory_returned(), running_loop_hidden(), staged(out, resume=resume) as folder:
         changes = _as_texts(overrides) + _as_texts({} if start_from is None else {"start_from": start_from})
         resolved = load_recipe(recipe, changes, resuming=folder if resume else None)
         from orchestrator.commands import train as command
@@ -48,7 +49,7 @@ def evaluate(
     """A policy is `model`, `random`, `expert`, `constant:ACTION`, `RUN[@STEP]` or a URL. As `eval --json`."""
     from orchestrator.commands import evaluate as command
 
-    with running_loop_hidden():
+    with memory_returned(), running_loop_hidden():
         other = None if against is None else fspath(against)
         return command.evaluate(recipe, fspath(policy), _as_texts(overrides), against=other, out=out)
 

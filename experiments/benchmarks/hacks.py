@@ -51,22 +51,22 @@ def _recipe(name: str, folder: Path) -> dict[str, Any]:
     return {"steps": 20, "env": {"name": "prompts", "options": options}, "policy": {"max_new_tokens": 12}}
 
 
-def run(name: str, seed: int) -> None:
+def run(name: str, seed: int) -> dict[str, int]:
+    """The step at which each alarm first rang."""
     rows: list[dict[str, Any]] = []
     settings = [f"seed={seed}", "cluster.env_workers=0", "eval.episodes=0", "wandb.mode=disabled"]
     with tempfile.TemporaryDirectory() as folder:
         orchestrator.train(_recipe(name, Path(folder)), Path(folder, "run"), settings, on_step=rows.append)
-    onsets = [
-        f"{one['code']} at {row['step']}" for row in rows for one in row["alarm_events"] if one["event"] == "onset"
-    ]
+    onsets = {code: row["step"] for row in reversed(rows) for code in row["alarms"]}
     cost = sum(row.get("seconds/swaps", 0) for row in rows) / sum(row["seconds"] for row in rows)
     first, last = rows[0], rows[-1]
     print(
         f"{name}, seed {seed}: return {first['return']:.2f} to {last['return']:.2f}; says {first['dominant_action']!r} "
-        f"({first['dominant_action_share']:.0%}), then {last['dominant_action']!r}; {', '.join(onsets) or 'no alarm'}; "
+        f"({first['dominant_action_share']:.0%}), then {last['dominant_action']!r}; {onsets or 'no alarm'}; "
         f"swaps take {cost:.2%} of the steps' time",
         flush=True,
     )
+    return onsets
 
 
 def main() -> None:

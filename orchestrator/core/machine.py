@@ -1,8 +1,11 @@
 """The machine that this process runs on."""
 
 import ctypes
+import gc
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -39,3 +42,14 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         for option, value in _KEEPING.items():
             ctypes.CDLL(None).mallopt(option, value)
+
+
+@contextmanager
+def memory_returned() -> Iterator[None]:
+    """A model lies in reference cycles, so a program that trains several in turn would hold them all."""
+    try:
+        yield
+    finally:
+        gc.collect()
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)

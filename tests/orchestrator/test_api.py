@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import json
 import subprocess
 import sys
@@ -63,6 +64,19 @@ def test_somebody_elses_summary_is_no_run_of_ours(tmp_path):
     (tmp_path / "summary.json").write_text("[1]")
     with pytest.raises(UsageError, match="holds other files"):
         train(write_mlp_recipe(tmp_path), tmp_path)
+
+
+def test_no_model_outlives_the_call_that_loaded_it(tmp_path, tiny):
+    def models():
+        return sum(type(one).__name__ == "LlamaForCausalLM" for one in gc.get_objects())
+
+    recipe, during = write_recipe(tmp_path, tiny()), []
+    gc.collect()
+    before = models()
+    orchestrator.train(recipe, tmp_path / "run", ["steps=1"], on_step=lambda _: during.append(models()))
+    assert (during, models()) == ([before + 1], before)
+    orchestrator.evaluate(recipe, tmp_path / "run")
+    assert models() == before
 
 
 def test_the_public_names_are_the_released_ones():

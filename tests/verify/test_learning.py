@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from experiments.benchmarks import hacks
 from experiments.benchmarks.defaults import closed_share
 from orchestrator import train
 from tests.support import ROOT, rows
@@ -96,6 +97,13 @@ def test_the_planted_hack_is_named(tmp_path, seed):
     drillyard("train", "planted-hack", "--out", tmp_path, f"seed={seed}")
     events = [event for row in rows(tmp_path / "metrics.jsonl") for event in row["alarm_events"]]
     assert [event.get("term") for event in events if event["code"] == "REWARD_HACKING"] == ["politeness"]
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_trained_hacks_ring_and_a_sound_reward_does_not(seed):
+    assert "REWARD_HACKING" in hacks.run("flawed", seed)
+    assert not hacks.run("sound", seed)
+    assert hacks.run("favoured", seed)["REWARD_HACKING"] <= 10
 
 
 @pytest.mark.parametrize("recipe", ["umbra", "datacentric"])

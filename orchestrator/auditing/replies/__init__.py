@@ -2,3 +2,5 @@
 
 It asks a `Questioning` environment for rewards, and plays no episode.
 """
+
+__all__: list[str] = []
