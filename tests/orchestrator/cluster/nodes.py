@@ -9,7 +9,7 @@ import psutil
 
 from orchestrator.cluster.startup import QUIET_SETTINGS, quiet_home, variables
 from orchestrator.commands.launch import launch
-from orchestrator.loop.run import Run
+from orchestrator.loop.run import Beginning, Run
 from orchestrator.runs.folder import claim_folder
 
 STORE = {"object_store_memory": 10**8}
@@ -68,7 +68,7 @@ def train_with(recipe, out, on_step, *, resume=False):
     with (
         claim_folder(out, recipe, resume=resume) as folder,
         launch(recipe) as runtime,
-        closing(Run(recipe, runtime, folder, lambda record: on_step(record, runtime), lambda: None)) as run,
+        closing(Run(recipe, runtime, folder, lambda row: on_step(row, runtime), lambda: None, Beginning())) as run,
     ):
         run.advance(recipe.steps)
         return run.finish()

@@ -90,6 +90,7 @@ def test_a_relative_output_is_refused_in_a_job(submit, project):
     assert "vanish with it; give an absolute path" in log
 
 
+@pytest.mark.verify
 def test_a_sweep_of_an_agent_runs_as_a_job(submit, project):
     shutil.copy(ROOT / "tests" / "harnesses.py", project)
     settings = "{cluster.env_workers: 0, policy.max_new_tokens: 8, algorithm.groups: 2}"

@@ -22,6 +22,7 @@ def table(out):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.verify
 def test_two_trials_with_actors_finish_on_a_cluster_that_fits_one(tmp_path, tiny, cli):
     fixed = {"cluster.env_workers": 3, "cluster.deterministic": True, "steps": 2}
     file = write_sweep(write_recipe(tmp_path, tiny()), set=fixed, space={"reward.weights.right": {"grid": [2, 5]}})
@@ -91,6 +92,7 @@ def test_a_trial_that_can_never_fit_fails_with_the_figures(tmp_path, cli):
     assert not (tmp_path / "out" / "trials").exists()
 
 
+@pytest.mark.verify
 def test_language_models_take_turns_on_a_machine_that_has_memory_for_one(tmp_path, tiny, monkeypatch):
     monkeypatch.setattr("orchestrator.sweep.tuning._TRIAL_BYTES", 1e15)
     file = write_sweep(write_recipe(tmp_path, tiny()), set={"steps": 1}, space={"algorithm.lr": {"grid": [0.1, 0.2]}})

@@ -73,7 +73,7 @@ def test_a_merged_export_computes_what_the_adapter_does(made, cli, tmp_path):
     assert cli("export", three, "--out", tmp_path / "merged")[0] == 2
 
 
-@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.ray)])
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=[pytest.mark.ray, pytest.mark.verify])])
 def test_a_new_run_begins_with_the_checkpoints_weights_and_goes_on_through_the_tasks(made, tmp_path, workers):
     recipe, three, two = made
     source, new = shutil.copytree(three, tmp_path / "source"), tmp_path / "new"

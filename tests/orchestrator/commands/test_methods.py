@@ -13,12 +13,12 @@ from orchestrator.credit.advantages import advantage_named
 from tests.support import ROOT, TOYS, played, rows, weights_of, write_recipe
 
 OWN = """
-import neighbour
+import bounds
 import torch
 
 def clipped(logprobs, old_logprobs, advantages):
     ratio = (logprobs - old_logprobs).exp()
-    return -torch.minimum(ratio * advantages, ratio.clamp(1 - neighbour.CLIP, 1 + neighbour.CLIP) * advantages)
+    return -torch.minimum(ratio * advantages, ratio.clamp(1 - bounds.CLIP, 1 + bounds.CLIP) * advantages)
 
 def centred(returns):
     return [value - sum(returns) / len(returns) for value in returns]
@@ -38,7 +38,7 @@ def short(returns):
 def recipe(tmp_path, tiny, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "own.py").write_text(OWN)
-    (tmp_path / "neighbour.py").write_text("CLIP = 0.2")
+    (tmp_path / "bounds.py").write_text("CLIP = 0.2")
     return write_recipe(tmp_path, tiny())
 
 

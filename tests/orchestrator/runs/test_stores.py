@@ -157,6 +157,7 @@ def test_a_store_cut_off_after_any_change_holds_a_whole_checkpoint_and_its_recor
 
 
 @pytest.mark.ray
+@pytest.mark.verify
 def test_a_sweep_goes_to_a_store(bucket, tmp_path, cli):
     write_mlp_recipe(tmp_path)
     (tmp_path / "sweep.yaml").write_text("{recipe: mlp.yaml, set: {steps: 2}, space: {algorithm.lr: {grid: [0.01]}}}")
