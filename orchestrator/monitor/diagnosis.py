@@ -34,7 +34,7 @@ def diagnose(rows: _Rows, recipe: Recipe) -> list[Cause]:
     width = max(3, len(rows) // 4)
     windows = [rows[start : start + width] for start in range(0, len(rows) - 2 * width + 1, max(1, width // 2))]
     early, late, peak = windows[0], rows[-width:], max(windows, key=lambda window: _mean(window, key))
-    fell = _rise(peak, late, key) < -2 * _CLEAR and (key == "return" or _mean(peak, key) - _mean(late, key) > 0.15)
+    fell = _fell(peak, late, key)
     hacking = "REWARD_HACKING" in rows[-1].get("alarms", ())
     if hacking or (not fell and _rise(rows[:3] if _solved(late) else early, late, key) > _CLEAR):
         return []
@@ -86,6 +86,14 @@ def _causes(
                 "rate too low",
                 f"groups differ, yet the policy has hardly moved; raise algorithm.lr from {lr:g} to {5 * lr:.1g}",
             )
+
+
+def _fell(peak: _Rows, late: _Rows, key: str) -> bool:
+    """The peak is the best of several windows, so only a very large fall counts on the usual evidence."""
+    errors, loss = _rise(late, peak, key), _mean(peak, key) - _mean(late, key)
+    if key == "return":
+        return errors > 2 * _CLEAR
+    return (errors > 2 * _CLEAR and loss > 0.15) or (errors > _CLEAR and loss > 0.4)
 
 
 def _solved(rows: _Rows) -> bool:

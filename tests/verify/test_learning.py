@@ -55,6 +55,7 @@ def test_a_run_that_a_high_rate_ruins_recovers_from_its_best_step(tmp_path):
     )
     assert ruined["after"]["score"] + 0.3 < again["before"]["score"] <= again["after"]["score"]
     assert again["after"]["score"] > 0.9
+    assert "lower algorithm.lr" in ruined["diagnosis"][0]
 
 
 def test_parity_saved_outside_the_repository_learns_its_first_stage_with_the_default_settings(tmp_path):
