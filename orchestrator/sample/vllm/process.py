@@ -21,7 +21,7 @@ _SETTINGS = {
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": _HOST,
 }
-_CAUSE = re.compile(r"\b\w*(Error|Exception): |\berror: ")
+_CAUSE = re.compile(r"\b\w*(Error|Exception): |\berror: |\bValue error, ")  # the last is pydantic's second line
 _LOG_BYTES = 2**18
 _CAUSES_SHOWN, _LINES_SHOWN = 4, 6
 
@@ -80,5 +80,6 @@ class ServerProcess:
         with self._log.open("rb") as log:
             log.seek(max(0, self.signs_of_life - _LOG_BYTES))
             lines = log.read().decode(errors="replace").replace(self.key, "KEY").splitlines()
-        causes = dict.fromkeys(line[found.start() :] for line in lines if (found := _CAUSE.search(line)))
+        grave = (line for line in lines if "WARNING" not in line)
+        causes = dict.fromkeys(line[found.start() :] for line in grave if (found := _CAUSE.search(line)))
         return "\n".join(line[:600] for line in list(causes)[:_CAUSES_SHOWN] or lines[-_LINES_SHOWN:])

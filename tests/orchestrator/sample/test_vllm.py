@@ -44,7 +44,7 @@ def running(model, tmp_path_factory):
     """The settings for a server that is not the run's own."""
     folder = tmp_path_factory.mktemp("server")
     recipe = toy_recipe(folder, model, *OWN)
-    arguments = server_arguments(recipe, ModelSource(str(model)), Placement(), context=512, rank=8, gpu_share=None)
+    arguments = server_arguments(recipe, ModelSource(str(model)), Placement(), context=512, rank=16, gpu_share=None)
     server = ServerProcess(COMMAND, arguments, 1, folder)
 
     async def start():
@@ -110,7 +110,7 @@ def test_its_url_as_the_policy_plays_as_the_model_does(tmp_path, model, running,
     monkeypatch.setenv("OPENAI_API_KEY", os.environ["VLLM_API_KEY"])
     recipe, url = write_recipe(tmp_path, model), running[1].partition("=")[2]
     served, native = (evaluate(recipe, policy, [*settings, "eval.episodes=16"]) for policy in (f"{url}#base", "model"))
-    assert (served["failures"], served["turns"], served["score"]) == (0, native["turns"], native["score"])
+    assert (served["failures"], served["return"], served["score"]) == (0, native["return"], native["score"])
 
 
 def test_a_sync_that_does_nothing_stops_the_run(tmp_path, model, running, monkeypatch):
