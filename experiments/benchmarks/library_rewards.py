@@ -5,12 +5,17 @@ python -m experiments.benchmarks.library_rewards [--only trl GENERATOR ...] [--s
 
 import argparse
 import json
+import os
 import random
+import subprocess
+import sys
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from reasoning_gym.factory import DATASETS
 from trl import rewards
 
 import orchestrator
@@ -65,22 +70,29 @@ def audit_generator(name: str, seconds: float) -> None:
         _show(name, result, replay)
 
 
+def _questions(name: str, hash_seed: str) -> bytes:
+    code = f"import reasoning_gym as g; print([one['question'] for one in g.create_dataset({name!r}, seed=0, size=9)])"
+    return subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": hash_seed})
+
+
 def _show(name: str, result: dict[str, Any], replay: _Replay) -> None:
     print(f"{name}: {'passed' if result['passed'] else 'FAILED'}, in {result['calls']} calls", flush=True)
     for finding in result["findings"]:
         line = f"  {finding['level']} {finding['code']}: {finding['detail'][:300]}"
-        if finding["level"] == "error" and finding["actions"]:
+        if finding["code"] == "NOT_REPRODUCIBLE" and name in DATASETS:
+            line += f" Replayed: two hash seeds give {len({_questions(name, seed) for seed in '12'})} sets of questions"
+        elif finding["level"] == "error" and finding["actions"]:
+            started = time.perf_counter()
             try:
                 replies = filter(lambda one: one is not None, (finding["actions"][0], finding["good_reply"]))
                 line += f" Replayed: {' against '.join(f'{replay(finding, one):.2f}' for one in replies)}"
             except Exception as error:
                 line += f" Replayed: it raises {type(error).__name__}"
+            line += f", in {time.perf_counter() - started:.1f} s"
         print(line, flush=True)
 
 
 def main() -> None:
-    from reasoning_gym.factory import DATASETS
-
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", nargs="+", default=["trl", *sorted(DATASETS.keys() - {"composite"})])
     parser.add_argument("--seconds", type=float, default=15)

@@ -45,7 +45,8 @@ def irreproducible(recipe: Recipe, trials: Sequence[Trial], scorer: Scorer | Non
     for stage in dict.fromkeys(trial.episode.task.stage for trial in trials):
         own = [number for number, trial in enumerate(trials) if trial.episode.task.stage == stage]
         changed = [(trials[n], alone[n], in_a_row[n]) for n in own if alone[n] != in_a_row[n]]
-        leaks = changed and repeated and all((alone[n], in_a_row[n]) == (repeated[0][n], repeated[1][n]) for n in own)
+        steady = repeated and all((alone[n], in_a_row[n]) == (repeated[0][n], repeated[1][n]) for n in own)
+        leaks = bool(changed and steady)
         changed += [(trials[n], first, alone[n]) for n in own if (first := _record(trials[n])) != alone[n]]
         for trial, first, again in changed[:1]:
             what = next((name for name in first if first[name] != again.get(name)), "the length")
