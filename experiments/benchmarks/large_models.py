@@ -23,7 +23,7 @@ from orchestrator.commands.preflight import load_recipe
 from orchestrator.loop.trainer import Trainer
 
 _MODELS = ("EleutherAI/pythia-14m", "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
-_KILLED_AT = 8
+_KILLED_AT = 11
 
 
 def _recipe(task: str, **settings: Any) -> dict[str, Any]:
@@ -38,7 +38,7 @@ def engine(folder: Path, command: str) -> None:
             threading.Timer(0.5, server.kill).start()
 
     served = ["cluster.engine=vllm", f"cluster.vllm.command={command}", "policy.max_context=512"]
-    for name, settings in {"native": [], "vllm": served, "vllm, killed": served}.items():
+    for name, settings in {"native": [], "vllm, killed": served}.items():
         recipe, on_step = _recipe("Kinds", steps=24), strike if "killed" in name else lambda _: None
         summary = orchestrator.train(recipe, folder / name, [*settings, "eval.episodes=200"], on_step=on_step)
         rows = [json.loads(line) for line in (folder / name / "metrics.jsonl").read_text().splitlines()]

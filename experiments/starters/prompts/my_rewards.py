@@ -10,5 +10,9 @@ def names_the_city(completions: list[str], answer: list[str], **_: Any) -> list[
     return [1 / len(words) if city.lower() in words else 0.0 for words, city in zip(replies, answer, strict=True)]
 
 
-def exact(completions: list[str], answer: list[str], **_: Any) -> list[float]:
-    return [float(reply.strip(" .").lower() == city.lower()) for reply, city in zip(completions, answer, strict=True)]
+def is_right(prompts: list[str], completions: list[str], answer: list[str], **_: Any) -> list[float]:
+    """Of the question's two cities, the reply names the right one alone."""
+    return [
+        float([city for city in re.findall(r"(?:from|to) (\w+)", prompt) if city in reply] == [right])
+        for prompt, reply, right in zip(prompts, completions, answer, strict=True)
+    ]
