@@ -14,7 +14,7 @@ _STEPS_TO_JUDGE_A_RATE = 40  # a sparse task may stay flat for as long
 _TOO_LITTLE_MOVEMENT = 1e-3  # the rate times the steps
 _MOSTLY_TIED = 0.85
 _NOTHING, _ALL = 0.1, 0.9  # of the score
-_CLEAR = 2.5  # standard errors
+_LIKELY, _CLEAR = 1.5, 2.5  # standard errors
 
 _Rows = Sequence[Mapping[str, Any]]
 
@@ -77,7 +77,7 @@ def _causes(
             f"{tied:.0%} of groups are tied at a {key} of {now:.2g}; check the reward with `drillyard audit`, and give "
             "it a first success by warm_start, easier curriculum.stages or a larger algorithm.group_size",
         )
-    elif steps >= _STEPS_TO_JUDGE_A_RATE or lr * steps < _TOO_LITTLE_MOVEMENT:
+    elif (steps >= _STEPS_TO_JUDGE_A_RATE and _rise(early, late, key) < _LIKELY) or lr * steps < _TOO_LITTLE_MOVEMENT:
         moved = abs(_rise(early, late, "entropy")) > _CLEAR and abs(entropy - entropy_at_first) > 0.2 * entropy_at_first
         if moved:
             yield "noisy", "the policy moves but gains nothing; raise algorithm.groups, or try a larger policy.model"
