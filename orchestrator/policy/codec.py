@@ -58,7 +58,7 @@ class Codec:
 
     def decode(self, ids: Sequence[int]) -> str:
         """As people are shown it."""
-        return str(self._tokenizer.decode(ids, skip_special_tokens=True))
+        return str(self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
     def characters(self, ids: Tokens) -> Iterator[tuple[Tokens, str]]:
         """The shortest runs of ids that spell whole characters, each with its text."""

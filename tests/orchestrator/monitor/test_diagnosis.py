@@ -36,7 +36,7 @@ def steps(score, tied=lambda _: 0.2, entropy=lambda _: 1.0, cut_off=0):
         (steps(lambda _: 0.5, tied=lambda n: n > 4, entropy=lambda n: 0.5**n), ["collapsed"]),
         (steps(lambda n: 0.8 if n < 25 else 0.2), ["rate too high"]),
         (steps(lambda n: (0.6, 0.95)[n % 2] if n < 7 else (0.1, 0.3)[n % 2], lambda n: n > 6)[:18], ["rate too high"]),
-        (steps(lambda n: 0.3 + n / 200 + 0.3 * (n % 2)), []),
+        (steps(lambda n: 0.3 + n / 150 + 0.3 * (n % 2)), []),
         (steps(lambda _: 0.3), ["rate too low"]),
         (steps(lambda _: 0.3, entropy=lambda n: 1 - n / 60), ["noisy"]),
     ],

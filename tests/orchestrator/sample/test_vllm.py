@@ -98,7 +98,8 @@ def test_requests_mean_what_they_do_natively(tmp_path, model, running):
 
 
 def test_a_run_learns_and_its_model_is_evaluated_through_the_server(tmp_path, model, running):
-    summary = train(toy_recipe(tmp_path, model, *running, "steps=12", "algorithm.groups=8"), tmp_path / "run")
+    settings = "steps=12", "algorithm.groups=8", "policy.lora={rank: 8, targets: null}"
+    summary = train(toy_recipe(tmp_path, model, *running, *settings), tmp_path / "run")
     assert max(gaps(tmp_path / "run")) < 1e-3
     assert summary["before"]["score"] < summary["after"]["score"]
     for engine in (running, ()):
@@ -126,7 +127,8 @@ def test_a_sync_that_does_nothing_stops_the_run(tmp_path, model, running, monkey
 
     monkeypatch.setattr(Connection, "post", always_the_first_adapter)
     with pytest.raises(RunError, match=r"the (new|learner's) weights"):
-        train(toy_recipe(tmp_path, model, *running, "steps=9"), tmp_path / "run")
+        # So small a rate that only the probe can tell, and not the gap.
+        train(toy_recipe(tmp_path, model, *running, "steps=9", "algorithm.lr=1e-4"), tmp_path / "run")
     assert len(gaps(tmp_path / "run")) <= 3
 
 
