@@ -63,7 +63,7 @@ def train_framework(name: str) -> None:
 def overhead() -> None:
     """Two trainers from one warm start take their steps in turn."""
     settings = ["cluster.env_workers=0", "algorithm={groups: 8, group_size: 8}", "policy.history=full"]
-    as_harness = [*settings, f"env.name={__file__}:CalculatorAgent"]
+    as_harness = [*settings, f"env.name={__file__}:CalculatorAgent", "warm_start.episodes=0"]
     recipes = [load_recipe(_EXAMPLES / "calculator.yaml", one) for one in (settings, as_harness)]
     with launch(recipes[0]) as first, launch(recipes[1]) as second, tempfile.TemporaryDirectory() as folder:
         trainers = [Trainer(*pair) for pair in zip(recipes, (first, second), strict=True)]
