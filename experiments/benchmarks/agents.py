@@ -1,6 +1,6 @@
 """Train agents that call the API, and count the tokens that they compute; or time one task as an Env and a Harness.
 
-python -m experiments.benchmarks.agents [--measure agents-sdk langchain curl overhead]
+python -m experiments.benchmarks.agents [--measure agents-sdk langchain curl overhead one-client]
 """
 
 import argparse
@@ -25,6 +25,7 @@ from orchestrator.loop.warm_start import warm_start
 
 _EXAMPLES = Path(calculator.__file__).parent
 _FRAMEWORKS = ("agents-sdk", "langchain", "curl")
+_TIMED = {"overhead": "CalculatorAgent", "one-client": "OneClientAgent"}
 _TIMED_STEPS = 4
 
 
@@ -34,7 +35,7 @@ class CalculatorAgent(Harness):
     terms = calculator.Calculator.terms
 
     def run(self, task: Task, llm: LLM) -> Step:
-        factors, client = calculator.factors_of(task), openai.OpenAI(base_url=llm.url, api_key=llm.key)
+        factors, client = calculator.factors_of(task), self._client(llm)
         messages: list[Any] = [{"role": "user", "content": calculator.QUESTION.format_map(factors)}]
         tools: Any = schemas_of(calculator.Calculator.tools)
         reply: Any = client.chat.completions.create(model=llm.model, messages=messages, tools=tools).choices[0].message
@@ -46,6 +47,16 @@ class CalculatorAgent(Harness):
             reply = client.chat.completions.create(model=llm.model, messages=messages, tools=tools).choices[0].message
         right = float((reply.content or "").strip() == str(calculator.multiply(**factors)))
         return Step(terms={"right": right}, done=True, score=right)
+
+    def _client(self, llm: LLM) -> openai.OpenAI:
+        return openai.OpenAI(base_url=llm.url, api_key=llm.key)
+
+
+class OneClientAgent(CalculatorAgent):
+    _shared = openai.OpenAI(base_url="http://127.0.0.1", api_key="none")
+
+    def _client(self, llm: LLM) -> openai.OpenAI:
+        return self._shared.with_options(base_url=llm.url, api_key=llm.key)
 
 
 def train_framework(name: str) -> None:
@@ -60,10 +71,10 @@ def train_framework(name: str) -> None:
         print(f"{name}: the held-out score went from {before:.2f} to {after:.2f}", flush=True)
 
 
-def overhead() -> None:
+def overhead(harness: str) -> None:
     """Two trainers from one warm start take their steps in turn."""
     settings = ["cluster.env_workers=0", "algorithm={groups: 8, group_size: 8}", "policy.history=full"]
-    as_harness = [*settings, f"env.name={__file__}:CalculatorAgent", "warm_start.episodes=0"]
+    as_harness = [*settings, f"env.name={__file__}:{harness}", "warm_start.episodes=0"]
     recipes = [load_recipe(_EXAMPLES / "calculator.yaml", one) for one in (settings, as_harness)]
     with launch(recipes[0]) as first, launch(recipes[1]) as second, tempfile.TemporaryDirectory() as folder:
         trainers = [Trainer(*pair) for pair in zip(recipes, (first, second), strict=True)]
@@ -89,9 +100,9 @@ def _ids(groups: Sequence[Group]) -> list[list[Tokens]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--measure", nargs="+", choices=[*_FRAMEWORKS, "overhead"], default=[*_FRAMEWORKS, "overhead"])
+    parser.add_argument("--measure", nargs="+", choices=[*_FRAMEWORKS, *_TIMED], default=[*_FRAMEWORKS, *_TIMED])
     for name in parser.parse_args().measure:
-        overhead() if name == "overhead" else train_framework(name)
+        overhead(_TIMED[name]) if name in _TIMED else train_framework(name)
 
 
 if __name__ == "__main__":
