@@ -17,7 +17,6 @@ from orchestrator.commands.launch import launch
 from orchestrator.commands.preflight import load_recipe
 from orchestrator.commands.train import train
 from orchestrator.core.errors import RunError
-from orchestrator.core.sampling import ChatRequest
 from orchestrator.runs.folder import RunFolder
 from tests.orchestrator.cluster.nodes import STORE, ended, inside, node_of, pid_of, several_nodes, train_with
 from tests.orchestrator.cluster.quiet import addresses_beyond_loopback
@@ -41,10 +40,10 @@ def nodes():
         yield cluster
 
 
-def probe(actor):
-    """A reply's log-probabilities under the weights that the actor holds."""
-    request = ChatRequest(text="colour red", choices=("red", "blue"))
-    return inside(actor, lambda self: self._host._engine.chat([request]))[0]
+def weights_in(actor):
+    return inside(
+        actor, lambda self: b"".join(w.detach().numpy().tobytes() for w in self._host._model.weights.values())
+    )
 
 
 def test_samplers_and_learners_on_gpus_of_their_own_equal_one_process(tmp_path, tiny):
@@ -61,9 +60,9 @@ def test_samplers_and_learners_on_gpus_of_their_own_equal_one_process(tmp_path, 
             assert addresses_beyond_loopback([psutil.Process(pid_of(one)) for one in actors]) == set()
             sent = inside(actors[0], lambda self: len(self._host.piece(0)["weights.safetensors"]))
             assert sent < (tiny() / "model.safetensors").stat().st_size / 4
-        first, second = (probe(one) for one in runtime.learner.learners)
+        first, second = (weights_in(one) for one in runtime.learner.learners)
         assert first == second
-        seen.append(first.sampled.logprobs)
+        seen.append(first)
 
     settings = *EXACT, "steps=4", "algorithm.average=sequence", "env.options.free_text=true"
     train(toy_recipe(tmp_path, tiny(), *settings, env="Heckled"), tmp_path / "one")
