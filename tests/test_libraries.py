@@ -4,13 +4,21 @@ import asyncio
 import importlib
 import inspect
 import re
+import ssl
+import subprocess
+import threading
 import tomllib
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import httpx2
+import openai
 import pytest
 import torch
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from envs.api.certificates import load_certificates_on_first_use
 from envs.event_loop import loop_is_running, running_loop_hidden
 from orchestrator.cluster import ray_internals
 from orchestrator.policy import torch_internals
@@ -19,10 +27,12 @@ from tests.support import ROOT
 
 
 def test_private_calls_are_in_one_file_for_each_library():
-    private = re.compile(r"""(?<![\w"])(asyncio|ray|torch)((\.\w+)*\._[a-zA-Z]|(\.\w+)* import (.*, )?_[a-zA-Z])""")
+    libraries = "(asyncio|httpx2|ray|torch)"
+    private = re.compile(rf"""(?<![\w"]){libraries}((\.\w+)*\._[a-zA-Z]|(\.\w+)* import (.*, )?_[a-zA-Z])""")
     files = (file for package in ("envs", "orchestrator", "rewards") for file in (ROOT / package).rglob("*.py"))
     assert {(found[1], file.name) for file in files for found in private.finditer(file.read_text())} == {
         ("asyncio", "event_loop.py"),
+        ("httpx2", "certificates.py"),
         ("ray", "ray_internals.py"),
         ("torch", "torch_internals.py"),
     }
@@ -108,3 +118,25 @@ def test_bitsandbytes_does_not_ask_for_its_optional_kernel(caplog):
     ops.logger.warning(advice, "no module")
     ops.logger.warning("anything else")
     assert [record.getMessage() for record in caplog.records if record.name == ops.logger.name] == ["anything else"]
+
+
+def test_a_default_client_reads_its_certificates_late_and_still_checks_them(tmp_path, monkeypatch):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    subject = ["-subj", "/CN=loopback", "-addext", "subjectAltName=IP:127.0.0.1"]
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", key, "-out", certificate]
+    subprocess.run([*command, *subject], check=True, capture_output=True)
+    (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate, key)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as server:
+        server.socket, url = context.wrap_socket(server.socket, True), f"https://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        undo = load_certificates_on_first_use()
+        try:
+            with openai.DefaultHttpxClient() as client:
+                with pytest.raises(httpx2.ConnectError, match="CERTIFICATE_VERIFY_FAILED"):
+                    client.get(url)
+                monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+                assert client.get(url).status_code == HTTPStatus.NOT_IMPLEMENTED
+        finally:
+            undo()
+            server.shutdown()

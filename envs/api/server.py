@@ -17,6 +17,7 @@ from starlette.requests import ClientDisconnect
 
 from envs.api import chat_completions, responses
 from envs.api.asking import MODEL, Answer, ApiError, typed
+from envs.api.certificates import load_certificates_on_first_use
 from envs.api.endpoint import Call, Endpoint, episode_over
 from envs.harness import LLM
 from envs.open_files import allow_many_open_files
@@ -33,6 +34,7 @@ _HUNG_UP = 499
 class Server:
     def __init__(self) -> None:
         allow_many_open_files()
+        self._load_certificates_at_once = load_certificates_on_first_use()
         self._endpoints: dict[str, Endpoint] = {}
         listener = socket.create_server((_HOST, 0), backlog=2048)
         self._port = listener.getsockname()[1]
@@ -61,6 +63,7 @@ class Server:
     def stop(self) -> None:
         self._server.should_exit = True
         self._thread.join()
+        self._load_certificates_at_once()
 
     def _app(self) -> FastAPI:
         app = FastAPI(openapi_url=None, redirect_slashes=False)
