@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ import psutil
 
 import orchestrator
 from experiments.benchmarks.footprint import measure
+from experiments.examples.suite import Owners
 from orchestrator.cluster.machines import present_machines
 from orchestrator.commands.launch import launch
 from orchestrator.commands.plan import plan_run
@@ -71,22 +73,29 @@ def _state_bytes(host: Any, _recipe: Any) -> dict[str, float]:
     return {"bytes": sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())}
 
 
+class Stories(Owners):
+    """Its replies run to their limit, as the plan assumes. Those of `Owners` end after a few tokens."""
+
+    instructions = "Answer with a long story."
+
+
 def plan(folder: Path, _command: str) -> None:
     """Two steps of free text, a checkpoint and the export, in one process."""
-    for model in _MODELS:
-        for lora in (dict[str, Any](), None):
-            policy = {"model": model, "lora": lora, "max_new_tokens": 16}
-            (file := folder / "recipe.yaml").write_text(json.dumps(_recipe("Owners", steps=2, policy=policy)))
-            expected = sum(one["total"] for one in plan_run(load_recipe(file), present_machines())["actors"]) / 1e9
-            with tempfile.TemporaryDirectory(dir=folder) as out:
-                found = measure([sys.executable, "-m", "orchestrator", "train", str(file), "--out", out])
-            if found.status:
-                raise subprocess.CalledProcessError(found.status, "train")
-            print(
-                f"plan: {model}, {'all weights' if lora is None else 'LoRA'}: {expected:.2f} GB planned, "
-                f"{found.peak_gb:.2f} measured: {expected / found.peak_gb - 1:+.0%}",
-                flush=True,
-            )
+    tasks = ("experiments.examples.suite:Owners", "experiments.benchmarks.large_models:Stories")
+    for task, model, lora in product(tasks, _MODELS, (dict[str, Any](), None)):
+        policy = {"model": model, "lora": lora, "max_new_tokens": 16}
+        recipe = _recipe("", env={"name": task}, steps=2, policy=policy)
+        (file := folder / "recipe.yaml").write_text(json.dumps(recipe))
+        expected = sum(one["total"] for one in plan_run(load_recipe(file), present_machines())["actors"]) / 1e9
+        with tempfile.TemporaryDirectory(dir=folder) as out:
+            found = measure([sys.executable, "-m", "orchestrator", "train", str(file), "--out", out])
+        if found.status:
+            raise subprocess.CalledProcessError(found.status, "train")
+        print(
+            f"plan: {task.partition(':')[2]}, {model}, {'all weights' if lora is None else 'LoRA'}: "
+            f"{expected:.2f} GB planned, {found.peak_gb:.2f} measured: {expected / found.peak_gb - 1:+.0%}",
+            flush=True,
+        )
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ import json
 import logging
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from itertools import combinations, islice
 from typing import Any
@@ -44,7 +44,7 @@ _SAVINGS = (
 def plan_run(recipe: Recipe, machines: Sequence[Machine]) -> dict[str, Any]:
     """As `plan --json`."""
     planner = _Planner(recipe, machines)
-    placed = planner.placed(recipe)
+    placed = planner.as_given
     return {
         "fits": not placed.problems,
         "actors": placed.actors,
@@ -70,32 +70,30 @@ def advising_on_memory(recipe: Recipe) -> Iterator[None]:
 
 def _after_running_out(recipe: Recipe) -> str:
     planner = _Planner(recipe, present_machines())
-    if problems := planner.placed(recipe).problems:
+    if problems := planner.as_given.problems:
         return " ".join([*problems, *planner.advice()])
     savings = ", ".join(f"{change} ({gigabytes(size)})" for change, size in planner.savings()) or "a smaller model"
     return (
-        f"`drillyard plan` expects {gigabytes(_largest(planner.placed(recipe)))} for its largest actor, so episodes "
+        f"`drillyard plan` expects {gigabytes(_largest(planner.as_given))} for its largest actor, so episodes "
         f"may be longer than it assumes, or other programs hold memory. Lower policy.max_context, or try {savings}"
     )
 
 
 def _may_be_too_large(recipe: Recipe) -> bool:
-    source = ModelSource(recipe.policy.model, recipe.policy.revision)
     if not backend_for(recipe).training_roles(recipe).host or joins_a_cluster():
         return False
-    with suppress(AttributeError, KeyError, TypeError):
-        config = json.loads((source.adapter_base() or source).find("config.json").read_bytes())  # type: ignore[union-attr]
-        text = config.get("text_config", config)
-        return bool(12 * text["hidden_size"] ** 2 * text["num_hidden_layers"] * 32 > total_memory())
-    return False
+    config = ModelSource(recipe.policy.model, recipe.policy.revision).architecture()
+    text = config.get("text_config") or config
+    return bool(12 * (text.get("hidden_size") or 0) ** 2 * (text.get("num_hidden_layers") or 0) * 32 > total_memory())
 
 
 class _Planner:
     def __init__(self, recipe: Recipe, machines: Sequence[Machine]) -> None:
         self._recipe, self._machines, self._backend = recipe, machines, backend_for(recipe)
         self._estimate, self.work = self._backend.estimator(recipe), _workload(recipe)
+        self.as_given = self._placed(recipe)
 
-    def placed(self, recipe: Recipe) -> Placed:
+    def _placed(self, recipe: Recipe) -> Placed:
         roles = self._backend.training_roles(recipe)
         return place(recipe, roles, self._machines, lambda role, gpu: self._estimate(recipe, role, self.work, gpu))
 
@@ -109,7 +107,7 @@ class _Planner:
 
     def savings(self) -> list[tuple[str, float]]:
         sizes = [(change, _largest(placed)) for change in _SAVINGS if (placed := self._changed(change))]
-        return [(change, size) for change, size in sizes if size < _largest(self.placed(self._recipe))]
+        return [(change, size) for change, size in sizes if size < _largest(self.as_given)]
 
     def _fitting(self) -> Iterator[tuple[str, Placed]]:
         options, enough = [*self._layouts(), *_SAVINGS], list[set[str]]()
@@ -140,7 +138,7 @@ class _Planner:
             recipe = self._backend.fit(with_overrides(Recipe, self._recipe.model_dump(), changes.split()))
         except UsageError:
             return None
-        return None if recipe.policy.quantize and not recipe.policy.lora else self.placed(recipe)
+        return None if recipe.policy.quantize and not recipe.policy.lora else self._placed(recipe)
 
 
 def _largest(placed: Placed) -> float:
@@ -156,13 +154,19 @@ def _workload(recipe: Recipe) -> Workload:
     if not (lengths := [_lengths(episode, recipe) for episode in episodes if episode.turns]):
         raise RunError(f"no episode could be played, to see how long they are:\n{episodes[0].error}")
     prompt, rest = max(lengths, key=sum)
-    return Workload(prompt, rest, algorithm.groups, algorithm.groups * algorithm.group_size)
+    shared = _tokens(_preamble(episodes[0])) if len(set(map(_preamble, episodes))) == 1 else 0
+    return Workload(prompt, rest, shared, algorithm.groups, algorithm.groups * algorithm.group_size)
 
 
 def _lengths(episode: Episode, recipe: Recipe) -> tuple[int, int]:
-    def tokens(text: str) -> int:
-        return round(len(text) / _CHARACTERS_PER_TOKEN) + _TEMPLATE_TOKENS
+    first, *later = (_tokens(turn.observation) for turn in episode.turns)
+    replies = sum(_tokens(turn.action) // 4 if turn.choices else recipe.policy.max_new_tokens for turn in episode.turns)
+    return first + _tokens(_preamble(episode)), sum(later) + replies
 
-    first, *later = (tokens(turn.observation) for turn in episode.turns)
-    replies = sum(tokens(turn.action) // 4 if turn.choices else recipe.policy.max_new_tokens for turn in episode.turns)
-    return first + tokens(episode.instructions + json.dumps(list(episode.tools))), sum(later) + replies
+
+def _preamble(episode: Episode) -> str:
+    return episode.instructions + json.dumps(list(episode.tools))
+
+
+def _tokens(text: str) -> int:
+    return round(len(text) / _CHARACTERS_PER_TOKEN) + _TEMPLATE_TOKENS

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from orchestrator.config.schema import VllmConfig
 from orchestrator.core.errors import UsageError
 
+CPU_CACHE_BYTES = 2**30
+"""By default. vLLM takes it all at once."""
 _OURS = ("--host", "--port", "--uds", "--api-key", "--model", "--served-model-name", "--logprobs-mode")
 _PARALLEL = (("--tensor-parallel-size", "-tp"), ("--pipeline-parallel-size", "-pp"), ("--data-parallel-size", "-dp"))
 

@@ -35,6 +35,8 @@ class Workload:
     """Before an episode's first reply."""
     rest: int
     """From there to its end."""
+    shared: int
+    """The part of `prompt` that all tasks begin with."""
     groups: int
     episodes: int
 
@@ -44,4 +46,4 @@ class Workload:
 
     @property
     def distinct(self) -> int:
-        return self.groups * self.prompt + self.episodes * self.rest
+        return self.shared + self.groups * (self.prompt - min(self.shared, self.prompt)) + self.episodes * self.rest

@@ -14,6 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from orchestrator.config.schema import PolicyConfig
 from orchestrator.core.errors import UsageError
 from orchestrator.policy.adapters import add_lora
+from orchestrator.policy.fused import can_fuse
 from orchestrator.policy.loading import Placement
 from orchestrator.policy.text_model import is_multimodal, text_body
 from orchestrator.policy.without_weights import architecture_of
@@ -29,6 +30,7 @@ class Dimensions:
     width: int
     layer_outputs: int
     """Of all linear layers of one block, for one token."""
+    fusable: bool
     keys_and_values: int
     """For one token, in all layers."""
     vocabulary: int
@@ -75,6 +77,7 @@ def _dimensions(network: Any) -> dict[str, Any]:
         "layers": layers,
         "width": text.hidden_size,
         "layer_outputs": sum(_outputs(module, text) for block in blocks for module in block.modules()) // layers,
+        "fusable": can_fuse(blocks[0], text),
         "keys_and_values": 2 * (attending or layers) * (getattr(text, "num_key_value_heads", 0) or heads) * head_size,
         "vocabulary": text.vocab_size,
         "positions": getattr(text, "max_position_embeddings", None),

@@ -21,8 +21,12 @@ _Angles = tuple[Tensor, Tensor]
 def fuse_layers(network: nn.Module, frozen: FrozenLayers) -> None:
     rotate = _Rotation()
     for layer in network.modules():
-        if type(layer).__name__ in _LAYERS and getattr(network.config, "hidden_act", None) == "silu":
+        if can_fuse(layer, network.config):
             layer.forward = _FusedLayer(layer, frozen, rotate)
+
+
+def can_fuse(layer: nn.Module, architecture: Any) -> bool:
+    return type(layer).__name__ in _LAYERS and getattr(architecture, "hidden_act", None) == "silu"
 
 
 class _FusedLayer:

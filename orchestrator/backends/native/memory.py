@@ -8,7 +8,7 @@ from functools import cache
 
 from orchestrator.backends.base import Estimator
 from orchestrator.config.schema import Recipe
-from orchestrator.config.vllm import gpus_of
+from orchestrator.config.vllm import CPU_CACHE_BYTES, gpus_of
 from orchestrator.core.needs import Needs, Workload
 from orchestrator.policy.dimensions import Dimensions, classifier_dimensions, policy_dimensions
 from orchestrator.policy.frozen import MAX_PACKED_WEIGHTS
@@ -18,9 +18,9 @@ from orchestrator.rollout.env_factory import reward_models_of
 
 _TORCH_PROCESS = 0.62e9
 _VLLM_PROCESSES = 2.0e9
-_VLLM_CPU_CACHE = 2**30
 _NF4_BYTES = 0.56
-_KEPT_PER_OUTPUT = 2.4  # the values that the backward pass keeps, for each output of a linear layer
+# The values that the backward pass keeps, for each output of a linear layer.
+_KEPT_BY_OWN_LAYERS, _KEPT_BY_FUSED, _KEPT_BY_FUSED_AND_FROZEN = 2.4, 1.8, 1.5
 _LOGITS = 128 * 4 * 4  # rows at once, copies, bytes
 _SPARE_PAGES = 1.5
 
@@ -52,8 +52,8 @@ def learner_needs(recipe: Recipe, model: Dimensions, work: Workload, *, on_gpu: 
     tokens = math.ceil(work.distinct / cluster.learners)
     each_pass = min(tokens, _pass_tokens(recipe, on_gpu))
     held = min(tokens, max(2 * each_pass, work.longest + each_pass))
-    layers = min(model.layers, (policy.lora and policy.lora.top_layers) or model.layers)
-    per_layer = _KEPT_PER_OUTPUT * model.layer_outputs * size
+    layers = _trained_layers(recipe, model)
+    per_layer = _kept_per_output(recipe, model, size) * model.layer_outputs * size
     if policy.gradient_checkpointing:
         activations = held * layers * model.width * 4 + each_pass * per_layer
     else:
@@ -97,7 +97,7 @@ def sampler_needs(recipe: Recipe, model: Dimensions, work: Workload, *, on_gpu: 
         )
     devices = gpus_of(cluster.vllm) if on_gpu else 1
     context = min(recipe.policy.max_context, model.positions or math.inf) * per_token  # it starts with no less
-    fixed = most or (0 if on_gpu else _VLLM_CPU_CACHE)
+    fixed = most or (0 if on_gpu else CPU_CACHE_BYTES)
     return Needs(
         weights=(model.weights + model.adapter) * size / devices,
         activations=passing,
@@ -120,6 +120,16 @@ def _bytes_each(recipe: Recipe, on_gpu: bool) -> int:
     return 4 if recipe.cluster.precision == "fp32" or (recipe.cluster.precision == "auto" and not on_gpu) else 2
 
 
+def _trained_layers(recipe: Recipe, model: Dimensions) -> int:
+    return min(model.layers, (recipe.policy.lora and recipe.policy.lora.top_layers) or model.layers)
+
+
+def _kept_per_output(recipe: Recipe, model: Dimensions, bytes_each: int) -> float:
+    if not (model.fusable and recipe.policy.prefix_tree and bytes_each == 4) or recipe.cluster.shard == "fsdp":
+        return _KEPT_BY_OWN_LAYERS
+    return _KEPT_BY_FUSED_AND_FROZEN if recipe.policy.lora else _KEPT_BY_FUSED
+
+
 def _pass_tokens(recipe: Recipe, on_gpu: bool) -> int:
     return recipe.policy.token_budget if on_gpu else min(recipe.policy.token_budget, CPU_PASS_TOKENS)
 
@@ -130,5 +140,6 @@ def _weights(recipe: Recipe, model: Dimensions, on_gpu: bool, parts: int, *, lea
     weights = (model.weights - model.in_blocks) * size + model.in_blocks * in_a_block / parts + 4 * model.adapter
     packed = recipe.policy.lora and in_a_block == 4 and parts == 1 and not on_gpu and can_pack()
     if packed and model.in_blocks <= MAX_PACKED_WEIGHTS:
-        weights += (1 + learns) * model.weights * model.stored_bits / 8
+        below_adapter = model.in_blocks * (1 - _trained_layers(recipe, model) / model.layers)
+        weights += (model.weights + learns * (model.weights - below_adapter)) * model.stored_bits / 8
     return weights

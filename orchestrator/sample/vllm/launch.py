@@ -4,13 +4,12 @@ import torch
 
 from orchestrator.config.model_source import ModelSource
 from orchestrator.config.schema import Recipe
-from orchestrator.config.vllm import flag_value
+from orchestrator.config.vllm import CPU_CACHE_BYTES, flag_value
 from orchestrator.core.errors import RunError
 from orchestrator.core.machine import free_memory
 from orchestrator.policy.loading import Placement
 
 _RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
-_CPU_CACHE_BYTES = 2**30  # vLLM takes it all at once
 
 
 def server_arguments(
@@ -28,7 +27,7 @@ def server_arguments(
     if rank:
         words += ["--enable-lora", "--max-lora-rank", str(min(one for one in _RANKS if one >= rank))]
     on_cpu = placement.device == "cpu"
-    if cache := policy.cache_bytes or on_cpu * min(_CPU_CACHE_BYTES, free_memory() // 4):
+    if cache := policy.cache_bytes or on_cpu * min(CPU_CACHE_BYTES, free_memory() // 4):
         words += ["--kv-cache-memory-bytes", str(int(cache))]
     if on_cpu and flag_value(given, "--no-enforce-eager") is None:
         words.append("--enforce-eager")  # compiling takes minutes there
