@@ -4,6 +4,7 @@ However many environments it holds, it reports after one slice and one call of t
 """
 
 import asyncio
+import logging
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -14,10 +15,12 @@ from envs.kinds import Scorer
 from orchestrator.config.schema import Recipe
 from orchestrator.core.episodes import Group
 from orchestrator.core.sampling import Chat
+from orchestrator.rollout.faults import interrupt_in, one_line
 from orchestrator.rollout.group_rewards import player_for
 from orchestrator.rollout.jobs import MAX_LIVE_REPLICAS, SLICE_S, Job, LocalWorkers
 
-_LONGEST_SLICE_S = 0.25
+# While no group ends. Each report costs the driver a millisecond, but with overlap it may have new jobs to give.
+_LONGEST_SLICE_S, _LONGEST_WITH_OVERLAP_S = 1.0, 0.25
 
 
 def local_workers(recipe: Recipe, chat: Chat | None = None, scorer: Scorer | None = None) -> LocalWorkers:
@@ -30,13 +33,22 @@ class EnvWorker:
         self._player = player_for(recipe, self._pace)
         self._playing: dict[int, asyncio.Task[Group]] = {}
         self._slots: dict[int, asyncio.Semaphore] = {}
+        self._longest_slice = _LONGEST_WITH_OVERLAP_S if recipe.cluster.max_staleness else _LONGEST_SLICE_S
         self._slice_end, self._next_slice = 0.0, asyncio.Event()
         # One loop for good, since an async environment may hold connections that are bound to it.
         self._runner = asyncio.Runner()
         self._runner.get_loop().set_default_executor(_OwnThreads())  # for `to_thread`
 
     def exchange(self, jobs: Sequence[Job], cancelled: Collection[int]) -> dict[int, Group | Exception]:
-        return self._runner.run(self._exchange(jobs, cancelled))
+        work = self._runner.get_loop().create_task(self._exchange(jobs, cancelled))
+        while not work.done():
+            try:
+                self._runner.run(asyncio.wait_for(work, None))
+            except SystemExit as error:  # asyncio logs any other error of a callback, which is no episode's
+                if interrupt_in(error):
+                    raise
+                logging.getLogger(__name__).warning("A callback of the environment's raised %s.", one_line(error))
+        return work.result()
 
     def close(self) -> None:
         self._runner.run(self._cancel(list(self._playing)))
@@ -48,9 +60,9 @@ class EnvWorker:
         await self._cancel(cancelled)
         if tasks := self._playing.values():
             self._begin_slice(SLICE_S)
-            latest = time.monotonic() + _LONGEST_SLICE_S
+            latest = time.monotonic() + self._longest_slice
             if not (await asyncio.wait(tasks, timeout=SLICE_S))[0] and time.monotonic() < latest:
-                self._begin_slice(rest := _LONGEST_SLICE_S - SLICE_S)
+                self._begin_slice(rest := self._longest_slice - SLICE_S)
                 await asyncio.wait(tasks, timeout=rest, return_when=asyncio.FIRST_COMPLETED)
         ended = [number for number, task in self._playing.items() if task.done()]
         return {number: _outcome(self._playing.pop(number)) for number in ended}

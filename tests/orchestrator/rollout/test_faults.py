@@ -12,7 +12,7 @@ from functools import partial, reduce
 
 import pytest
 
-from envs import Observation
+from envs import Observation, Step
 from orchestrator.config.schema import Recipe, RewardConfig
 from orchestrator.core.errors import UsageError
 from orchestrator.core.interrupts import Interrupted, deferred_interrupts
@@ -181,6 +181,17 @@ def test_a_model_trains_on_through_odd_values(odd, tmp_path, tiny):
     (record,) = rows(tmp_path / "out" / "metrics.jsonl")
     assert 0 < record["failures"] < 96
     assert record["updates"] == 1
+
+
+def test_a_callback_that_exits_ends_nothing(odd, caplog):
+    async def step(_):
+        asyncio.get_running_loop().call_soon(sys.exit, 3)
+        return Step(terms={"pay": 1.0}, done=True, score=1.0)
+
+    odd["step"] = step
+    with workers_for() as workers:
+        assert stored(workers, size=1) == [[None]] * 3
+    assert "raised SystemExit: 3" in caplog.text
 
 
 def test_a_fork_that_exits_does_not_play_on(odd):
