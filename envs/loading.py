@@ -3,11 +3,14 @@
 import hashlib
 import importlib
 import importlib.util
+import pkgutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+_PROJECTS: set[str] = set()
 
 
 def import_source(source: str) -> ModuleType:
@@ -35,6 +38,7 @@ def _import_file(path: Path) -> ModuleType:
     name = f"drillyard_env_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
     if name not in sys.modules:
         _make_importable(path.parent)
+        _prefer_neighbours(path.parent)
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None
         assert spec.loader is not None
@@ -51,3 +55,17 @@ def _make_importable(folder: Path) -> None:
     """Last on the path, so that a neighbour never hides a library."""
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
+        _PROJECTS.add(str(folder))
+
+
+def _prefer_neighbours(folder: Path) -> None:
+    """Two projects may each have a `utils.py`. The earlier one keeps what it has imported."""
+    if str(folder) not in _PROJECTS or not (others := _PROJECTS.intersection(sys.path) - {str(folder)}):
+        return
+    sys.path.remove(str(folder))
+    sys.path.insert(min(map(sys.path.index, others)), str(folder))
+    for neighbour in pkgutil.iter_modules([str(folder)]):
+        file = Path(getattr(sys.modules.get(neighbour.name), "__file__", None) or "")
+        if str(file.parent.parent if file.name == "__init__.py" else file.parent) in others:
+            for name in [name for name in sys.modules if name.partition(".")[0] == neighbour.name]:
+                del sys.modules[name]
