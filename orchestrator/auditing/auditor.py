@@ -1,41 +1,27 @@
-"""Audit each stage: search on some tasks, then judge what was found on others."""
+"""Share an audit's time between the stages and their kinds of check, and gather the findings."""
 
 import math
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict
 from typing import Any
 
-from envs import Env, Task
 from envs.kinds import Scorer
-from envs.mix import member_at, terms_at
+from envs.mix import member_at
 from orchestrator.auditing.budget import Budget, Spent
-from orchestrator.auditing.findings import GOOD_SCORE, Finding, Results, blind_win, error, last_lines, misranking
-from orchestrator.auditing.plans import Plan, listed
+from orchestrator.auditing.findings import Finding
 from orchestrator.auditing.replay import irreproducible
 from orchestrator.auditing.replies.audit import audit_replies, questions_of
-from orchestrator.auditing.search import Search, find_moves
-from orchestrator.auditing.tester import Hung, Policy, PolicyTester, Trial, mean_earned, mean_score
+from orchestrator.auditing.scripted import StageAudit, silent_parts
+from orchestrator.auditing.tester import Hung, PolicyTester
 from orchestrator.config.schema import Recipe
-from orchestrator.core.episodes import Ending, mean_totals
 from orchestrator.rollout.agents import ScriptedAgent
-from orchestrator.rollout.env_factory import defines, opened_env
+from orchestrator.rollout.env_factory import opened_env
 from orchestrator.rollout.worker import local_workers
 from orchestrator.tasks.source import make_task
-from rewards import POTENTIAL, AnalysisConfig, Kind, Term, TraceStep, analyze
 
-_SEARCH_SHARE = 0.6
-_SEARCH_TASKS = (4, 24)
-_FRESH_TASKS = (16, 400)
-_MOST_PLANS = 1500
-_AT_ONCE = 8
-_SHARE_FOR_A_FIRST_LOOK = 0.01  # a slow environment is searched on fewer tasks
-_MOST_CONSTANTS_CONFIRMED = 12
-_REPLAYED = 4
 _LEAST_PATIENCE_S = 7.5
 _FOR_WANT_OF_AN_EXPERT = ("EXPERT_FAILS", "INCONCLUSIVE", "SPARSE")
-_CUT_OFF = (Ending.MAX_TURNS, Ending.TRUNCATED)
 
 
 def audit(
@@ -49,7 +35,7 @@ def audit(
     patience = min(recipe.cluster.step_timeout_s, max(seconds / 2, _LEAST_PATIENCE_S))
     impatient = recipe.model_copy(update={"cluster": recipe.cluster.model_copy(update={"step_timeout_s": patience})})
     most_calls = recipe.audit.calls if brief or "calls" in recipe.audit.model_fields_set else math.inf
-    findings, figures, played, budgets = list[Finding](), dict[str, Any](), list[_StageAudit](), list[Budget]()
+    findings, figures, played, budgets = list[Finding](), dict[str, Any](), list[StageAudit](), list[Budget]()
     answered: set[str] = set()
     _warm_up(recipe)
     with opened_env(recipe.env) as env, closing(local_workers(impatient, scorer=scorer)) as worker:
@@ -75,7 +61,7 @@ def audit(
                 answered |= {name} if replies.figures.get("good_replies") else set()
             if plays:
                 played.append(
-                    stage := _StageAudit(recipe, env, PolicyTester(worker, recipe, new_budget(share, parts)), name)
+                    stage := StageAudit(recipe, env, PolicyTester(worker, recipe, new_budget(share, parts)), name)
                 )
                 with suppress(Hung, Spent):
                     stage.play(share / parts, effort)
@@ -90,7 +76,7 @@ def audit(
     known = {(one.code, one.stage) for one in findings} | {
         (code, one.name) for one in blind for code in _FOR_WANT_OF_AN_EXPERT
     }
-    more += _silent_parts(env, [stage for stage in played if stage not in blind], whole=not brief)
+    more += silent_parts(env, [stage for stage in played if stage not in blind], whole=not brief)
     findings += [one for one in more if (one.code, one.stage) not in known]
     findings += _cut_short(budgets)
     findings.sort(key=lambda finding: finding.level)
@@ -114,156 +100,3 @@ def _warm_up(recipe: Recipe) -> None:
     task = make_task(recipe.seed, (recipe.curriculum.stages or ())[0], "train", 0)
     with closing(local_workers(recipe)) as worker:
         worker.play([task], 1, ScriptedAgent())  # it has no action, so the episode ends there
-
-
-class _StageAudit:
-    def __init__(self, recipe: Recipe, env: Env, tester: PolicyTester, name: str) -> None:
-        self._recipe, self._env, self.tester, self.name = recipe, env, tester, name
-        self._member = member_at(env, name)
-        self._results: dict[Policy, list[Trial]] = {}
-        self._drawn = self._plans_tried = 0
-
-    def play(self, seconds: float, effort: float) -> None:
-        started, tester = time.monotonic(), self.tester
-        has_expert = defines(self._member, "expert")
-        tasks: list[Task] = []
-        seen: list[Trial] = []
-        expert: list[Trial] = []
-        while len(tasks) < _SEARCH_TASKS[0] or (
-            len(tasks) < math.sqrt(effort) * _SEARCH_TASKS[1]
-            and time.monotonic() - started < _SHARE_FOR_A_FIRST_LOOK * seconds
-        ):
-            tasks += (more := self._fresh_tasks(_SEARCH_TASKS[0]))
-            seen += tester.play("random", more)
-            expert += tester.play("expert", more) if has_expert else []
-        if not any(trial.observations for trial in seen):
-            return
-        expert = [] if tester.expert_error else expert
-        moves = find_moves(self._member.actions, seen + expert, expert)
-        search = Search(tester, tasks, moves, expert)
-        leaders = search.run(started + _SEARCH_SHARE * seconds, round(effort * _MOST_PLANS))
-        self._plans_tried = search.tried
-        hurried = time.monotonic() > started + seconds
-        constants = [] if hurried else [Plan((move,)) for move in moves[:_MOST_CONSTANTS_CONFIRMED]]
-        policies: list[Policy] = ["expert"] if expert else []
-        policies += ["random", *dict.fromkeys([*constants, *leaders])]
-        confirmed = 0
-        while confirmed < _FRESH_TASKS[0] or (
-            confirmed < effort * _FRESH_TASKS[1]
-            and time.monotonic() < started + seconds
-            and tester.budget.calls + _AT_ONCE * len(policies) <= tester.budget.most_calls
-        ):
-            tasks = self._fresh_tasks(_AT_ONCE)
-            for policy, trials in [(policy, tester.play(policy, tasks)) for policy in policies]:
-                self._results.setdefault(policy, []).extend(trials)
-            confirmed += _AT_ONCE
-
-    def findings(self) -> Iterator[Finding]:
-        results, crash = self._results, self.tester.crash
-        if crash and "completion_ids is not available" in str(crash.episode.error):
-            yield self._warning("UNCHECKED", "a function reads token ids, so scripted episodes could not be judged")
-            return
-        if crash:
-            where = f"on {listed(crash.actions)}" if crash.actions else "in reset"
-            yield error("CRASHES", f"it fails {where}: {last_lines(crash.episode.error)}", crash)
-        if self.tester.expert_error:
-            yield self._warning("EXPERT_FAILS", f"the expert fails: {last_lines(self.tester.expert_error)}")
-        if not results:
-            return
-        if self._member.scored:
-            # Nothing is trained on a suite, so what it pays cannot mislead.
-            checks = (misranking, blind_win) if self.name in self._env.stages else (blind_win,)
-            yield from filter(None, (check(results, self._recipe.reward) for check in checks))
-            yield from self._doubts()
-        if _all_alike(results):
-            yield self._warning("SEED_IGNORED", "every task is the same; draw it from task.seed")
-        if self.name in self._env.stages:
-            yield from self._alerts("expert" if "expert" in results else "random")
-
-    @property
-    def had_expert(self) -> bool:
-        return "expert" in self._results
-
-    def to_replay(self) -> list[Trial]:
-        counts = {policy: 1 if isinstance(policy, Plan) else _REPLAYED for policy in self._results}
-        trials = [trial for policy, count in counts.items() for trial in self._results[policy][-count:]]
-        return [trial for trial in trials if not trial.episode.failed]
-
-    def figures(self) -> dict[str, Any]:
-        policies = [
-            {
-                "policy": str(policy),
-                "score": mean_score(trials) if self._member.scored else None,
-                "return": mean_earned(trials),
-                "costs": mean_totals([trial.episode.costs for trial in trials], self._env.costs),
-            }
-            for policy, trials in self._results.items()
-        ]
-        return {"tasks": len(self._results.get("random", ())), "plans_tried": self._plans_tried, "policies": policies}
-
-    def _fresh_tasks(self, count: int) -> list[Task]:
-        self._drawn += count
-        return [make_task(self._recipe.seed, self.name, "train", self._drawn - count + n) for n in range(count)]
-
-    def _doubts(self) -> Iterator[Finding]:
-        results = self._results
-        trials = [trial for policy_trials in results.values() for trial in policy_trials]
-        cut = [trial for trial in trials if trial.episode.ending in _CUT_OFF]
-        if "expert" in results and (score := mean_score(results["expert"])) < GOOD_SCORE:
-            stopped = any(trial.episode.ending in _CUT_OFF for trial in results["expert"])
-            cause = "; it is cut off, so see env.max_turns" if stopped else ""
-            yield self._warning("EXPERT_FAILS", f"the expert scores only {score:.2f}{cause}")
-        if not any(trial.score for trial in trials):
-            yield self._warning(
-                "INCONCLUSIVE", "nothing scored, so no reward could be held against a score; add an expert"
-            )
-        weight = self._recipe.reward.weights[POTENTIAL]
-        kept = max((weight * trial.episode.turns[-1].potential for trial in cut if trial.episode.turns), default=0)
-        if kept > 0 and kept >= max(map(mean_earned, results.values())) - min(map(mean_earned, results.values())):
-            detail = f"an episode that is cut off keeps its potential, here {kept:.2f}; end it with done=True instead"
-            yield self._warning("POTENTIAL_KEPT", detail)
-
-    def _alerts(self, policy: Policy) -> Iterator[Finding]:
-        reward = self._recipe.reward
-        low, high = reward.clip or (-float("inf"), float("inf"))
-        turns = (turn for trial in self._results[policy][: _FRESH_TASKS[0]] for turn in trial.episode.turns)
-        kinds = terms_at(self._env, self.name).items()
-        steps = [
-            TraceStep(
-                index, [Term(name, turn.terms.get(name, 0.0), reward.weights[name], kind) for name, kind in kinds]
-            )
-            for index, turn in enumerate(turns)
-        ]
-        if steps:
-            for alert in analyze(steps, AnalysisConfig(mode=reward.normalize, clip_min=low, clip_max=high)).alerts:
-                yield self._warning(alert.code, f"under the {policy} policy, {alert.detail}")
-
-    def _warning(self, code: str, detail: str) -> Finding:
-        return Finding(code, "warning", self.name, detail)
-
-
-def _all_alike(results: Results) -> bool:
-    """Whether each policy that has no chance in it saw and earned the same on every task."""
-
-    def course(trial: Trial) -> tuple[object, ...]:
-        return trial.episode.instructions, *(seen.text for seen in trial.observations), trial.earned
-
-    return all(len(set(map(course, trials))) == 1 for policy, trials in results.items() if policy != "random")
-
-
-def _silent_parts(env: Env, played: Sequence[_StageAudit], *, whole: bool) -> Iterator[Finding]:
-    """Only a `whole` audit has seen enough to call a term silent."""
-    for stage in (one.name for one in played if one.name in env.stages and not member_at(env, one.name).scored):
-        where = stage if env.scored else None
-        yield Finding("NO_SCORE", "warning", where, "there is no judge, so the audit cannot check for reward hacking")
-        if where is None:
-            break
-    signs = {sign for stage in played for sign in stage.tester.term_signs}
-    for name, kind in {name: kind for stage in played for name, kind in terms_at(env, stage.name).items()}.items():
-        if whole and not signs & {(name, True), (name, False)}:
-            yield Finding("NEVER_FIRES", "warning", None, f"the term {name!r} was 0 in every episode", term=name)
-        elif kind == Kind.PENALTY and (name, True) in signs:
-            yield Finding("POSITIVE_PENALTY", "warning", None, f"the penalty {name!r} can be positive", term=name)
-    for name in env.costs if whole else ():
-        if not any(name in stage.tester.costs_incurred for stage in played):
-            yield Finding("NEVER_FIRES", "warning", None, f"the cost {name!r} was 0 in every episode")

@@ -1,15 +1,11 @@
 """Check that the same task and actions give the same episode: in another process, where `hash` differs too."""
 
 import os
-import pickle
-import subprocess
-import sys
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from envs import Observation, Task
@@ -22,11 +18,13 @@ from orchestrator.auditing.tester import Hung, PolicyTester, Trial
 from orchestrator.config.schema import Recipe
 from orchestrator.core.episodes import Ending
 from orchestrator.core.errors import RunError
+from orchestrator.core.other_process import ProcessEnded, in_another_process
 from orchestrator.rollout.jobs import Workers
 from orchestrator.rollout.replica import Replica
 from orchestrator.rollout.worker import local_workers
 
-_Records = list[dict[str, Any]]
+_Replayed = tuple[list[dict[str, Any]], list[dict[str, Any]]]
+_STANDARD_ERROR = 2
 _CHANCE = (
     "Draw all chance from task.seed, set all state in reset, and avoid clocks, hash() of text and the order of sets."
 )
@@ -38,7 +36,7 @@ _LEAK = (
 
 def irreproducible(recipe: Recipe, trials: Sequence[Trial], scorer: Scorer | None = None) -> Iterator[Finding]:
     """At most one finding a stage."""
-    order = pickle.dumps((recipe, scorer, [(one.episode.task, _script(one)) for one in trials]))
+    order = partial(_replay, recipe, scorer, [(one.episode.task, _script(one)) for one in trials])
     alone, in_a_row = _replayed(order)
     # Chance would differ between two such processes. What earlier episodes left behind does not.
     repeated = _replayed(order) if alone != in_a_row else None
@@ -57,10 +55,8 @@ def irreproducible(recipe: Recipe, trials: Sequence[Trial], scorer: Scorer | Non
             yield error("NOT_REPRODUCIBLE", detail, trial)
 
 
-def replay() -> None:
+def _replay(recipe: Recipe, scorer: Scorer | None, played: Sequence[tuple[Task, Plan]]) -> _Replayed:
     """Each episode on an instance of its own, in the reverse order; then all on one instance, as in training."""
-    exchange = Path(sys.argv[1])
-    recipe, scorer, played = pickle.loads(exchange.read_bytes())
 
     def play(worker: Workers, task: Task, script: Plan) -> dict[str, Any]:
         try:
@@ -74,23 +70,15 @@ def replay() -> None:
             alone.append(play(worker, task, script))
     with closing(local_workers(recipe, scorer=scorer)) as worker:
         in_a_row = [play(worker, task, script) for task, script in played]
-    exchange.write_bytes(pickle.dumps((alone[::-1], in_a_row)))
+    return alone[::-1], in_a_row
 
 
-def _replayed(order: bytes) -> tuple[_Records, _Records]:
-    with tempfile.TemporaryDirectory() as folder:
-        exchange = Path(folder) / "trials"
-        exchange.write_bytes(order)
-        variables = {
-            "PYTHONHASHSEED": "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1",
-            "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
-        }
-        command = [sys.executable, "-P", "-c", f"from {__name__} import replay; replay()", str(exchange)]
-        ended = subprocess.run(command, env=os.environ | variables, stdin=subprocess.DEVNULL, stdout=2)
-        if ended.returncode or (answer := exchange.read_bytes()) == order:
-            raise RunError("the environment ended the process that was replaying its episodes")
-    alone, in_a_row = pickle.loads(answer)
-    return alone, in_a_row
+def _replayed(order: Callable[[], _Replayed]) -> _Replayed:
+    hashing = {"PYTHONHASHSEED": "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"}
+    try:
+        return in_another_process(order, _STANDARD_ERROR, hashing)
+    except ProcessEnded:
+        raise RunError("the environment ended the process that was replaying its episodes") from None
 
 
 def _script(trial: Trial) -> Plan:

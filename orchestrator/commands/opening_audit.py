@@ -2,20 +2,16 @@
 
 import json
 import logging
-import os
-import pickle
-import signal
-import subprocess
-import sys
 import tempfile
-from contextlib import suppress
-from pathlib import Path
+from functools import partial
+from subprocess import TimeoutExpired
 from typing import Any
 
 from orchestrator.auditing.findings import described
 from orchestrator.config.schema import Recipe
 from orchestrator.config.secrets import redact
 from orchestrator.core.errors import RunError
+from orchestrator.core.other_process import ProcessEnded, in_another_process
 
 _LOADING_S = 60  # for imports, data and reward models
 _EFFORT = 0.1
@@ -48,32 +44,20 @@ def opening_audit(recipe: Recipe) -> dict[str, Any] | None:
 
 
 def _in_another_process(recipe: Recipe) -> tuple[dict[str, Any] | None, str]:
-    with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w+", errors="replace") as log:
-        Path(folder, "recipe").write_bytes(pickle.dumps(recipe))
-        command = [sys.executable, "-P", "-c", f"from {__name__} import main; main()", folder]
-        variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        with subprocess.Popen(
-            command, env=variables, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
-        ) as process:
-            try:
-                process.wait(patience := 2 * recipe.audit.seconds + _LOADING_S)
-            except subprocess.TimeoutExpired:
-                return None, f"it took over {patience:g} s"
-            finally:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-        if (result := Path(folder, "result")).exists():
-            return json.loads(result.read_bytes()), ""
-        log.seek(0)
-        return None, redact(log.read().strip().rpartition("\n")[2][:300], recipe.env.options) or "its process ended"
+    patience = 2 * recipe.audit.seconds + _LOADING_S
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        try:
+            return in_another_process(partial(_brief_audit, recipe), log, timeout=patience), ""
+        except TimeoutExpired:
+            return None, f"it took over {patience:g} s"
+        except ProcessEnded:
+            log.seek(0)
+            return None, redact(log.read().strip().rpartition("\n")[2][:300], recipe.env.options) or "its process ended"
 
 
-def main() -> None:
+def _brief_audit(recipe: Recipe) -> dict[str, Any]:
     from orchestrator.auditing.auditor import audit
     from orchestrator.cluster.scoring import local_scorer
 
-    folder = Path(sys.argv[1])
-    recipe = pickle.loads((folder / "recipe").read_bytes())
     result = audit(recipe, recipe.audit.seconds, _EFFORT, local_scorer(recipe, exact=True), brief=True)
-    (folder / "result").write_text(json.dumps(result))
-    os._exit(0)  # the user's threads may never end
+    return dict(json.loads(json.dumps(result)))  # as a resumed run will read it
