@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+PIECE_BYTES = 2**24
 # pathlib takes one of the two slashes out, so people who pass a Path bring `s3:/bucket`.
 _URI = re.compile(r"([a-z][a-z0-9+]+)://(.*)|(s3|gs|gcs|abfss?|hdfs):/(.*)", re.IGNORECASE | re.DOTALL)
 _PASSWORD = re.compile(r"(?<=://)[^/@]+@")
@@ -38,6 +39,11 @@ def open_store(uri: str) -> tuple[Any, str]:
     return system, path.rstrip("/")
 
 
+def download(system: Any, path: str, to: Path) -> None:
+    with system.open_input_stream(path, compression=None) as source, to.open("wb") as target:
+        shutil.copyfileobj(source, target, PIECE_BYTES)
+
+
 def scratch_folder() -> Path:
     """It lasts as long as the process."""
     folder = tempfile.mkdtemp(prefix="drillyard-copy-")
@@ -57,8 +63,7 @@ def local_file(location: str, most_bytes: int) -> Path:
         if found.size > most_bytes:
             raise ValueError(f"{shown(uri)} is over the limit of {most_bytes:,} bytes; take a part")
         copy = scratch_folder() / PurePosixPath(path).name
-        with system.open_input_stream(path, compression=None) as source, copy.open("wb") as target:
-            shutil.copyfileobj(source, target, 2**24)
+        download(system, path, copy)
     except OSError as error:
         raise ValueError(f"cannot read {shown(uri)}: {error}") from None
     return copy

@@ -143,6 +143,11 @@ def scores_of(episodes: Iterable[Ended]) -> list[float]:
     return [episode.score for episode in episodes if episode.score is not None]
 
 
+def are_tied(returns: Sequence[float]) -> bool:
+    """Rounding must not turn a tie into a signal, which scaling would then blow up."""
+    return math.isclose(min(returns), max(returns), rel_tol=1e-12, abs_tol=1e-12)
+
+
 def mean_by_name(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
     """Each name's mean over the rows that report it."""
     return {name: fmean(values) for name, values in _by_name(rows).items()}

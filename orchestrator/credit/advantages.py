@@ -5,15 +5,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import fmean
 
+from orchestrator.core.episodes import are_tied
 from orchestrator.core.errors import RunError
 from orchestrator.core.own_functions import call_own
 
 Advantage = Callable[[Sequence[float]], list[float]]
-
-
-def are_tied(returns: Sequence[float]) -> bool:
-    """Rounding must not turn a tie into a signal, which scaling would then blow up."""
-    return math.isclose(min(returns), max(returns), rel_tol=1e-12, abs_tol=1e-12)
 
 
 def from_the_mean(returns: Sequence[float]) -> list[float]:

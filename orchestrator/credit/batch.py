@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.core.episodes import Episode
+from orchestrator.core.episodes import Episode, are_tied
 from orchestrator.core.sampling import Sampled
 from orchestrator.credit.objective import Objective
 
@@ -38,6 +38,4 @@ class Batch:
 def nothing_to_choose(episodes: Sequence[Episode], objective: Objective, gamma: float) -> bool:
     """Whether all episodes earned and cost the same. PPO compares across groups, so it is all of them or none."""
     totals = [[math.fsum(signal) for signal in objective.signals(episode, gamma)] for episode in episodes]
-    return len(totals) > 1 and all(
-        math.isclose(min(values), max(values), abs_tol=1e-12) for values in zip(*totals, strict=True)
-    )
+    return len(totals) > 1 and all(map(are_tied, zip(*totals, strict=True)))

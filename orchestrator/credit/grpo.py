@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 
 from orchestrator.config.schema import AlgorithmConfig
-from orchestrator.core.episodes import Episode, Group
+from orchestrator.core.episodes import Episode, Group, are_tied
 from orchestrator.core.sampling import Sampled
-from orchestrator.credit.advantages import Advantage, advantage_named, are_tied, from_the_mean, from_the_others
+from orchestrator.credit.advantages import Advantage, advantage_named, from_the_mean, from_the_others
 from orchestrator.credit.batch import EPSILON, Batch, Example
 from orchestrator.credit.objective import Objective
 from orchestrator.credit.returns import returns_to_go

@@ -3,13 +3,12 @@
 import shlex
 
 from orchestrator.config.schema import Recipe
-from orchestrator.core.files import read_rows
 from orchestrator.runs.folder import RunFolder
 
 
 def way_on(recipe: Recipe, folder: RunFolder) -> str:
     """A checkpoint is known to be good once a later step has made a finite update."""
-    proven = max((row["step"] for row in read_rows(folder.metrics) if row.get("updates")), default=1)
+    proven = max((row["step"] for row in folder.read_metrics() if row.get("updates")), default=1)
     good = [step for step in folder.checkpoints.steps() if step < proven]
     command = (
         f"drillyard train {shlex.quote(str(folder.config))} --out NEW_RUN algorithm.lr={recipe.algorithm.lr / 10:.2g}"

@@ -96,7 +96,7 @@ class Run:
             "after": self._evaluations.get((steps, self._warm)),
             **({"warm_start": self._evaluations.get((0, True))} if self._warm else {}),
             "notes": self._notes,
-            "diagnosis": [cause.advice for cause in diagnose(files.read_rows(folder.metrics), self._recipe)],
+            "diagnosis": [cause.advice for cause in diagnose(folder.read_metrics(), self._recipe)],
             **({"stopped": stopped} if stopped else {}),
         }
         folder.write_summary(summary)
@@ -201,7 +201,7 @@ class Run:
             raise Diverged(f"the gradient was not finite in {_MOST_SKIPPED_STEPS} steps in a row, up to step {step}")
         # Ever more rarely, since it reads all steps.
         if step % _FIRST_DIAGNOSIS == 0 and (step // _FIRST_DIAGNOSIS).bit_count() == 1 and step < self._recipe.steps:
-            for cause in diagnose(files.read_rows(self._folder.metrics), self._recipe):
+            for cause in diagnose(self._folder.read_metrics(), self._recipe):
                 if cause.name not in self._causes_told:
                     self._causes_told.add(cause.name)
                     logger.warning("Step %d: %s", step, cause.advice)

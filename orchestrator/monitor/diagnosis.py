@@ -8,12 +8,13 @@ from statistics import fmean, pvariance
 from typing import Any
 
 from orchestrator.config.schema import Recipe
+from orchestrator.monitor.alarms import SOLVED
 
 _FEWEST_STEPS = 6
 _STEPS_TO_JUDGE_A_RATE = 40  # a sparse task may stay flat for as long
 _TOO_LITTLE_MOVEMENT = 1e-3  # the rate times the steps
 _MOSTLY_TIED = 0.85
-_NOTHING, _ALL = 0.1, 0.9  # of the score
+_NOTHING = 0.1  # of the score
 _LIKELY, _CLEAR = 1.5, 2.5  # standard errors
 
 _Rows = Sequence[Mapping[str, Any]]
@@ -97,7 +98,7 @@ def _fell(peak: _Rows, late: _Rows, key: str) -> bool:
 
 
 def _solved(rows: _Rows) -> bool:
-    return _mean(rows, "score") >= _ALL
+    return _mean(rows, "score") >= SOLVED
 
 
 def _mean(rows: _Rows, key: str) -> float:

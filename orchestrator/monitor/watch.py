@@ -7,7 +7,7 @@ from typing import Any
 
 from envs.mix import member_name
 from orchestrator.config.schema import Recipe, RewardConfig
-from orchestrator.core.episodes import Summary, mean_totals, scores_of
+from orchestrator.core.episodes import Summary, are_tied, mean_totals, scores_of
 from orchestrator.credit.returns import weighted
 from orchestrator.monitor import alarms
 from orchestrator.monitor.inversions import InversionWatch
@@ -138,7 +138,7 @@ class MixWatch:
             "failures": sum(episode.failed for episode in episodes),
             "score": fmean(scores) if scores else None,
             "return": fmean(returns) if returns else None,
-            "tied_groups": fmean(max(values) - min(values) < 1e-12 for values in compared) if compared else 0.0,
+            "tied_groups": fmean(map(are_tied, compared)) if compared else 0.0,
         }
 
 

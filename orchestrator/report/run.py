@@ -8,7 +8,6 @@ from orchestrator.config.reading import flatten, read_recipe
 from orchestrator.config.schema import Recipe
 from orchestrator.core.episodes import Ending
 from orchestrator.core.errors import UsageError
-from orchestrator.core.files import read_rows
 from orchestrator.core.intervals import TaskScores
 from orchestrator.credit.returns import plain_return
 from orchestrator.monitor.records import turn_rows
@@ -46,7 +45,8 @@ class Run:
         """By term, from the first swap to the last: all of its gain, and the part that needs no reading."""
         gains = {}
         for term in self.recipe.reward.weights:
-            swaps = [(row[f"earned/{term}"], row[f"unearned/{term}"]) for row in self.rows if f"unearned/{term}" in row]
+            earned, unearned = f"earned/{term}", f"unearned/{term}"
+            swaps = [(row[earned], row[unearned]) for row in self.rows if earned in row and unearned in row]
             if len(swaps) > 1:
                 gains[term] = sum(swaps[-1]) - sum(swaps[0]), swaps[-1][1] - swaps[0][1]
         return gains
@@ -81,7 +81,7 @@ def read_run(path: Path, name: str) -> Run:
         name=name,
         recipe=recipe,
         finished=summary is not None,
-        rows=read_rows(folder.metrics),
+        rows=folder.read_metrics(),
         evaluations=evaluations,
         task_scores=(scores[0], scores[-1]) if len(scores) > 1 and scores[0] and scores[-1] else None,
         notes=summary.get("notes", []) if summary else [],

@@ -6,11 +6,11 @@ from typing import Literal
 from envs.mix import member_name
 from orchestrator.config.schema import MIX
 from orchestrator.core.intervals import paired_difference
+from orchestrator.monitor.alarms import SOLVED
 from orchestrator.monitor.diagnosis import diagnose
 from orchestrator.report.run import Run
 
 _FEW_TASKS = 200
-_SOLVED = 0.9
 _LEAST_CHANGE = 0.05
 
 
@@ -94,7 +94,7 @@ def _members(run: Run) -> tuple[str, str]:
     first, *_, last = (result["stages"] for result in run.evaluations.values())
     scored = [stage for stage in run.recipe.curriculum.stages or () if last.get(stage, {}).get("score") is not None]
     rose = {member_name(stage) for stage in scored if last[stage]["score_ci"][0] > first[stage]["score_ci"][1]}
-    unsolved = {member_name(stage) for stage in scored if last[stage]["score"] < _SOLVED}
+    unsolved = {member_name(stage) for stage in scored if last[stage]["score"] < SOLVED}
     return " and ".join(sorted(rose)), " or ".join(sorted(unsolved - rose))
 
 

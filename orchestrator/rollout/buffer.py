@@ -7,6 +7,7 @@ from statistics import fmean
 
 from envs import Task
 from orchestrator.config.schema import Recipe
+from orchestrator.core.episodes import are_tied
 from orchestrator.core.packed import PackedGroup
 from orchestrator.rollout.agents import ModelAgent
 from orchestrator.rollout.jobs import Pack, PendingGroup, Workers
@@ -70,4 +71,4 @@ class RolloutBuffer:
     def _is_tied(self, group: PackedGroup) -> bool:
         costs = self._recipe.reward.constraints
         signals = [(one.earned, *(one.costs.get(cost, 0) for cost in costs)) for one in group if one.has_return]
-        return all(max(values) - min(values) < 1e-12 for values in zip(*signals, strict=True))
+        return all(map(are_tied, zip(*signals, strict=True)))

@@ -9,7 +9,15 @@ from typing import Any
 from orchestrator.core import files
 from orchestrator.core.packed import PackedGroup
 
-_ROW: files.Fields = {"step": int, "score": float | int | None, "return": float | int | None, "stages": dict}
+_ROW: files.Fields = {
+    "step": int,
+    "score": float | int | None,
+    "score_ci": list | None,
+    "return": float | int | None,
+    "episodes": int,
+    "failures": int,
+    "stages": dict,
+}
 
 
 class Evaluations:

@@ -56,6 +56,10 @@ class Records:
             logging.getLogger(__name__).warning("%s. Its episodes are left out.", error)
             return []
 
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """Of a training run."""
+        return files.read_rows(self.metrics, {"stage": str})
+
     def offered_tools(self) -> bool:
         return any("tool_calls" in row for log in (self.warm_start, self.metrics) for row in files.read_rows(log))
 

@@ -8,7 +8,7 @@ from orchestrator.core.errors import RunError
 from orchestrator.policy.loading import Placement
 
 PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
-_DTYPES = {name: dtype for dtype, name in PRECISIONS.items()}
+DTYPES = {name: dtype for dtype, name in PRECISIONS.items()}
 _FIRST_CARDS_WITH_BF16 = (8, 0)
 
 
@@ -21,4 +21,4 @@ def placement_for(cluster: ClusterConfig, seat: Seat) -> Placement:
     precision = best if cluster.precision == "auto" else cluster.precision
     if precision == "fp16" and cluster.shard == "fsdp":
         raise RunError("cluster.precision: sharded learners cannot scale a loss in fp16; set fp32")
-    return Placement(device, _DTYPES[precision], seat.locate)
+    return Placement(device, DTYPES[precision], seat.locate)

@@ -6,13 +6,11 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from orchestrator.backends.native.arithmetic import PRECISIONS
+from orchestrator.backends.native.arithmetic import DTYPES
 from orchestrator.config.schema import PolicyConfig
 from orchestrator.learn.checkpoint_files import check_revision, read_weights
 from orchestrator.policy.export import export
 from orchestrator.policy.model import PolicyModel
-
-_DTYPES = {name: dtype for dtype, name in PRECISIONS.items()}
 
 
 def export_checkpoint(policy: PolicyConfig, checkpoint: Path, out: Path, tools: bool) -> None:
@@ -24,13 +22,13 @@ def export_checkpoint(policy: PolicyConfig, checkpoint: Path, out: Path, tools: 
 
 def export_whole(policy: PolicyConfig, out: Path, precision: str) -> None:
     """`policy` names an export. An adapter is merged into its base, in fp32."""
-    export(_load(policy.model_copy(update={"lora": None, "quantize": None})), out, dtype=_DTYPES[precision])
+    export(_load(policy.model_copy(update={"lora": None, "quantize": None})), out, dtype=DTYPES[precision])
 
 
 def export_adapter(model: Path, out: Path, precision: str) -> None:
     shutil.copytree(model, out, dirs_exist_ok=True)
     weights = load_file(model / (name := "adapter_model.safetensors"))
-    save_file({key: one.to(_DTYPES[precision]) for key, one in weights.items()}, out / name, {"format": "pt"})
+    save_file({key: one.to(DTYPES[precision]) for key, one in weights.items()}, out / name, {"format": "pt"})
 
 
 def _load(policy: PolicyConfig) -> PolicyModel:

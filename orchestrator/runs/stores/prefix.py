@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import shutil
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from envs.stores import open_store, shown
+from envs.stores import PIECE_BYTES, download, open_store, shown
 from orchestrator.core.errors import UsageError
 
 AT_ONCE = 8
-_PIECE_BYTES = 2**24
 
 
 class Prefix:
@@ -43,7 +41,7 @@ class Prefix:
         if self._system.type_name in ("local", "hdfs"):
             self._system.create_dir(str(PurePosixPath(path).parent))
         with self._system.open_output_stream(path, compression=None) as target:
-            while size and (piece := source.read(min(size, _PIECE_BYTES))):
+            while size and (piece := source.read(min(size, PIECE_BYTES))):
                 size -= target.write(piece)
 
     def delete(self, name: str) -> None:
@@ -53,11 +51,7 @@ class Prefix:
     def download(self, names: Iterable[str], folder: Path) -> None:
         def fetch(name: str) -> None:
             (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
-            with (
-                self._system.open_input_stream(f"{self._root}/{name}", compression=None) as source,
-                path.open("wb") as target,
-            ):
-                shutil.copyfileobj(source, target, _PIECE_BYTES)
+            download(self._system, f"{self._root}/{name}", path)
 
         with ThreadPoolExecutor(AT_ONCE) as pool:
             list(pool.map(fetch, names))

@@ -15,6 +15,7 @@ from orchestrator.commands.preflight import load_recipe
 from orchestrator.commands.rescore import rescore
 from orchestrator.commands.trained import find_trained
 from orchestrator.commands.transcripts import Wanted, find_transcripts
+from orchestrator.monitor.diagnosis import diagnose
 from orchestrator.report.run import read_run
 from orchestrator.report.verdict import judge
 from orchestrator.runs.folder import claim_folder
@@ -67,6 +68,17 @@ READERS = [
     lambda run: find_transcripts(run, Wanted(held_out=True), 0),
     lambda run: Pointer.parse(f"{run}@best").find()[1],
 ]
+
+
+@pytest.mark.parametrize("name", ["metrics.jsonl", "evals.jsonl"])
+def test_a_row_with_any_key_misspelt_raises_nothing(run, caplog, name):
+    *earlier, last = rows(run / name)
+    for lost in last:
+        damaged = {key + "?" * (key == lost): value for key, value in last.items()}
+        (run / name).write_text("".join(f"{json.dumps(row)}\n" for row in (*earlier, damaged)))
+        (found, _), said = told(caplog, reported, run)
+        assert diagnose(found.rows, found.recipe) == []
+        assert (len(found.rows), len(found.evaluations)) == (3, 3) or name in said
 
 
 @pytest.mark.parametrize("name", RECORDS)
