@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import asdict
 from itertools import combinations, islice
 from typing import Any
@@ -14,20 +13,13 @@ from typing import Any
 from orchestrator.backends.selection import backend_for
 from orchestrator.cluster.machines import Machine, joins_a_cluster, present_machines
 from orchestrator.cluster.placing import Placed, gigabytes, place
+from orchestrator.commands.workload import workload_of
 from orchestrator.config.model_source import ModelSource
 from orchestrator.config.reading import with_overrides
 from orchestrator.config.schema import Recipe
-from orchestrator.core.episodes import Episode
 from orchestrator.core.errors import RunError, UsageError
 from orchestrator.core.machine import total_memory
-from orchestrator.core.needs import Workload
-from orchestrator.rollout.agents import RandomAgent
-from orchestrator.rollout.worker import local_workers
-from orchestrator.tasks.source import make_task
 
-_TASKS_PER_STAGE = 4
-_CHARACTERS_PER_TOKEN = 3.5
-_TEMPLATE_TOKENS = 10  # around a message
 _MOST_CHANGES, _MOST_ADVICE = 4, 3
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|OutOfMemoryError|MemoryError|can't allocate memory|running low on memory|\bOOM\b", re.IGNORECASE
@@ -90,7 +82,7 @@ def _may_be_too_large(recipe: Recipe) -> bool:
 class _Planner:
     def __init__(self, recipe: Recipe, machines: Sequence[Machine]) -> None:
         self._recipe, self._machines, self._backend = recipe, machines, backend_for(recipe)
-        self._estimate, self.work = self._backend.estimator(recipe), _workload(recipe)
+        self._estimate, self.work = self._backend.estimator(recipe), workload_of(recipe)
         self.as_given = self._placed(recipe)
 
     def _placed(self, recipe: Recipe) -> Placed:
@@ -143,30 +135,3 @@ class _Planner:
 
 def _largest(placed: Placed) -> float:
     return float(max(actor["weights"] and actor["total"] for actor in placed.actors))
-
-
-def _workload(recipe: Recipe) -> Workload:
-    """From a few episodes of a random policy, as if every free-text reply ran to its limit."""
-    stages, algorithm = recipe.curriculum.stages or (), recipe.algorithm
-    tasks = [make_task(recipe.seed, stage, "train", index) for stage in stages for index in range(_TASKS_PER_STAGE)]
-    with closing(local_workers(recipe)) as workers:
-        episodes = [episode for (episode,) in workers.play(tasks, 1, RandomAgent(0))]
-    if not (lengths := [_lengths(episode, recipe) for episode in episodes if episode.turns]):
-        raise RunError(f"no episode could be played, to see how long they are:\n{episodes[0].error}")
-    prompt, rest = max(lengths, key=sum)
-    shared = _tokens(_preamble(episodes[0])) if len(set(map(_preamble, episodes))) == 1 else 0
-    return Workload(prompt, rest, shared, algorithm.groups, algorithm.groups * algorithm.group_size)
-
-
-def _lengths(episode: Episode, recipe: Recipe) -> tuple[int, int]:
-    first, *later = (_tokens(turn.observation) for turn in episode.turns)
-    replies = sum(_tokens(turn.action) // 4 if turn.choices else recipe.policy.max_new_tokens for turn in episode.turns)
-    return first + _tokens(_preamble(episode)), sum(later) + replies
-
-
-def _preamble(episode: Episode) -> str:
-    return episode.instructions + json.dumps(list(episode.tools))
-
-
-def _tokens(text: str) -> int:
-    return round(len(text) / _CHARACTERS_PER_TOKEN) + _TEMPLATE_TOKENS

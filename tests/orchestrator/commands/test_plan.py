@@ -88,3 +88,21 @@ def test_running_out_of_memory_gives_advice(tmp_path, tiny):
 
     with pytest.raises(RunError, match=r"(?s)ran out of memory.*can't allocate.*policy.gradient_checkpointing=true"):
         train(toy_recipe(tmp_path, tiny()), tmp_path / "run", on_step=lambda _: torch.empty(2**50))
+
+
+def test_an_agent_is_planned_for_its_experts_turns(cli, seven_billion):
+    assert planned(cli, "qwen-7b", seven_billion, *EIGHT)["tokens"]["rest"] > 3 * 512
+
+
+def test_an_environment_that_fails_on_random_replies_is_planned_for_one_turn(cli, tmp_path, tiny):
+    (tmp_path / "strict.py").write_text(
+        "import json\nfrom envs import Env, Observation\n"
+        "from rewards import Kind\n"
+        "class Strict(Env):\n"
+        "    terms = {'right': Kind.BASE}\n"
+        "    def reset(self, task): return Observation('word ' * 700)\n"
+        "    def step(self, action): return json.loads(action)\n"
+    )
+    (tmp_path / "recipe.yaml").write_text("env: {name: 'strict.py:Strict'}")
+    tokens = planned(cli, tmp_path / "recipe.yaml", f"policy.model={tiny()}", "policy.max_new_tokens=9")["tokens"]
+    assert (tokens["prompt"] > 1000, tokens["rest"]) == (True, 9)
