@@ -8,7 +8,7 @@ from typing import Self, TypeVar, cast
 from envs.base import Action, Env, Observation, Step
 from envs.kinds import Agentic, GroupGraded, Judged, ModelGraded, Progress, then
 from envs.task import Task
-from rewards import Kind
+from rewards import POTENTIAL, Kind
 
 _Value = TypeVar("_Value")
 
@@ -24,6 +24,8 @@ class Mix(GroupGraded, ModelGraded, Agentic):
         named = members.items()
         self.terms = {term: kind for name, env in named for term, kind in _under(name, env.terms).items()}
         self.weights = {term: value for name, env in named for term, value in _under(name, env.weights).items()}
+        for name in members:  # a recipe has one weight for it, so a member's own goes into its steps
+            self.weights.pop(f"{name}/{POTENTIAL}", None)
         self.costs = tuple(f"{name}/{cost}" for name, env in named for cost in env.costs)
         self.stages = tuple(
             name if tuple(env.stages) == tuple(Env.stages) else f"{name}/{stage}"
@@ -93,7 +95,8 @@ class Mix(GroupGraded, ModelGraded, Agentic):
         if not isinstance(step, Step):  # the trainer says what is wrong with it
             return step
         terms, costs, metrics = (_under(self._name, part) for part in (step.terms, step.costs, step.metrics))
-        return replace(step, terms=terms, costs=costs, metrics=metrics)
+        step, weight = replace(step, terms=terms, costs=costs, metrics=metrics), self._member.weights.get(POTENTIAL)
+        return step if weight is None else replace(step, potential=weight * step.potential)
 
 
 def member_name(name: str) -> str:

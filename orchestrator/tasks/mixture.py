@@ -13,7 +13,9 @@ from orchestrator.tasks.curriculum import Curriculum
 
 class Mixture:
     def __init__(self, config: CurriculumConfig, seed: int, shares: Mapping[str, float]) -> None:
-        self._shares = shares
+        self._shares = dict(shares)
+        self._before = dict.fromkeys(shares, 0)
+        """Tasks that were issued under other shares, and are not made up for."""
         self._members = {
             name: Curriculum(config.model_copy(update={"stages": stages}), derive_seed(seed, name))
             for name, stages in stages_by_member(config.stages or ()).items()
@@ -31,16 +33,20 @@ class Mixture:
             member.observe(groups)
 
     def state(self) -> dict[str, Any]:
-        return {name: member.state() for name, member in self._members.items()}
+        return {
+            name: member.state() | {"share": self._shares[name], "before": self._before[name]}
+            for name, member in self._members.items()
+        }
 
     def restore(self, state: dict[str, Any]) -> None:
+        same_shares = all(state[name]["share"] == self._shares[name] for name in self._members)
         for name, member in self._members.items():
             member.restore(state[name])
+            self._before[name] = state[name]["before"] if same_shares else member.issued
 
     def _furthest_behind(self) -> Curriculum:
-        return self._members[
-            min(self._members, key=lambda name: (self._members[name].issued + 0.5) / self._shares[name])
-        ]
+        issued = {name: member.issued - self._before[name] for name, member in self._members.items()}
+        return self._members[min(issued, key=lambda name: (issued[name] + 0.5) / self._shares[name])]
 
 
 def curriculum_for(env: Env, config: CurriculumConfig, seed: int) -> Curriculum | Mixture:

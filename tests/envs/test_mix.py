@@ -4,12 +4,16 @@ from collections import Counter
 import pytest
 
 import orchestrator
+from envs import Env, Observation, Step
+from envs.mix import Mix
 from orchestrator.commands.preflight import load_recipe
+from orchestrator.config.schema import CurriculumConfig
 from orchestrator.core.episodes import Ending, Episode, Turn
 from orchestrator.monitor.monitor import Monitor
 from orchestrator.monitor.packing import summarised
 from orchestrator.report.run import read_run
 from orchestrator.report.verdict import judge
+from orchestrator.tasks.mixture import Mixture
 from orchestrator.tasks.source import make_task
 from rewards import Kind
 from tests.support import ROOT, TOYS, assert_same_run, played, rows, stop_at
@@ -134,3 +138,31 @@ def test_the_audit_and_the_warm_start_take_each_member_as_it_is(tmp_path, tiny, 
 def test_a_bad_mix_is_refused(envs, message):
     with pytest.raises(orchestrator.UsageError, match=message):
         load_recipe(mix("unused", **envs), needs_model=False)
+
+
+def test_new_shares_hold_from_where_a_run_goes_on_and_through_its_resume():
+    def mixture(state=None, **shares):
+        made = Mixture(CurriculumConfig(stages=("a", "b")), 0, shares)
+        if state:
+            made.restore(state)
+        return made
+
+    (even := mixture(a=0.5, b=0.5)).next_tasks(100)
+    changed = mixture(even.state(), a=0.25, b=0.75)
+    assert Counter(task.stage for task in changed.next_tasks(8)) == {"a": 2, "b": 6}
+    changed.next_tasks(1)
+    assert mixture(changed.state(), a=0.25, b=0.75).next_tasks(7) == changed.next_tasks(7)
+
+
+def test_a_members_weight_of_its_potential_holds():
+    class Shaped(Env):
+        weights = {"potential": 0.5}
+
+        def reset(self, task):
+            return Observation("go")
+
+        def step(self, action):
+            return Step(Observation("on"), potential=4)
+
+    (mixed := Mix({"a": Shaped()}, {"a": 1})).reset(make_task(0, "a", "train", 0))
+    assert (mixed.weights, mixed.step("x").potential) == ({}, 2)
