@@ -1,37 +1,42 @@
 """vLLM as a host's sampler: alone in a sampler's actor, or beside a learner, with whose GPU it takes turns."""
 
+import logging
 from collections.abc import Collection, Hashable, Iterable, Mapping
-from pathlib import Path
 
 import torch
 
 from orchestrator.cluster.roles import Seat
+from orchestrator.config.model_source import ModelSource
 from orchestrator.config.schema import Recipe
 from orchestrator.config.vllm import alters_arithmetic
+from orchestrator.core.errors import RunError
 from orchestrator.core.sampling import ChatRequest, Piece, Reply, Sampled, SampleRequest
 from orchestrator.policy.chat_engine import ChatEngine
 from orchestrator.policy.loading import Placement, sources_of
 from orchestrator.policy.model import PolicyModel
 from orchestrator.policy.weight_pieces import CheckpointPieces
 from orchestrator.policy.without_weights import renderer_for
-from orchestrator.sample.vllm.engine import Served
 from orchestrator.sample.vllm.launch import server_arguments, share_beside_learner
 from orchestrator.sample.vllm.sampler import VllmSampler
+
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 
 class VllmHost:
     """A `Host` that loads no weights itself."""
 
     def __init__(self, recipe: Recipe, seat: Seat, placement: Placement) -> None:
-        renderer, (source, _) = renderer_for(recipe.policy, placement), sources_of(recipe.policy, placement)
+        renderer, (source, base) = renderer_for(recipe.policy, placement), sources_of(recipe.policy, placement)
         adapter, lora, learned = source.adapter_settings(), recipe.policy.lora, recipe.cluster.learners > 0
         rank = (lora.rank if lora else 0) if learned else adapter["r"] if adapter else 0
         self._sampler = _start(recipe, seat, placement, renderer.max_context, rank, None)
         self._engine = ChatEngine(renderer, self._sampler)
         self.load_weights, self.close = self._sampler.load_weights, self._sampler.close
+        if not learned and recipe.cluster.vllm.urls:
+            message = "With no learner to probe them, the weights at cluster.vllm.urls are taken for %s. They list %s."
+            logging.getLogger(__name__).warning(message, base.name, ", ".join(self._sampler.listed_models()))
         if adapter and not learned:
-            source.find("adapter_model.safetensors")
-            self._sampler.serve(Served(Path(str(source.find("adapter_config.json"))).parent))
+            self.load_weights([{name: _content(source, name) for name in _ADAPTER_FILES}])
 
     @property
     def progress(self) -> int:
@@ -82,6 +87,12 @@ class BesideLearner:
     def _files(self) -> Iterable[Piece]:
         yield from (self._pieces[number] for number in range(len(self._pieces)))
         torch.cuda.empty_cache()  # the server is about to wake
+
+
+def _content(source: ModelSource, name: str) -> bytes:
+    if (file := source.find(name)) is None:
+        raise RunError(f"policy.model: the adapter {source.name} has no {name}")
+    return file.read_bytes()
 
 
 def _start(

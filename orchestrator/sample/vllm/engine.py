@@ -34,7 +34,8 @@ class Engine:
         """`exact` says that it computes in fp32, as the learner does."""
         self.connection, self._watch = connection, ProbeWatch(exact=exact)
         self._ready, self._changing = asyncio.Event(), asyncio.Lock()
-        self._base = ""
+        self._base = self.origin = ""
+        """The name that the server has for its model, and where it says that it loaded that from."""
         self._adapter: str | None = None
         self._served: Served | None = None
         self._asleep = False
@@ -133,7 +134,8 @@ class Engine:
     async def _get_acquainted(self) -> None:
         """vLLM ignores a field that it does not know, so see that ours act."""
         models = (await self.connection.post("/v1/models", method="GET"))["data"]
-        self._base = next(model["id"] for model in models if not model.get("parent"))
+        base = next(model for model in models if not model.get("parent"))
+        self._base, self.origin = base["id"], base.get("root") or base["id"]
         choice = await self._completion({"prompt": [1], "max_tokens": 1, "allowed_token_ids": [2], "logprobs": 0})
         if choice.get("token_ids") != [2] or abs(choice["logprobs"]["token_logprobs"][0]) > 1e-6:
             raise RunError(

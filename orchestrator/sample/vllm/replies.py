@@ -8,6 +8,7 @@ from orchestrator.sample.vllm.engine import Engine
 
 # A server that we did not start may have taken other defaults from its model.
 _PLAIN_SAMPLING = {"min_p": 0, "repetition_penalty": 1, "ignore_eos": True, "logprobs": 0}
+_MOST_STOP_STRINGS = 4  # that vLLM takes
 
 
 async def draw_reply(engine: Engine, request: SampleRequest) -> Sampled:
@@ -18,7 +19,8 @@ async def _free_text(engine: Engine, request: SampleRequest) -> Sampled:
     """The server's stop strings only save work. Where a reply ends is decided here, as it is natively."""
     action: list[int] = []
     logprobs: list[float] = []
-    stops = {"stop_token_ids": request.stop_ids, "stop": request.stop_strings, "skip_special_tokens": False}
+    strings = request.stop_strings[:_MOST_STOP_STRINGS]
+    stops = {"stop_token_ids": request.stop_ids, "stop": strings, "skip_special_tokens": False}
     while True:
         more = await _draw(engine, request, tuple(action), max_tokens=request.max_tokens - len(action), **stops)
         for token, logprob in more:

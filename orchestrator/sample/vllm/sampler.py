@@ -78,13 +78,14 @@ class VllmSampler:
         for piece in pieces:
             for name, content in piece.items():
                 (folder / name).write_bytes(content)
-        self.serve(Served(folder, Probe.parse((folder / PROBE_FILE).read_bytes())))
+        served = Served(folder, Probe.parse(probe.read_bytes()) if (probe := folder / PROBE_FILE).exists() else None)
+        self._on_each(lambda engine: engine.load(served))
         before, self._weights = self._weights, folder
         if before:
             shutil.rmtree(before)
 
-    def serve(self, served: Served) -> None:
-        self._on_each(lambda engine: engine.load(served))
+    def listed_models(self) -> set[str]:
+        return {engine.origin for engine in self._engines}
 
     def forget(self) -> None:
         """Its servers manage their own caches."""

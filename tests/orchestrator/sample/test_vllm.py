@@ -70,7 +70,7 @@ def gaps(run):
 
 
 def test_requests_mean_what_they_do_natively(tmp_path, model, running):
-    policy = load_model(model, max_new_tokens=12, stop=["e"])
+    policy = load_model(model, max_new_tokens=12, stop=["§1", "§2", "§3", "§4", "e"])
     with closing(BesideLearner(toy_recipe(tmp_path, model, *running), Seat(), policy)) as sampler:
         served, native = ChatEngine(policy.renderer, sampler), chat_with(policy)
         choices = ("red", "red apple", "blue")
