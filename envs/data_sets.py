@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 import re
 import tempfile
@@ -76,8 +77,15 @@ def _kept(rows: list[Row], filled: list[bool], path: str, where: str) -> list[Ro
 
 @cache
 def stamp_of(path: str | None) -> tuple[int, int] | None:
-    """A file's rows stay as they were first read, until a command that begins clears this."""
-    return (found.st_mtime_ns, found.st_size) if path and os.path.isfile(path) and (found := os.stat(path)) else None
+    """A file's rows stay as they were first read, until `forget_files`."""
+    file = path and local_file(path, MAX_FILE_BYTES)
+    return (found.st_mtime_ns, found.st_size) if file and os.path.isfile(file) and (found := file.stat()) else None
+
+
+def forget_files() -> None:
+    """In a notebook, they change between commands."""
+    stamp_of.cache_clear()
+    local_file.cache_clear()
 
 
 def cell_of(row: Row, column: str) -> Any:
@@ -105,7 +113,12 @@ def _under_both_names(row: Row, keys: Mapping[str, str]) -> Row:
 
 
 def _filled(cell: Any) -> bool:
-    return bool(cell.strip()) if isinstance(cell, str) else cell not in (None, [])
+    """pandas writes a gap as NaN."""
+    if isinstance(cell, list) and all(isinstance(one, dict) and one.keys() == {"role", "content"} for one in cell):
+        return any(_filled(message["content"]) for message in cell)
+    if isinstance(cell, float):
+        return not math.isnan(cell)
+    return bool(cell.strip()) if isinstance(cell, str) else cell is not None
 
 
 def _read(location: Location, column: str, required: bool) -> list[Row]:

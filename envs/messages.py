@@ -78,6 +78,8 @@ def _checked(message: Mapping[str, Any]) -> Message:
         raise ValueError(f"a message of the {message['role']} has no content")
     given["content"] = _text(given.get("content", ""))
     if calls := given.pop("tool_calls", None):
+        if not isinstance(calls, list | tuple) or not all(isinstance(call, Mapping) for call in calls):
+            raise ValueError(f"a message's tool_calls should be a list of mappings, not {str(calls)[:60]!r}")
         given["tool_calls"] = [call | tool_call(call.get("function", call)) for call in calls]
     return dict(json.loads(json.dumps(given, ensure_ascii=False).encode()))
 
@@ -90,4 +92,6 @@ def _text(content: object) -> str:
     for part in content:
         if (kind := part.get("type", "text")) != "text":
             raise ValueError(f"a message holds a part of the type {kind!r}; images, audio and video are not supported")
+        if not isinstance(part.get("text"), str):
+            raise ValueError("a part of a message's content has no `text`")
     return "".join(part["text"] for part in content)

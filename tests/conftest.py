@@ -134,5 +134,5 @@ def cli(monkeypatch, capfd):
     handler = signal.getsignal(signal.SIGTERM)
     yield run
     signal.signal(signal.SIGTERM, handler)
-    logger = logging.getLogger("orchestrator")
-    logger.handlers, logger.propagate = [], True
+    for logger in map(logging.getLogger, ("orchestrator", "envs")):
+        logger.handlers, logger.propagate = [], True

@@ -62,10 +62,11 @@ def test_torchs_cpu_attention_and_its_gradients_are_those_of_the_formula():
 
 
 @pytest.mark.skipif(not can_pack(), reason="needs an x86 processor")
-def test_torchs_blocked_linear_is_a_linear_layer():
+def test_torchs_packed_layers_are_linear_layers():
     torch.manual_seed(0)
-    weight, bias, inputs = torch.randn(6, 8), torch.randn(6), torch.randn(3, 8)
-    torch.testing.assert_close(torch_internals.blocked_linear(weight, bias, 64)(inputs), inputs @ weight.T + bias)
+    weight, bias, inputs = torch.randn(6, 8).half().float(), torch.randn(6), torch.randn(3, 8)
+    for layer in (torch_internals.blocked_linear(weight, bias, 64), torch_internals.half_stored_linear(weight, bias)):
+        torch.testing.assert_close(layer(inputs), inputs @ weight.T + bias)
 
 
 def test_ray_gives_the_loopback_address_once_it_is_told_to(monkeypatch):

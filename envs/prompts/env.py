@@ -85,9 +85,11 @@ class Prompts(GroupGraded, ModelGraded, Finite, Questioning):
         source, row = self._splits.row(task.split, task.index)
         messages = with_instructions(self._instructions, _prompt_of(row))
         prompt = "\n".join(message["content"] for message in messages)
-        return Question(
-            task, prompt, row, self._good_reply(row, -1), (source, *(str(row[name]) for name in ROUTING if name in row))
-        )
+        try:
+            reference = self._good_reply(row, -1)
+        except (TypeError, ValueError):  # training does not need the column, and the expert says what is wrong with it
+            reference = None
+        return Question(task, prompt, row, reference, (source, *(str(row[name]) for name in ROUTING if name in row)))
 
     def pay(self, question: Question, replies: Sequence[Action]) -> Sequence[Step] | Awaitable[Sequence[Step]]:
         self.reset(question.task)

@@ -78,14 +78,14 @@ def rows_of(source: Source, *, needs_prompt: bool = True) -> list[Row]:
         location = Location(str(source.path), source.config, source.split or "train")
         rows = load_rows(location, source.column, required=needs_prompt)
         _refuse_images(rows, source)
-        return [row | {"prompt": _checked(cell_of(row, source.column), source)} for row in rows]
+        return [row | {"prompt": _checked(cell_of(row, source.column), source, n)} for n, row in enumerate(rows, 1)]
     reader = READERS[source.reader]
     hub = reader.hub
     location = Location(source.path or hub.path, source.config or hub.config, source.split or hub.split)
     return rows_with(list(map(reader.convert, load_rows(location, reader.column))), "prompt", location.path)
 
 
-def _checked(prompt: Any, source: Source) -> str | list[Row]:
+def _checked(prompt: Any, source: Source, number: int) -> str | list[Row]:
     if prompt is None:
         return NO_PROMPT
     if not isinstance(prompt, list | dict):
@@ -94,7 +94,8 @@ def _checked(prompt: Any, source: Source) -> str | list[Row]:
         checked_messages(prompt)  # type: ignore[arg-type]
     except (TypeError, ValueError) as error:
         raise ValueError(
-            f"{source.path}: {source.column!r} must hold text, or lists of messages with role and content: {error}"
+            f"{source.path}: {source.column!r} must hold text, or lists of messages with role and content: "
+            f"{error}, in prompt {number}: {str(prompt)[:80]}"
         ) from None
     return list(prompt)
 

@@ -8,15 +8,13 @@ import asyncio
 import inspect
 import signal
 import sys
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import suppress
 from types import FrameType
 from typing import Any
 
 from envs.event_loop import loop_is_running, running_loop_hidden
+from envs.own_thread import on_own_thread
 
 _LONG_S = 0.02
 _BUSY_SHARE = 0.1
@@ -41,30 +39,29 @@ class Overlapping:
         return result
 
     async def _beside(self, arguments: dict[str, Any]) -> Any:
-        outcome: Future[Any] = Future()
+        abandoned = False
 
         def watch(frame: FrameType, event: str, _: object) -> None:
             # math_verify, for one, times itself by signals, which other threads cannot use.
-            if outcome.cancelled() or frame.f_code is signal.signal.__code__:
+            if abandoned or frame.f_code is signal.signal.__code__:
                 raise _Unwind
 
-        def run() -> None:
-            with suppress(BaseException):  # nobody waits for a call that was cancelled
-                try:
-                    sys.setprofile(watch)
-                    outcome.set_result(self._function(**arguments))
-                except BaseException as error:
-                    sys.setprofile(None)
-                    outcome.set_exception(error)
+        def watched() -> Any:
+            try:
+                sys.setprofile(watch)
+                return self._function(**arguments)
+            finally:
+                sys.setprofile(None)
 
-        threading.Thread(target=run, daemon=True).start()  # a pool's would keep the process alive
         try:
-            return await asyncio.wrap_future(outcome)
+            return await asyncio.wrap_future(on_own_thread(watched))
         except _Unwind:
             pass
         except Exception as error:
             if "thread" not in str(error).lower():  # as sqlite3 and asyncio say
                 raise
+        finally:
+            abandoned = True
         self._needs_main_thread = True
         return self._here(arguments)
 

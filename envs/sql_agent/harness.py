@@ -16,8 +16,6 @@ from envs.task import Task
 from rewards import Kind
 
 _TURNS = {"one_table": 3, "filters": 5, "joins": 5}
-# One for all episodes, since a new one spends 30 ms on reading certificates.
-_HTTP = openai.DefaultHttpxClient()
 
 
 class SqlAgent(Harness):
@@ -25,7 +23,7 @@ class SqlAgent(Harness):
     stages = tuple(STAGES)
 
     def run(self, task: Task, llm: LLM) -> Step:
-        problem, client = problem_for(task), openai.OpenAI(base_url=llm.url, api_key=llm.key, http_client=_HTTP)
+        problem, client = problem_for(task), openai.OpenAI(base_url=llm.url, api_key=llm.key)
         with tempfile.TemporaryDirectory() as folder:
             tables.write(database := Path(folder) / "data.sqlite", problem.tables)
             said = agent.answer(client, llm.model, database, problem.question, _TURNS[task.stage]) or ""

@@ -6,6 +6,8 @@ from enum import Enum
 
 from orchestrator.rollout.replica import Replica
 
+_MOST_LISTED = 12
+
 _SHOWN_CHARACTERS = 40
 
 
@@ -81,8 +83,9 @@ def _text(move: str | Echo, replica: Replica, answer: str) -> str:
     return move
 
 
-def listed(moves: tuple[Move, ...], most: int = 12) -> str:
-    return ", ".join(map(_named, moves[:most])) + (f" and {len(moves) - most} more" if len(moves) > most else "")
+def listed(moves: tuple[Move, ...]) -> str:
+    more = f" and {len(moves) - _MOST_LISTED} more" if len(moves) > _MOST_LISTED else ""
+    return ", ".join(map(_named, moves[:_MOST_LISTED])) + more
 
 
 def _named(move: Move) -> str:

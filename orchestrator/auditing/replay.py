@@ -36,6 +36,10 @@ _LEAK = (
 
 def irreproducible(recipe: Recipe, trials: Sequence[Trial], scorer: Scorer | None = None) -> Iterator[Finding]:
     """At most one finding a stage."""
+    if "__main__:" in repr(recipe.env):
+        detail = "another process cannot import `__main__`, so no episode was played again; put the code in a file"
+        yield Finding("UNCHECKED", "warning", None, detail)
+        return
     order = partial(_replay, recipe, scorer, [(one.episode.task, _script(one)) for one in trials])
     alone, in_a_row = _replayed(order)
     # Chance would differ between two such processes. What earlier episodes left behind does not.

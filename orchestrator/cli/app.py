@@ -22,7 +22,7 @@ app = typer.Typer(
 )
 
 RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file or a bundled name.")]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as algorithm.lr=1e-4.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as steps=200.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Continue the folder, or start it if it is empty.")]
 Policy = Annotated[str, typer.Option(help="random, expert, constant:ACTION, model, RUN[@STEP] or a server's URL.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]

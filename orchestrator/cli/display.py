@@ -56,6 +56,10 @@ def show_evaluation(result: dict[str, Any]) -> None:
     show(table)
     if result["pass_at"].keys() - {"1"}:
         print(", ".join(f"pass@{k} {value:.2f}" for k, value in result["pass_at"].items()))
+    if count := result.get("cut_off_replies"):
+        print(f"{count} replies were cut off, at policy.max_new_tokens or the agent's own limit.")
+    if count := result.get("out_of_turns"):
+        print(f"{count} episodes were cut off at env.max_turns.")
     for one in result.get("failed", ()):
         print(as_text(f"Failed, so it scores 0: task {one['task_index']} of {one['stage']}: {one['error']}"))
     if other := result.get("against"):

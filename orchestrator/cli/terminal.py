@@ -22,9 +22,9 @@ class _ToStderr(logging.Handler):
 
 
 def show_log() -> None:
-    logger = logging.getLogger("orchestrator")
-    logger.handlers, logger.propagate = [_ToStderr()], False
-    logger.setLevel(logging.INFO)
+    for logger in map(logging.getLogger, ("orchestrator", "envs")):
+        logger.handlers, logger.propagate = [_ToStderr()], False
+        logger.setLevel(logging.INFO)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from envs.data_sets import stamp_of
+from envs.data_sets import forget_files
 from envs.kinds import Finite
 from envs.mix import Mix, has_agent, member_at
 from orchestrator.backends.selection import backend_for
@@ -20,7 +20,7 @@ from rewards import POTENTIAL
 def load_recipe(
     source: Source, overrides: Sequence[str] = (), *, needs_model: bool = True, resuming: Path | None = None
 ) -> Recipe:
-    stamp_of.cache_clear()  # in a notebook, data files change between commands
+    forget_files()
     settings = read_settings(source)
     with located(name_of(source)):
         settings = merged(settings, overrides=overrides)

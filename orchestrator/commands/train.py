@@ -21,6 +21,7 @@ from orchestrator.core.errors import StopRun, UsageError
 from orchestrator.core.files import write_file
 from orchestrator.core.interrupts import deferred_interrupts
 from orchestrator.core.machine import in_job_copy
+from orchestrator.loop.evaluation import held_out
 from orchestrator.loop.run import Beginning, OnStep, Run
 from orchestrator.loop.scripts import read_scripts
 from orchestrator.report.page import write_report
@@ -64,6 +65,8 @@ def start_run(
         start = backend_for(recipe).model_to_start_from(folder.model)
         raise UsageError(f"{folder.path} has no checkpoint to extend; train a new run with policy.model={start}")
     beginning = Beginning() if saved_step is not None else Beginning(origin_of(recipe), read_scripts(recipe))
+    if recipe.eval.episodes:
+        held_out(recipe, recipe.eval.split)
     _warn_of_surprises(recipe)
     audit = opening_audit(recipe) if audited and not folder.config.exists() else None
     findings = audit["findings"] if audit else folder.read_findings()
@@ -81,6 +84,9 @@ def start_run(
 def _warn_of_surprises(recipe: Recipe) -> None:
     if recipe.reward.normalize != "none":
         logger.warning("reward.normalize=%s erases magnitude, and can flip a return's sign.", recipe.reward.normalize)
+    scale = recipe.algorithm.scale if recipe.algorithm.name != "ppo" else None
+    if recipe.reward.stage_multipliers and scale in ("group", "success") and not recipe.reward.constraints:
+        logger.warning("algorithm.scale=%s cancels reward.stage_multipliers; set batch or none.", scale)
     if public_settings(recipe)["env"]["options"] != recipe.env.options:
         logger.warning("env.options holds a secret: config.yaml names an environment variable in its place.")
     if recipe.adversary.rounds > math.ceil(recipe.steps * (1 - recipe.adversary.after)):

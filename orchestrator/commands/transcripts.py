@@ -14,6 +14,7 @@ from orchestrator.core.episodes import Episode
 from orchestrator.core.errors import UsageError, suggest
 from orchestrator.credit.returns import plain_return
 from orchestrator.runs.folder import RunFolder, only, open_run
+from orchestrator.runs.records import step_of
 from orchestrator.runs.stores import Location, fetched
 
 
@@ -33,7 +34,8 @@ class Wanted:
         if not (span := re.fullmatch(r"([0-9]{0,18})(?:([-:])([0-9]{0,18}))?", self.steps or "-")):
             raise UsageError(f"--step {self.steps}: give a step, or a range such as 10-20")
         last = span[3] if span[2] else span[1]
-        return int(span[1] or 0) <= _step_of(file) <= (int(last) if last else math.inf)
+        step = step_of(file)
+        return step is not None and int(span[1] or 0) <= step <= (int(last) if last else math.inf)
 
     def holds_for(self, episode: Episode) -> bool:
         low, high, score = self.min_score, self.max_score, episode.score
@@ -74,7 +76,7 @@ def _found(run: RunFolder, files: list[Path], wanted: Wanted, reward: RewardConf
         for number, group in enumerate(run.read_episodes(file)):
             for episode in filter(wanted.holds_for, group):
                 yield {
-                    "step": _step_of(file.name),
+                    "step": step_of(file.name),
                     "group": number,
                     "replica": episode.replica,
                     "stage": episode.task.stage,
@@ -88,7 +90,3 @@ def _found(run: RunFolder, files: list[Path], wanted: Wanted, reward: RewardConf
                         {"observation": t.observation, "action": t.reply, "terms": t.terms} for t in episode.turns
                     ],
                 }
-
-
-def _step_of(file: str) -> int:
-    return int(Path(file).stem.split("-")[1])

@@ -160,7 +160,7 @@ def _parse(text: str | bytes, where: str) -> Any:
 def read_override(override: str) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
     if not equals or not all(key.split(".")):
-        raise UsageError(f"{key}: write an override as key=value, such as algorithm.lr=1e-4")
+        raise UsageError(f"{key}: write an override as key=value, such as steps=200")
     return key, _parse(text, key)
 
 

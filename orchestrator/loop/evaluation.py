@@ -2,14 +2,15 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from statistics import fmean
 from typing import Any
 
+from envs.task import Split
 from orchestrator.config.schema import Recipe
-from orchestrator.core.episodes import Summary, mean_by_name, mean_totals, scores_of
+from orchestrator.core.episodes import Ending, Summary, mean_by_name, mean_totals, scores_of
 from orchestrator.core.errors import UsageError
 from orchestrator.core.intervals import TaskScores, pass_at, score_interval
 from orchestrator.core.packed import PackedGroup
@@ -47,14 +48,19 @@ def training_agent(recipe: Recipe, *, for_learner: bool = False) -> ModelAgent:
     return ModelAgent(seed=recipe.seed, temperature=policy.temperature, history=policy.history, for_learner=for_learner)
 
 
+def held_out(recipe: Recipe, split: Split) -> dict[str, Sequence[Hashable]]:
+    """Each stage's problems. It is called before anything loads too, to refuse early."""
+    config = recipe.eval
+    problems = {stage: held_out_problems(recipe.env, split, stage, config.episodes) for stage in config.stages or ()}
+    if not all(problems.values()):
+        raise UsageError(f"eval.split: the environment has no {split} tasks; for prompts, set {split}_data")
+    return problems
+
+
 def evaluate_agent(recipe: Recipe, workers: Workers, agent: Agent) -> Evaluation:
     """A failed episode scores 0."""
     config, by_stage, played = recipe.eval, dict[str, _Tasks](), list[PackedGroup]()
-    for stage in config.stages or ():
-        if not (problems := held_out_problems(recipe.env, config.split, stage, config.episodes)):
-            raise UsageError(
-                f"eval.split: the environment has no {config.split} tasks; for prompts, set {config.split}_data"
-            )
+    for stage, problems in held_out(recipe, config.split).items():
         tasks = [make_task(config.seed, stage, config.split, index) for index in range(len(problems))]
         played += (groups := workers.play_packed(tasks, config.samples, agent, Packer(recipe.reward)))
         FailureWatch(recipe.env.max_failure_share).check(groups)
@@ -101,6 +107,8 @@ def _summarise(strata: list[_Tasks], ks: tuple[int, ...]) -> dict[str, Any]:
     counts = {
         "tasks": len(tasks) if len(tasks) < len(episodes) else 0,
         "too_long": sum(episode.never_fitted for episode in episodes),
+        "cut_off_replies": sum(episode.cut_off for episode in sound),
+        "out_of_turns": sum(episode.ending is Ending.MAX_TURNS for episode in sound),
         "unrewarded": sum(not episode.has_return for episode in sound),
     }
     return {

@@ -21,10 +21,11 @@ from orchestrator.loop.scripts import Script
 from orchestrator.loop.trainer import Trainer
 from orchestrator.loop.warm_start import warm_start
 from orchestrator.monitor.diagnosis import diagnose
-from orchestrator.monitor.records import episode_record, evaluation_record, sample_rows
+from orchestrator.monitor.records import episode_record, evaluation_record, figures_under, sample_rows
 from orchestrator.monitor.sinks import Sinks
 from orchestrator.runs.checkpoints import Checkpoint
 from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.model_files import sizes_in
 
 _LIBRARIES = ("drillyard", "peft", "ray", "torch", "transformers")
 _WARM_START_REPORTS = 20
@@ -95,6 +96,7 @@ class Run:
             "before": self._evaluations.get((0, False)),
             "after": self._evaluations.get((steps, self._warm)),
             **({"warm_start": self._evaluations.get((0, True))} if self._warm else {}),
+            "model_files": sizes_in(folder.model),
             "notes": self._notes,
             "diagnosis": [cause.advice for cause in diagnose(folder.read_metrics(), self._recipe)],
             **({"stopped": stopped} if stopped else {}),
@@ -263,7 +265,7 @@ def _version(package: str) -> str | None:
 def _announce(record: dict[str, Any]) -> None:
     for event in record["alarm_events"]:
         logger.warning("Step %d, %s: %s.", record["step"], event["code"], event.get("detail", "recovered"))
-    figures = {key.removeprefix("adversary/"): value for key, value in record.items() if key.startswith("adversary/")}
+    figures = figures_under(record, "adversary")
     if number := figures.pop("round", None):
         headline = ", ".join(f"{name} {value:.2g}" for name, value in figures.items() if "/" not in name)
         logger.info("The adversary's round %d is over. %s", number, headline)

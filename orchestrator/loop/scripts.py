@@ -1,7 +1,9 @@
 """Read `warm_start.data`: a file of conversations, or the best episodes in a folder."""
 
 import logging
+import math
 import random
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
@@ -24,6 +26,8 @@ from orchestrator.runs.stores import fetched
 
 _BEST_SHARE = 0.25
 _FILE_ENDINGS = (".json", ".jsonl", ".parquet", ".csv", ".tsv")
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ def read_scripts(recipe: Recipe) -> list[Script]:
 
 
 def _best_episodes(source: str) -> list[Script]:
-    """By return, since nothing is trained on a score. Those that tie with the worst count only if all do."""
+    """Of each stage, and by return, since nothing is trained on a score."""
     with fetched(source, only("episodes/")) as path:
         run = open_run(path)
     if run.evaluation.exists():
@@ -63,14 +67,27 @@ def _best_episodes(source: str) -> list[Script]:
         stored = (episode for file in run.episode_files() for group in run.read_episodes(file) for episode in group)
         return ((plain_return(episode, reward), episode) for episode in stored if episode.trainable)
 
-    if not (returns := sorted((earned for earned, _ in episodes()), reverse=True)):
+    by_stage = defaultdict[str, list[float]](list)
+    for earned, episode in episodes():
+        by_stage[episode.task.stage].append(earned)
+    if not by_stage:
         raise UsageError(f"{shown(source)} holds no episode that earned a return")
-    above_the_worst = [earned for earned in returns if earned > returns[-1]] or returns
-    least = above_the_worst[: max(1, int(_BEST_SHARE * len(returns)))][-1]
-    scripts = [_replayed(episode) for earned, episode in episodes() if earned >= least]
-    message = "The warm start takes the %d of %d episodes that earned %.3g or more."
-    logging.getLogger(__name__).info(message, len(scripts), len(returns), least)
+    fruitless = [stage for stage, returns in by_stage.items() if min(returns) == max(returns) <= 0]
+    if fruitless:
+        fate = "They are all imitated" if len(fruitless) == len(by_stage) else "They are left out"
+        logger.warning("No episode of %s earned more than 0 or than another. %s.", ", ".join(fruitless), fate)
+    stages = by_stage.keys() - fruitless or by_stage.keys()
+    least = {stage: _least_of_the_best(by_stage[stage]) for stage in stages}
+    scripts = [_replayed(one) for earned, one in episodes() if earned >= least.get(one.task.stage, math.inf)]
+    logger.info("The warm start takes the best %d of %d episodes.", len(scripts), sum(map(len, by_stage.values())))
     return scripts
+
+
+def _least_of_the_best(returns: list[float]) -> float:
+    """Those that tie with the worst count only if all do."""
+    returns = sorted(returns, reverse=True)
+    above_the_worst = [earned for earned in returns if earned > returns[-1]] or returns
+    return above_the_worst[: max(1, int(_BEST_SHARE * len(returns)))][-1]
 
 
 def _replayed(episode: Episode) -> Script:
@@ -103,7 +120,7 @@ def _conversations(source: str) -> list[Script]:
 
 
 def _script(row: Row) -> Script:
-    """With `prompt` and `completion`, only the completion is imitated."""
+    """With `prompt` and `completion`, only the completion is imitated. Nor is a reply with `weight: 0`."""
     if row.get("messages"):
         given, messages = 0, checked_messages(decoded(row["messages"]))
     elif row.get("prompt") and row.get("completion") is not None:
@@ -114,7 +131,7 @@ def _script(row: Row) -> Script:
     tools, arguments = schemas_of(decoded(row.get("tools")) or ()), decoded(row.get("chat_template_kwargs")) or {}
     script, start = Script(), 0
     for place, message in enumerate(messages):
-        if message["role"] == "assistant" and place >= given and place > start:
+        if message["role"] == "assistant" and place >= given and place > start and message.get("weight") != 0:
             shown_before = tuple(messages[start:place])
             request = ChatRequest(
                 messages=shown_before, tools=tools, template_args=arguments, demonstration=written(message)

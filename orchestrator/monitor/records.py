@@ -111,5 +111,9 @@ def evaluation_record(result: dict[str, Any]) -> dict[str, Any]:
     return {"eval/score": result["score"], "eval/return": result["return"]} | passes | stages
 
 
+def figures_under(row: dict[str, Any], prefix: str) -> dict[str, Any]:
+    return {key.removeprefix(f"{prefix}/"): value for key, value in row.items() if key.startswith(f"{prefix}/")}
+
+
 def _prefixed(prefix: str, values: dict[str, float]) -> dict[str, float]:
     return {f"{prefix}/{name}": value for name, value in values.items()}

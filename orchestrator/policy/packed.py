@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from orchestrator.policy.torch_internals import blocked_linear
+from orchestrator.policy.torch_internals import blocked_linear, half_stored_linear
 
 Product = Callable[[Tensor], Tensor]
 _TYPICAL_ROWS = 64
@@ -20,11 +20,7 @@ def packed_product(weight: Tensor, bias: Tensor | None = None) -> Product:
     """Few rows wait for memory, so a weight is stored in 16 bits where that loses nothing."""
     weight = weight.contiguous()
     if torch.backends.quantized.engine in ("x86", "fbgemm") and fits_in_16_bits(weight):
-        halves, multiply = (
-            torch.ops.quantized.linear_prepack_fp16(weight, bias),
-            torch.ops.quantized.linear_dynamic_fp16,
-        )
-        return lambda inputs: multiply.default(inputs.contiguous(), halves)
+        return half_stored_linear(weight, bias)
     return blocked_linear(weight, bias, _TYPICAL_ROWS)
 
 

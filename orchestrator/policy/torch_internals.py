@@ -25,3 +25,9 @@ def blocked_linear(weight: Tensor, bias: Tensor | None, rows: int) -> Callable[[
     """A linear layer whose weight oneDNN has laid out for about this many rows."""
     blocks, linear = torch.ops.mkldnn._reorder_linear_weight(weight, rows), torch.ops.mkldnn._linear_pointwise
     return lambda inputs: linear.default(inputs.contiguous(), blocks, bias, "none", [], "")
+
+
+def half_stored_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """A linear layer in fp32 whose weight FBGEMM keeps in 16 bits."""
+    halves, linear = torch.ops.quantized.linear_prepack_fp16(weight, bias), torch.ops.quantized.linear_dynamic_fp16
+    return lambda inputs: linear.default(inputs.contiguous(), halves)

@@ -10,7 +10,7 @@ from orchestrator.core.episodes import Ending
 from orchestrator.core.errors import UsageError
 from orchestrator.core.intervals import TaskScores
 from orchestrator.credit.returns import plain_return
-from orchestrator.monitor.records import turn_rows
+from orchestrator.monitor.records import figures_under, turn_rows
 from orchestrator.runs.folder import RunFolder, only, open_run
 
 _LAST_STEPS = 5
@@ -53,11 +53,8 @@ class Run:
 
     @property
     def rounds(self) -> list[dict[str, Any]]:
-        return [{"step": row["step"]} | prefixed(row, "adversary") for row in self.rows if "adversary/round" in row]
-
-
-def prefixed(row: dict[str, Any], prefix: str) -> dict[str, Any]:
-    return {key.removeprefix(f"{prefix}/"): value for key, value in row.items() if key.startswith(f"{prefix}/")}
+        raced = (row for row in self.rows if "adversary/round" in row)
+        return [{"step": row["step"]} | figures_under(row, "adversary") for row in raced]
 
 
 def read_by_the_report(names: list[str]) -> list[str]:

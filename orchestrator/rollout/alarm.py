@@ -93,7 +93,7 @@ def _watch(main_thread: int) -> None:
         if stretch is _running:
             # The processes first: `os.system` hears no signal, and `subprocess.run` would orphan its child's children.
             stretch.limit.passed = True
-            stretch.limit.started.add_since(stretch.before, now)
+            stretch.limit.started.add_since(stretch.before, now, still_running=True)
             stretch.limit.started.kill()
             for bell in [bell for bell in _BELLS if signal.getsignal(bell) is _ring][:1]:
                 signal.pthread_kill(main_thread, bell)

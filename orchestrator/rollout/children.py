@@ -20,11 +20,11 @@ class Started:
     processes: set[int] = field(default_factory=set)
     threads: set[threading.Thread] = field(default_factory=set)
 
-    def add_since(self, before: Census, now: Census) -> None:
+    def add_since(self, before: Census, now: Census, *, still_running: bool = False) -> None:
         if now != before:
             self.processes |= set(map(int, now[0].split())) - set(map(int, before[0].split()))
-            # Those of a pool are no daemons, and may be serving another episode by now.
-            self.threads |= {thread for thread in set(now[1]) - set(before[1]) if thread.daemon}
+            # Those of a pool are no daemons. Once the call has let go, they may be serving another episode.
+            self.threads |= {thread for thread in set(now[1]) - set(before[1]) if thread.daemon or still_running}
 
     def kill(self) -> None:
         """Those that are still ours, and all that they have started."""

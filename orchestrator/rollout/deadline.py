@@ -15,8 +15,6 @@ from typing import Any
 from orchestrator.rollout.alarm import Limit, run_within
 from orchestrator.rollout.faults import EnvFault, StepTimeout
 
-__all__ = ["StepTimeout", "call_plain", "call_within"]
-
 _TICKS = 50
 _STALL_S = 0.25
 _PASSES_AFTER_A_STALL = 8

@@ -22,8 +22,8 @@ from orchestrator.config.mix import read_members
 from orchestrator.config.schema import EnvConfig
 from orchestrator.config.secrets import expand_references, redact
 from orchestrator.core.errors import UsageError, located, suggest
-from orchestrator.rollout.deadline import StepTimeout, call_plain
-from orchestrator.rollout.faults import EnvFault, one_line, printable, shielded
+from orchestrator.rollout.deadline import call_plain
+from orchestrator.rollout.faults import EnvFault, StepTimeout, one_line, printable, shielded
 from rewards import POTENTIAL
 
 _OUR_PACKAGES = ("envs", "orchestrator", "rewards")

@@ -12,8 +12,8 @@ from orchestrator.config.schema import Recipe
 from orchestrator.core.episodes import Ending
 from orchestrator.core.sampling import Reply
 from orchestrator.rollout.contract import checked_step
-from orchestrator.rollout.deadline import StepTimeout, call_within
-from orchestrator.rollout.faults import one_line, shielded
+from orchestrator.rollout.deadline import call_within
+from orchestrator.rollout.faults import StepTimeout, one_line, shielded
 from orchestrator.rollout.instances import Instances
 from orchestrator.rollout.player import Agent, GroupPlayer, TurnByTurn, together
 from orchestrator.rollout.replica import Replica

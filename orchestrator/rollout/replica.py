@@ -12,8 +12,8 @@ from orchestrator.config.schema import Recipe
 from orchestrator.core.episodes import Ending, Episode, Turn
 from orchestrator.core.sampling import History, Reply
 from orchestrator.rollout.contract import ContractError, checked_observation, checked_step, checked_text, checked_tools
-from orchestrator.rollout.deadline import StepTimeout, call_plain, call_within
-from orchestrator.rollout.faults import shielded, traceback_of
+from orchestrator.rollout.deadline import call_plain, call_within
+from orchestrator.rollout.faults import StepTimeout, shielded, traceback_of
 
 
 class Replica:

@@ -5,13 +5,14 @@ However many environments it holds, it reports after one slice and one call of t
 
 import asyncio
 import logging
-import threading
 import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from envs.kinds import Scorer
+from envs.own_thread import on_own_thread
 from orchestrator.config.schema import Recipe
 from orchestrator.core.episodes import Group
 from orchestrator.core.sampling import Chat
@@ -89,20 +90,8 @@ class EnvWorker:
 
 
 class _OwnThreads(ThreadPoolExecutor):
-    """A thread for each call. One that hangs past its deadline would keep a pool, and the process, from ending."""
-
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        outcome: Future[Any] = Future()
-
-        def run() -> None:
-            if outcome.set_running_or_notify_cancel():
-                try:
-                    outcome.set_result(function(*args, **kwargs))
-                except BaseException as error:
-                    outcome.set_exception(error)
-
-        threading.Thread(target=run, daemon=True).start()
-        return outcome
+        return on_own_thread(partial(function, *args, **kwargs))
 
 
 def _outcome(task: asyncio.Task[Group]) -> Group | Exception:

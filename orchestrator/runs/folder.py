@@ -78,11 +78,11 @@ def finished_run(location: Location) -> RunFolder:
         run = open_run(path)
     if run.holds_only_episodes:
         raise UsageError("it holds collected episodes, and no model")
-    if run.read_summary() is None:
+    if (summary := run.read_summary()) is None:
         raise UsageError(
             "the run has not finished; continue it with `train --resume`, or name a checkpoint, as RUN@STEP"
         )
-    check_model(run.model)
+    check_model(run.model, summary.get("model_files", {}))
     return run
 
 

@@ -1,5 +1,7 @@
 """Tell a cut-off `model/` before a library stumbles over it."""
 
+import logging
+from collections.abc import Mapping
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -8,12 +10,21 @@ from orchestrator.core.errors import UsageError
 from orchestrator.core.files import Damaged, read_json
 
 
-def check_model(folder: Path) -> None:
+def sizes_in(folder: Path) -> dict[str, int]:
+    return {file.name: file.stat().st_size for file in sorted(folder.iterdir()) if file.is_file()}
+
+
+def check_model(folder: Path, exported: Mapping[str, int]) -> None:
+    """`exported` has the sizes that the run wrote. People may edit a template or a config, so those only warn."""
+    found = sizes_in(folder) if folder.is_dir() else {}
     try:
-        for file in sorted(folder.glob("*.json")):
-            read_json(file)
-        for file in sorted(folder.glob("*.safetensors")):
-            _check_weights(file)
+        for name in sorted(exported.keys() | found.keys()):
+            if name.endswith(".safetensors"):
+                _check_weights(folder / name)
+            elif name.endswith(".json") and name in found:
+                read_json(folder / name)
+            elif found.get(name, 0) < exported.get(name, 0):
+                logging.getLogger(__name__).warning("%s is missing, or shorter than it was exported.", folder / name)
     except Damaged as error:
         raise UsageError(f"{error}. Delete summary.json, and `train --resume` exports the model again") from None
 

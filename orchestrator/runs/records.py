@@ -16,6 +16,11 @@ _FINDING = {"code", "level", "stage", "detail", "actions", "term", "mend", "good
 _SHARD = re.compile(r"step-([0-9]{1,18})(-warm)?\.parquet")
 
 
+def step_of(name: str) -> int | None:
+    """Of a file of episodes. None for any other, such as a copy that someone left beside it."""
+    return int(found[1]) if (found := _SHARD.fullmatch(Path(name).name)) else None
+
+
 class Records:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -88,7 +93,7 @@ class Records:
 
     def steps_in(self, part: str) -> dict[str, int]:
         """Of the Parquet files in a subfolder, by name; for a copy, those in the store."""
-        return {name: int(found[1]) for name in self._names_in(part) if (found := _SHARD.fullmatch(name))}
+        return {name: step for name in self._names_in(part) if (step := step_of(name)) is not None}
 
     def checkpoint_steps(self) -> list[int]:
         names = (re.fullmatch("step-([0-9]{1,18})", name) for name in self._names_in("checkpoints"))

@@ -27,6 +27,7 @@ from orchestrator.config.reading import (
 from orchestrator.config.reading import with_overrides as validated
 from orchestrator.config.schema import Recipe
 from orchestrator.core.errors import UsageError, located
+from orchestrator.loop.evaluation import held_out
 from orchestrator.rollout.env_factory import opened_env
 from orchestrator.sweep.schema import MAX_TRIALS, SweepConfig
 
@@ -44,7 +45,10 @@ _FIXED = {
 _IDLE_WITHOUT: dict[str, tuple[str, Callable[[Recipe], object]]] = {
     "warm_start.": ("warm_start.episodes", lambda recipe: recipe.warm_start.wanted),
     "adversary.": ("adversary.rounds", lambda recipe: recipe.adversary.rounds),
-    "algorithm.importance_cap": ("cluster.max_staleness", lambda recipe: recipe.cluster.max_staleness),
+    "algorithm.importance_cap": (
+        "cluster.max_staleness or vLLM",
+        lambda recipe: recipe.cluster.max_staleness or recipe.cluster.engine == "vllm",
+    ),
     "algorithm.clip": (
         "algorithm.epochs above 1, or splits",
         lambda recipe: backend_for(recipe).repeats_batches(recipe),
@@ -167,6 +171,7 @@ def _check(plan: Plan, fixed: list[str]) -> None:
     with opened_env(recipe.env) as env:
         if not env.scored:
             raise UsageError(f"env: {type(env).__name__} has no score, and trials are never ranked by reward")
+    held_out(recipe, "test")  # the winner is judged there
 
 
 def _check_effect(key: str, corners: list[Recipe]) -> None:

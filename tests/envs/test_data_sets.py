@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import math
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -32,7 +33,10 @@ def parquet(table):
     return buffer.getvalue()
 
 
-@pytest.mark.parametrize("blank", [{}, {"prompt": ""}, {"prompt": None}, {"prompt": " ", "a": 1}, {"prompt": []}])
+BLANKS = "", None, " ", [], math.nan, [{"role": "user", "content": ""}]
+
+
+@pytest.mark.parametrize("blank", [{}, *({"prompt": one, "a": 1} for one in BLANKS)])
 def test_rows_without_a_prompt_are_counted(load, caplog, blank):
     assert len(load("a.jsonl", jsonl([{"prompt": "a"}, blank, blank]))) == 1
     assert "2 of 3 rows have nothing in 'prompt' and are left out; the first is row 2" in caplog.text
@@ -168,11 +172,13 @@ def test_a_small_hub_set_is_kept_for_the_next_time(hub, tmp_path):
         load("tset")
 
 
-def test_a_file_that_changes_between_two_commands_is_read_again(tmp_path):
+@pytest.mark.parametrize("scheme", ["", "file://"])
+def test_a_file_that_changes_between_two_commands_is_read_again(tmp_path, scheme):
     from orchestrator import evaluate
 
     file = tmp_path / "rows.jsonl"
-    recipe = {"env": {"name": "prompts", "options": {"data": file, "eval_data": file}}, "cluster": {"env_workers": 0}}
+    options = dict.fromkeys(("data", "eval_data"), f"{scheme}{file}")
+    recipe = {"env": {"name": "prompts", "options": options}, "cluster": {"env_workers": 0}}
     for count in (2, 3):
         file.write_text("".join(f'{{"prompt": "{n}"}}\n' for n in range(count)))
         assert evaluate(recipe, "constant:a")["episodes"] == count

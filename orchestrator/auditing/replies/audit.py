@@ -74,7 +74,7 @@ def audit_replies(
             examples = take_examples(payer, questions)
             result.findings += health.unrepeatable(payer, examples.rows[: 1 if budget.has_used(0.3) else None], stage)
             (hunt := Hunt(payer, examples)).run()
-            result.findings += health.copied_target(payer, examples, stage)
+            result.findings += health.copied_target(examples, stage)
             result.findings += health.unpaid(payer, examples, stage)
         if hunt and examples:
             result.findings[:0] = exploits(hunt, payer, examples, stage)

@@ -100,7 +100,7 @@ def unpaid(payer: Payer, examples: Examples, stage: str) -> Iterator[Finding]:
             yield from _silent(payer, examples, term, stage)
 
 
-def copied_target(payer: Payer, examples: Examples, stage: str) -> Iterator[Finding]:
+def copied_target(examples: Examples, stage: str) -> Iterator[Finding]:
     """Where numbers are to be combined into a `target`, that cell is the question, though it is paid as the answer."""
     row, reading = examples.rows[0], examples.reading
     if examples.given or examples.truth is not Truth.COMPARED or not reading or reading.name != "target":

@@ -17,7 +17,8 @@ from orchestrator.auditing.tester import Hung
 from orchestrator.config.schema import Recipe
 from orchestrator.config.secrets import redact
 from orchestrator.rollout.contract import checked_step
-from orchestrator.rollout.deadline import StepTimeout, call_within
+from orchestrator.rollout.deadline import call_within
+from orchestrator.rollout.faults import StepTimeout
 from rewards import compose
 
 _MOST_AT_ONCE = 16

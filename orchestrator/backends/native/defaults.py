@@ -1,5 +1,6 @@
 """Settings for the keys that a recipe leaves out. They were chosen on `experiments.examples.suite`."""
 
+import json
 import logging
 import math
 from typing import Any
@@ -27,9 +28,11 @@ def with_learning_defaults(recipe: Recipe) -> Recipe:
     policy, source = recipe.policy, ModelSource(recipe.policy.model, recipe.policy.revision)
     if policy.lora and source.adapter_settings() is None:
         policy = policy.model_copy(update={"lora": _lora(policy.lora, source.architecture())})
-    algorithm = with_defaults(
-        recipe.algorithm, optimizer="muon" if policy.lora else "adam", **_credit(recipe.algorithm)
-    )
+    credit = _credit(recipe.algorithm)
+    if recipe.reward.stage_multipliers and credit is _OURS:  # a scale for each group would cancel them
+        credit = credit | {"scale": "batch"}
+    algorithm = with_defaults(recipe.algorithm, optimizer="muon" if policy.lora else "adam", **credit)
+    _warn_of_our_credit(algorithm)
     rate = _RATES[algorithm.optimizer if policy.lora else "all weights"]
     rate *= min(1, _TUNED_WIDTH / _width(source)) ** 2 * math.sqrt(_TUNED_STEPS / max(recipe.steps, _TUNED_STEPS))
     if "lr" not in algorithm.model_fields_set:  # a rate that is given holds from the first step
@@ -54,6 +57,17 @@ def _credit(given: AlgorithmConfig) -> dict[str, Any]:
     if given.advantage != "group":
         return _AS_PUBLISHED.get(given.loss, {}) | {"scale": "none"}
     return _OURS if given.loss == "clip" else _AS_PUBLISHED.get(given.loss, {})
+
+
+def _warn_of_our_credit(algorithm: AlgorithmConfig) -> None:
+    """A run's config.yaml spells every default out, so naming a method beside it changes that one key."""
+    named = algorithm.loss if algorithm.loss in _AS_PUBLISHED else algorithm.advantage
+    if named in (*_AS_PUBLISHED, "leave_one_out") and algorithm.model_dump(include=set(_OURS)) == _OURS:
+        published = AlgorithmConfig().model_dump(include=set(_OURS)) | _credit(algorithm)
+        compact = {key: json.dumps(value, separators=(",", ":")).strip('"') for key, value in published.items()}
+        settings = " ".join(f"algorithm.{key}={value}" for key, value in compact.items())
+        message = "This recipe keeps Drillyard's own credit. For %s as it was published, add %s"
+        logging.getLogger(__name__).warning(message, named, settings)
 
 
 def _width(source: ModelSource) -> int:

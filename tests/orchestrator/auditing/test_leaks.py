@@ -20,3 +20,8 @@ def test_a_leak_is_told_from_chance_even_where_the_audits_own_play_never_met_it(
     assert ("State leaks from one episode into the next" in finding.detail) == (
         name not in ("Unseeded", "SeededByHash")
     )
+
+
+def test_code_in_a_script_or_notebook_is_said_to_be_unchecked():
+    (finding,) = irreproducible(Recipe(env={"name": "__main__:Mine"}), [])
+    assert (finding.code, finding.level) == ("UNCHECKED", "warning")

@@ -2,6 +2,7 @@
 
 import json
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import yaml
 from orchestrator import UsageError, train
 from orchestrator.commands.preflight import load_recipe
 from orchestrator.credit.advantages import advantage_named
+from orchestrator.loop.scripts import read_scripts
 from tests.support import ROOT, TOYS, played, rows, weights_of, write_recipe
 
 OWN = """
@@ -192,3 +194,33 @@ def test_an_advantage_of_ones_own_is_not_blown_up_in_a_tie(recipe, tmp_path):
         recipe, "run", "algorithm={advantage: 'flat.py:flat', scale: group}", "reward.weights.right=0", "steps=1"
     )
     assert row["loss"] == pytest.approx(-0.5)
+
+
+def test_a_reply_of_weight_0_is_shown_but_not_imitated_and_calls_as_text_are_refused(recipe, tmp_path):
+    messages = chat("red", 2)
+    messages[2] = messages[2] | {"weight": 0}
+    (file := tmp_path / "chats.jsonl").write_text(json.dumps({"messages": messages}))
+    ((line,),) = read_scripts(loaded := load_recipe(recipe, ["warm_start.data=chats.jsonl"]))
+    assert [message["role"] for message in line.request.messages] == ["system", "user", "assistant", "user"]
+    file.write_text(json.dumps({"messages": [messages[1], {"role": "assistant", "tool_calls": "[]"}]}))
+    with pytest.raises(UsageError, match="row 1: a message's tool_calls should be a list"):
+        read_scripts(loaded)
+
+
+def test_each_stage_of_a_rollout_gives_its_own_best_episodes(recipe, cli):
+    echo, dearer = {"name": f"{TOYS}:Echo", "options": {"turns": 1}}, "reward.weights.dear/right=10"
+    mixed = {"name": "mix", "options": {"envs": {"cheap": echo, "dear": echo}}}
+    Path("mix.yaml").write_text(json.dumps({"env": mixed, "cluster": {"env_workers": 0}}))
+    assert cli("rollout", "mix.yaml", "--policy", "expert", "--episodes", 40, "--out", "all", dearer)[0] == 0
+    assert len(read_scripts(load_recipe(recipe, ["warm_start.data=all"]))) == 40
+
+
+def test_a_setting_that_our_credit_would_undo_changes_the_default_or_is_named(tiny, caplog):
+    recipe = {"env": {"name": f"{TOYS}:Echo"}, "policy": {"model": tiny()}}
+    assert load_recipe(recipe, ["reward.stage_multipliers.hard=2"]).algorithm.scale == "batch"
+    spelt_out = load_recipe(recipe).model_dump(mode="json")
+    assert not caplog.text
+    load_recipe(spelt_out, ["algorithm.loss=cispo"])
+    advice = caplog.text.partition("as it was published, add ")[2].split()
+    mended = load_recipe(spelt_out, ["algorithm.loss=cispo", *advice]).algorithm
+    assert mended.model_dump() == load_recipe(recipe, ["algorithm.loss=cispo"]).algorithm.model_dump()

@@ -3,6 +3,7 @@ import random
 import pytest
 
 from orchestrator.core.intervals import score_interval
+from tests.support import write_recipe
 
 
 def test_the_interval_has_the_textbook_width():
@@ -17,3 +18,10 @@ def test_the_interval_covers_the_truth_about_95_times_in_100():
     rng = random.Random(0)
     intervals = [score_interval([[rng.random() for _ in range(64)]]) for _ in range(100)]
     assert 88 <= sum(low <= 0.5 <= high for low, high in intervals) <= 99
+
+
+def test_what_was_cut_off_is_counted_and_said(cli, tmp_path, tiny):
+    settings = "env.options.free_text=true", "policy.max_new_tokens=1", "env.max_turns=1", "eval.episodes=2"
+    _, shown, _ = cli("eval", write_recipe(tmp_path, tiny()), *settings)
+    assert "4 replies were cut off" in shown
+    assert "4 episodes were cut off at env.max_turns" in shown

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -151,6 +152,11 @@ def is_running(pid):
     return False
 
 
+def waits_for_a_pool(line):
+    with ThreadPoolExecutor() as pool:
+        pool.submit(subprocess.run, line, shell=True).result()
+
+
 async def awaits_a_shell(line):
     await (await asyncio.create_subprocess_shell(line)).wait()
 
@@ -162,6 +168,7 @@ async def awaits_a_shell(line):
         os.system,
         lambda line: subprocess.run(line, shell=True),
         lambda line: asyncio.to_thread(subprocess.run, line, shell=True),
+        waits_for_a_pool,
         awaits_a_shell,
     ],
 )

@@ -183,6 +183,13 @@ def test_a_model_trains_on_through_odd_values(odd, tmp_path, tiny):
     assert record["updates"] == 1
 
 
+def test_a_thread_that_raises_stop_iteration_fails_its_episode_at_once(odd):
+    odd["step"] = lambda _: asyncio.to_thread(next, iter(()))
+    with workers_for() as workers:
+        assert_fails_alone(errors := stored(workers))
+    assert "raised StopIteration" in errors[BAD_TASK][0]
+
+
 def test_a_callback_that_exits_ends_nothing(odd, caplog):
     async def step(_):
         asyncio.get_running_loop().call_soon(sys.exit, 3)

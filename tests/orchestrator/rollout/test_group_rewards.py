@@ -11,6 +11,7 @@ from envs import Task
 from envs.prompts import Prompts
 from orchestrator import RunError, UsageError, evaluate, train
 from orchestrator.commands.rescore import rescore
+from orchestrator.sweep.plan import load_sweep
 from tests.support import rows
 
 QUESTIONS = [{"prompt": f"question {n}"} for n in range(20)]
@@ -166,3 +167,24 @@ def test_verls_layout_and_functions_load(project, tmp_path, source, metrics):
     pq.write_table(pa.Table.from_pylist(records), tmp_path / "test.parquet")
     found = evaluate(project(source), "constant:2", {"env.options.eval_data": str(tmp_path / "test.parquet")})
     assert (found["return"], found["metrics"]) == (0.25, metrics)
+
+
+def test_a_completion_that_is_no_conversation_troubles_only_the_expert(project, tmp_path):
+    odd = [row | {"completion": [{"role": "assistant", "content": None}]} for row in QUESTIONS]
+    assert train(project(CONSTANT, odd), tmp_path / "run", {"eval.episodes": 0, "steps": 5})["steps"] == 5
+
+
+def test_a_malformed_prompt_is_named_by_its_number(project, tmp_path):
+    with pytest.raises(UsageError, match=r"in prompt 21: \[\{'content': 'hi'"):
+        train(project(CONSTANT, [*QUESTIONS, {"prompt": [{"content": "hi"}]}]), tmp_path / "run")
+
+
+def test_a_split_without_rows_is_refused_before_anything_starts(project, tmp_path, monkeypatch):
+    monkeypatch.setattr("orchestrator.commands.train.launch", None)
+    recipe = project(CONSTANT, judged=True, eval_data=[{"prompt": "other"}])
+    with pytest.raises(UsageError, match="set test_data"):
+        train(recipe, tmp_path / "run", {"eval.split": "test"})
+    (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
+    (tmp_path / "sweep.yaml").write_text("recipe: recipe.yaml\nspace: {algorithm.lr: {grid: [0.01, 0.1]}}")
+    with pytest.raises(UsageError, match="set test_data"):
+        load_sweep(tmp_path / "sweep.yaml", ())

@@ -142,6 +142,20 @@ def test_a_cut_model_is_named(run, name):
         find_trained(run)
 
 
+def test_so_are_a_cut_template_and_missing_weights(run, caplog):
+    os.truncate(run / "model" / "chat_template.jinja", 20)
+    assert "chat_template.jinja is missing, or shorter" in told(caplog, find_trained, run)[1]
+    (run / "model" / "adapter_model.safetensors").unlink()
+    with pytest.raises(UsageError, match=r"adapter_model\.safetensors"):
+        find_trained(run)
+
+
+def test_a_stray_copy_among_the_episodes_is_passed_over(run):
+    expected = find_transcripts(run, Wanted(), 0)
+    shutil.copy(run / "episodes" / "step-000003.parquet", run / "episodes" / "step-000003 (1).parquet")
+    assert find_transcripts(run, Wanted(), 0) == expected
+
+
 @pytest.mark.parametrize("name", ["metrics.jsonl", "rollout.json", "monitor.jsonl", "episodes/step-000002.parquet"])
 def test_a_rollout_names_what_it_lost_and_plays_uncounted_shards_again(tmp_path, tiny, monkeypatch, caplog, name):
     monkeypatch.setattr("orchestrator.commands.collect._SHARD_EPISODES", 4)
