@@ -40,6 +40,8 @@ class AgentThread:
 
     def stop(self, *, told: bool) -> None:
         """Returns at once. One that was `told` by an error, or is cancelled, gets time to clean up."""
+        if not self._thread.is_alive():
+            return
         self._stopping = True
         with suppress(RuntimeError):  # its loop has closed
             self._cancel()

@@ -1,11 +1,13 @@
 """A process's one HTTP server, on loopback. Each episode has a path and a key of its own on it."""
 
 import asyncio
+import gc
 import hashlib
 import json
 import secrets
 import socket
 import threading
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -35,6 +37,9 @@ class Server:
     def __init__(self) -> None:
         allow_many_open_files()
         self._load_certificates_at_once = load_certificates_on_first_use()
+        # Clients leave many cycles, and each full collection would walk all of torch: half a second.
+        gc.collect()
+        gc.freeze()
         self._endpoints: dict[str, Endpoint] = {}
         listener = socket.create_server((_HOST, 0), backlog=2048)
         self._port = listener.getsockname()[1]
@@ -45,6 +50,9 @@ class Server:
             lifespan="off",
             log_config=None,
             access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            date_header=False,
             timeout_graceful_shutdown=1,
             headers=[("connection", "close")],  # so a client that is never closed holds no socket
         )
@@ -64,17 +72,13 @@ class Server:
         self._server.should_exit = True
         self._thread.join()
         self._load_certificates_at_once()
+        gc.unfreeze()
 
     def _app(self) -> FastAPI:
         app = FastAPI(openapi_url=None, redirect_slashes=False)
 
-        @app.post("/{episode}/v1/chat/completions")
-        async def complete(request: Request) -> Response:
-            return await self._reply(request, chat_completions)
-
-        @app.post("/{episode}/v1/responses")
-        async def respond(request: Request) -> Response:
-            return await self._reply(request, responses)
+        for path, api in (("chat/completions", chat_completions), ("responses", responses)):
+            app.add_route(f"/{{episode}}/v1/{path}", partial(self._reply, api=api), ["POST"])
 
         @app.get("/{episode}/v1/models")
         async def models(request: Request) -> Response:

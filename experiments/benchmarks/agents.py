@@ -26,7 +26,7 @@ from orchestrator.loop.warm_start import warm_start
 _EXAMPLES = Path(calculator.__file__).parent
 _FRAMEWORKS = ("agents-sdk", "langchain", "curl")
 _TIMED = {"overhead": "CalculatorAgent", "one-client": "OneClientAgent"}
-_TIMED_STEPS = 4
+_TIMED_STEPS = 12
 
 
 class CalculatorAgent(Harness):

@@ -14,6 +14,7 @@ from orchestrator.core.episodes import Group
 from orchestrator.core.sampling import Chat, Reply
 from orchestrator.rollout.instances import Instances
 from orchestrator.rollout.replica import Replica
+from orchestrator.rollout.rush import Rush
 
 _STRAGGLER_S = 1.0
 
@@ -46,6 +47,7 @@ class TurnByTurn:
     def __init__(self, recipe: Recipe, pace: Callable[[], Awaitable[None]], instances: Instances) -> None:
         """`pace` is awaited before each call of an environment's, so that the worker can report in between."""
         self._recipe, self._pace, self._instances = recipe, pace, instances
+        self._rush = Rush()
         self.at_once = first.at_once if isinstance(first := instances.first, Agentic) else None
 
     async def play(self, task: Task, size: int, agent: Agent, chat: Chat, scorer: Scorer | None = None) -> Group:
@@ -85,7 +87,11 @@ class TurnByTurn:
 
     async def _without_stragglers(self, replicas: list[Replica], agent: Agent, chat: Chat) -> None:
         """An agent's client gives up on a late reply, so those that are ready do not wait long for one that hangs."""
-        busy = {replica: asyncio.create_task(self._paced(replica, replica.reset)) for replica in replicas}
+
+        def start(replica: Replica, *call: Any) -> asyncio.Task[None]:
+            return self._rush.includes(asyncio.create_task(self._paced(replica, *call)))
+
+        busy = {replica: start(replica, replica.reset) for replica in replicas}
         try:
             while busy:
                 await asyncio.wait(busy.values(), return_when=asyncio.FIRST_COMPLETED)
@@ -93,8 +99,9 @@ class TurnByTurn:
                 for replica in [replica for replica, task in busy.items() if task.done()]:
                     busy.pop(replica).result()
                 if playing := [replica for replica in replicas if replica.ending is None and replica not in busy]:
+                    await self._rush.passed()
                     for replica, reply in zip(playing, await agent.act(playing, chat), strict=True):
-                        busy[replica] = asyncio.create_task(self._paced(replica, replica.step, reply))
+                        busy[replica] = start(replica, replica.step, reply)
         finally:
             for task in busy.values():
                 task.cancel()
