@@ -55,7 +55,8 @@ def _make_importable(folder: Path) -> None:
     """Last on the path, so that a neighbour never hides a library."""
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
-        _PROJECTS.add(str(folder))
+        if folder != Path(__file__).parents[1]:  # our own packages give way to nobody's `rewards.py`
+            _PROJECTS.add(str(folder))
 
 
 def _prefer_neighbours(folder: Path) -> None:
