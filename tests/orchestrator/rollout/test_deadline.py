@@ -200,7 +200,7 @@ def test_a_worker_reports_between_async_steps_that_block(odd):
     async def block(env):
         await asyncio.sleep(0)
         begun.append(env)
-        time.sleep(0.3)
+        time.sleep(1.1)  # longer than any slice
 
     odd["step"] = block
     with closing(EnvWorker(recipe_with(LONG_S))) as worker:
