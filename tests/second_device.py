@@ -72,6 +72,12 @@ def copy(source, target, non_blocking=False):
 fallback, kernels = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
 fallback.fallback(on_the_host, "PrivateUse1")
 kernels.impl("_copy_from", copy, "PrivateUse1")
+kernels.impl("convolution_overrideable", lambda *args: on_the_host(aten.convolution.default, *args), "PrivateUse1")
+kernels.impl(
+    "convolution_backward_overrideable",
+    lambda *args: on_the_host(aten.convolution_backward.default, *args[:3], None, *args[3:]),
+    "PrivateUse1",
+)
 for view in ("as_strided", "view", "_reshape_alias", "unfold"):
     overload = getattr(aten, view).default
     kernels.impl(overload, lambda *args, op=overload: op.redispatch(HOST_KERNELS, *args), "PrivateUse1")

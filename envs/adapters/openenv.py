@@ -1,6 +1,5 @@
 """`openenv`: the environment behind an OpenEnv server."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import cache, lru_cache
@@ -10,6 +9,7 @@ from envs.adapters.mapping import Choices, TextMapping, look_up
 from envs.adapters.session import Refused, Server, Session
 from envs.base import Action, Env, Observation, Step
 from envs.extras import require
+from envs.notices import warn_once
 from envs.task import Task
 from rewards import Kind
 
@@ -139,17 +139,14 @@ def _observation(record: Mapping[str, Any]) -> Observation:
 def _notice_chance(url: str, task: Task, first: Observation) -> None:
     """OpenEnv drops, without a word, the arguments that a server's `reset` does not take."""
     if _first_seen(url, task.stage, task.seed).setdefault("observation", first) != first:
-        _warn_once(f"{url} starts one seed in different ways, so replicas do not share a task and none is held out.")
+        warn_once(
+            __name__, f"{url} starts one seed in different ways, so replicas do not share a task and none is held out."
+        )
 
 
 @lru_cache(1024)
 def _first_seen(url: str, stage: str, seed: int) -> dict[str, Observation]:
     return {}
-
-
-@cache
-def _warn_once(message: str) -> None:
-    logging.getLogger(__name__).warning("%s", message)
 
 
 @cache

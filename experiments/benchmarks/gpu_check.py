@@ -30,7 +30,15 @@ _LIKE_QWEN_HALF_A_BILLION = {
     **{"num_hidden_layers": 24, "num_attention_heads": 14, "num_key_value_heads": 2},
     **{"hidden_size": 896, "intermediate_size": 4864, "vocab_size": 151_936},
 }
-_CHECKED = {"llama": _SMALL, "mistral": _SMALL | {"sliding_window": 24}}
+_WINDOW = {"sliding_window": 24}
+_CHECKED: dict[str, dict[str, Any]] = {
+    "llama": _SMALL,
+    "mistral": _SMALL | _WINDOW,
+    "gemma2": _SMALL | _WINDOW,
+    "gpt_oss": _SMALL | _WINDOW | {"num_local_experts": 2, "num_experts_per_tok": 2},  # rounding can swap no expert
+    "lfm2": _SMALL | {"layer_types": ["conv", "full_attention"]},
+}
+_OFF_THE_TREE = ("lfm2",)
 _MOST_GAP, _LEAST_COSINE = 0.25, 0.98
 
 
@@ -42,7 +50,7 @@ def save_random_model(folder: Path, kind: str, shape: dict[str, Any]) -> None:
     PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>").save_pretrained(folder)
 
 
-def check(folder: Path, placement: Placement, length: int) -> tuple[str, bool]:
+def check(folder: Path, placement: Placement, length: int, *, on_the_tree: bool) -> tuple[str, bool]:
     """Against padded rows in fp32 on the CPU, under the model's own attention."""
     model = PolicyModel(PolicyConfig(model=str(folder)), 0, placement)
     plain = PolicyModel(PolicyConfig(model=str(folder), prefix_tree=False))
@@ -57,7 +65,9 @@ def check(folder: Path, placement: Placement, length: int) -> tuple[str, bool]:
     (found, gap), (expected, plain_gap) = (_gradient(one, examples) for one in (model, plain))
     cosine = float(torch.cosine_similarity(found, expected, dim=0))
     update = NativeLearner(model, AlgorithmConfig(kl=0.1, epochs=2)).update(examples, 1e-3)
-    good = model.path.shares_prefixes and max(gap, plain_gap) < _MOST_GAP and cosine > _LEAST_COSINE
+    if not model.path.shares_prefixes == sampler.shares_prefixes == on_the_tree:
+        return "the sampler or the learner fell back to another path", False
+    good = max(gap, plain_gap) < _MOST_GAP and cosine > _LEAST_COSINE
     figures = f"logprob_gap {gap:.3f}, and {plain_gap:.3f} to fp32; the gradients' cosine is {cosine:.4f}"
     return figures, good and update["kl"] > 0
 
@@ -78,7 +88,7 @@ def main() -> None:
     for kind, shape in _CHECKED.items():
         with tempfile.TemporaryDirectory() as name:
             save_random_model(Path(name), kind, shape)
-            figures, good = check(Path(name), placement, length)
+            figures, good = check(Path(name), placement, length, on_the_tree=kind not in _OFF_THE_TREE)
         print(f"{'ok' if good else 'FAILED'}: {kind}: {figures}", flush=True)
         failed += [] if good else [kind]
     with tempfile.TemporaryDirectory() as name:

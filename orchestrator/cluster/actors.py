@@ -31,6 +31,8 @@ from orchestrator.rollout.jobs import Job, Packing
 
 # Long enough for all workers to answer the last batch, and short beside a forward pass.
 _LINGER_S = 0.01
+# These show no progress, and take as long as the disk needs.
+_WITH_FILES = ("save", "export", "load", "begin_from")
 
 
 class SamplerLost(Exception):
@@ -157,12 +159,15 @@ class RewardActor(ComputingActor):
     async def load(self, recipe: Recipe, roles: Roles, inputs: list[InputFiles], models: RewardModels) -> None:
         here = {name: replace(one, source=self._copies.here(one.source)) for name, one in models.models.items()}
         threads = recipe.cluster.threads or (1 if recipe.cluster.deterministic else self._cores())
-        models = replace(models, models=here, threads=threads)
+        self._models = models = replace(models, models=here, threads=threads)
         await self._compute(models.load)
         self._answer = ContinuousBatcher[Question, float](partial(self._compute, models.exchange), _LINGER_S)
 
     async def score(self, questions: list[Question]) -> list[float]:
         return await self._answer(questions)
+
+    def _progress(self) -> int:
+        return self._models.progress
 
 
 class ModelActor(ComputingActor):
@@ -172,7 +177,7 @@ class ModelActor(ComputingActor):
         """`sharers` is how many models may compute on this node at once. Several learners wait for `start`."""
         seat = replace(seat, cores=max(1, self._cores() // sharers), locate=self._copies.here)
         recipe = self._copies.relocated(recipe, inputs)
-        self._peers, self._recipe = None, recipe
+        self._peers, self._recipe, self._with_files = None, recipe, False
         if seat.learns and recipe.cluster.learners > 1:
             self._peers = await self._compute(roles.peers, recipe)
         self._new_host = partial(self._compute, roles.host, recipe, replace(seat, peers=self._peers))
@@ -209,7 +214,10 @@ class ModelActor(ComputingActor):
 
     async def call(self, method: str, *args: Any) -> Any:
         self._histories.clear()  # a learner is called once its episodes have ended
-        return await self._compute(getattr(self._host, method), *args)
+        return await self._compute(self._called, method, *args)
+
+    async def pulse(self) -> int | None:
+        return None if self._with_files else await super().pulse()
 
     async def teach(self, lesson: Teaching) -> Any:
         self._histories.clear()
@@ -221,6 +229,13 @@ class ModelActor(ComputingActor):
     async def address(self) -> str:
         return str(ray.util.get_node_ip_address())
 
+    def _called(self, method: str, *args: Any) -> Any:
+        self._with_files = method in _WITH_FILES
+        try:
+            return getattr(self._host, method)(*args)
+        finally:
+            self._with_files = False
+
     def _fetched(self, weights: Weights) -> Iterator[Any]:
         for reference in weights.pieces:
             self._pieces_fetched += 1
@@ -228,6 +243,8 @@ class ModelActor(ComputingActor):
                 yield ray.get(reference)
             except ray.exceptions.RayTaskError as error:
                 raise unwrapped(error) from None
+            except (ray.exceptions.OutOfDiskError, ray.exceptions.ObjectStoreFullError) as error:
+                raise RunError(f"a sampler's node has no room for the weights: {error}") from None
             except ray.exceptions.RayError as error:
                 raise SamplerLost(f"its weights were lost: {error}") from None
 

@@ -36,3 +36,5 @@ def deploy_actors(recipe: Recipe, roles: Roles) -> Iterator[Deployment]:
             yield deployment
         finally:
             asyncio.run_coroutine_threadsafe(pool.close(), supervisor.loop).result()
+            if roles.host:
+                asyncio.run_coroutine_threadsafe(remote.close(), supervisor.loop).result()

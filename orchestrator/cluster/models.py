@@ -1,7 +1,7 @@
 """Learners, samplers and reward models as actors."""
 
 import asyncio
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AsyncExitStack
@@ -15,7 +15,7 @@ import ray
 from orchestrator.cluster.actors import ModelActor, RemoteSampler, RemoteScorer, RewardActor, Weights
 from orchestrator.cluster.resources import Bundle, Capacity
 from orchestrator.cluster.roles import Seat
-from orchestrator.cluster.supervisor import ActorLost, Supervisor, all_of, answer
+from orchestrator.cluster.supervisor import CLOSE_TIMEOUT_S, ActorLost, Supervisor, all_of, answer
 from orchestrator.cluster.transfer import Remote, read_by, written_by
 from orchestrator.config.schema import Recipe
 from orchestrator.core.errors import LearnerLost
@@ -86,6 +86,11 @@ class RemoteModel:
         if isinstance(self._supervisor.failure, LearnerLost):
             self._supervisor.failure = None
         self._start_learners()
+
+    async def close(self) -> None:
+        """Let samplers take their adapters off servers that outlive the run."""
+        calls = [answer(one.actor.call.remote("close"), CLOSE_TIMEOUT_S) for one in self.ready_samplers()]
+        await asyncio.gather(*calls, return_exceptions=True)
 
     def ready_samplers(self) -> list[RemoteSampler]:
         if self._cluster.learners and not self.learners:
@@ -164,11 +169,14 @@ class RemoteModel:
             await all_of([answer(call) for call in calls])
 
     async def _load(self, method: str, folder: Path, learners: list[Any]) -> None:
-        async def load(actor: Any) -> None:
-            async with read_by(_folder_end(actor), folder) as there:
-                await answer(actor.call.remote(method, there))
+        async def load(neighbours: list[Any]) -> None:
+            async with read_by(_folder_end(neighbours[0]), folder) as there:
+                await all_of([answer(actor.call.remote(method, there)) for actor in neighbours])
 
-        await all_of([load(actor) for actor in learners])
+        by_node = defaultdict(list)
+        for actor in learners:
+            by_node[await answer(actor.node.remote())].append(actor)
+        await all_of([load(neighbours) for neighbours in by_node.values()])
         await self._publish(learners)
 
     def _holders(self, learners: list[Any]) -> list[Any]:

@@ -13,7 +13,7 @@ from typing import Any
 from orchestrator.cluster.actors import EnvWorkerActor, SamplerLost
 from orchestrator.cluster.models import RemoteRewards
 from orchestrator.cluster.resources import WORKER
-from orchestrator.cluster.supervisor import ActorLost, Supervisor, answer
+from orchestrator.cluster.supervisor import CLOSE_TIMEOUT_S, ActorLost, Supervisor, answer
 from orchestrator.config.schema import Recipe
 from orchestrator.core.episodes import Ended, Ending, Episode
 from orchestrator.rollout.env_factory import opened_env
@@ -22,7 +22,6 @@ from orchestrator.rollout.jobs import GRACE_S, MAX_LIVE_REPLICAS, PendingGroup, 
 # The last try is played alone on its worker, so that a task is never dropped for another's fault.
 _MAX_WORKER_LOSSES = 3
 _MAX_SAMPLER_LOSSES = 10
-_CLOSE_TIMEOUT_S = 5.0
 _RETRY_S = 0.1
 
 
@@ -65,7 +64,7 @@ class WorkerPool(Workers):
     async def close(self) -> None:
         """Let environments release what they hold."""
         self._closing = True
-        calls = [answer(actor.close.remote(), _CLOSE_TIMEOUT_S) for actor in self.actors]
+        calls = [answer(actor.close.remote(), CLOSE_TIMEOUT_S) for actor in self.actors]
         await asyncio.gather(*calls, return_exceptions=True)
 
     def _accept(self, orders: list[PendingGroup]) -> None:

@@ -1,6 +1,7 @@
 """What a run reserves, and whether the cluster can ever give it."""
 
 import logging
+import math
 import re
 from dataclasses import dataclass
 
@@ -24,6 +25,7 @@ class Capacity:
     now: Bundle
     most: Bundle
     """With all that an autoscaler may add."""
+    gpus_on_a_node: float = math.inf
 
     def model_bundle(self, recipe: Recipe) -> Bundle:
         """For one learner."""
@@ -60,6 +62,11 @@ class Capacity:
                 f"{who} needs {figures(needs)}, but the cluster {has} {figures(self.most)}; lower cluster.env_workers, "
                 "cluster.samplers or cluster.learners, or change cluster.device"
             )
+        if (gpus := max((bundle.get("GPU", 0) for bundle in bundles), default=0)) > self.gpus_on_a_node:
+            raise RunError(
+                f"a sampler needs {gpus:g} GPUs on one node, but no node has more than {self.gpus_on_a_node:g}; "
+                "lower the parallel size in cluster.vllm.args, and raise cluster.samplers instead"
+            )
         if not within(needs, self.now):
             message = "Waiting for the autoscaler: %s needs %s, and the cluster has %s."
             logging.getLogger(__name__).warning(message, who, figures(needs), figures(self.now))
@@ -72,7 +79,9 @@ def read_capacity() -> Capacity:
     now = total([reported])
     # Ray counts each Apple chip as a GPU, but we compute on CUDA's only.
     now["GPU"] = max(0, now["GPU"] - sum(count for name, count in reported.items() if _APPLE_CHIP.fullmatch(name)))
-    return Capacity(now, {name: max(amount, growth.get(name, 0)) for name, amount in now.items()})
+    most = {name: max(amount, growth.get(name, 0)) for name, amount in now.items()}
+    largest = max(node["Resources"].get("GPU", 0) for node in ray.nodes())
+    return Capacity(now, most, math.inf if growth else largest)
 
 
 def total(bundles: list[Bundle]) -> Bundle:

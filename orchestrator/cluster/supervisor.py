@@ -23,10 +23,13 @@ from orchestrator.core.errors import RunError
 from orchestrator.core.interrupts import check_interrupt
 from orchestrator.rollout.jobs import LONG_WAIT_S
 
+CLOSE_TIMEOUT_S = 5.0
 _POLL_S = 0.2
 _PULSE_S = 1.0
 _SLOW_PLACEMENT_S = 20.0
 _MAX_FALSE_STARTS = 5
+# Past Ray's default of 1,000, a pulse would wait for replies to end.
+_CALLS_AT_ONCE = 2**20
 
 logger = logging.getLogger(__name__)
 
@@ -98,6 +101,8 @@ class Supervisor:
     async def actor(self, role: str, kind: type, needs: Bundle, *args: Any, group: Any = None) -> AsyncIterator[Any]:
         """A loaded actor, which is killed afterwards. `args` go to its `load`."""
         options = {"num_cpus": needs["CPU"], "num_gpus": needs.get("GPU", 0)}
+        computes = issubclass(kind, ComputingActor)
+        options |= {"max_concurrency": _CALLS_AT_ONCE} if computes else {}
         with self._place(needs, group) as strategy:
             actor: Any = ray.remote(kind).options(scheduling_strategy=strategy, **options).remote()
             try:
@@ -106,11 +111,7 @@ class Supervisor:
                     local = await self._placed(actor, role, needs) == self._node
                     inputs = [] if local else await self._ship(actor, model=kind is ModelActor)
                     # A model may have to be downloaded first.
-                    patience = (
-                        None
-                        if issubclass(kind, ComputingActor)
-                        else max(self._recipe.cluster.actor_timeout_s, LONG_WAIT_S)
-                    )
+                    patience = None if computes else max(self._recipe.cluster.actor_timeout_s, LONG_WAIT_S)
                     await answer(actor.load.remote(self._recipe, self.roles, inputs, *args), patience)
                 finally:
                     self.starting[role] -= 1
@@ -194,7 +195,10 @@ async def answer(reference: Any, patience: float | None = None) -> Any:
     except ray.exceptions.RayTaskError as error:
         raise unwrapped(error) from None
     except ray.exceptions.RayError as error:
-        raise ActorLost(str(error).splitlines()[0]) from None
+        # The cause follows the actor's ids, which are indented.
+        raise ActorLost(
+            " ".join(line for line in str(error).splitlines() if line.strip() and line[0] != "\t")
+        ) from None
     except TimeoutError:
         raise ActorLost(f"it gave no answer in {patience:g} s") from None
 

@@ -8,10 +8,13 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from orchestrator.cluster.shipping import InputFiles, stamped
 from orchestrator.core.files import files_in
 
 _PIECE_BYTES = 32 * 2**20
+_COPY = "copy"
 
 Remote = Callable[..., Awaitable[Any]]
 """Calls a method of an actor's `FolderEnd`, by name."""
@@ -28,7 +31,10 @@ class FolderEnd:
         if folder.is_here() and os.stat(folder.root).st_uid == os.geteuid() and os.access(folder.root, os.W_OK):
             return None
         self._scratch.mkdir(parents=True, exist_ok=True)
-        return Path(tempfile.mkdtemp(dir=self._scratch))
+        for copy in self._scratch.glob(f"{_COPY}-*"):
+            if not psutil.pid_exists(int(copy.name.split("-")[1])):  # its actor was lost in a save or load
+                shutil.rmtree(copy, ignore_errors=True)
+        return Path(tempfile.mkdtemp(prefix=f"{_COPY}-{os.getpid()}-", dir=self._scratch))
 
     def sizes(self, folder: Path) -> dict[str, int]:
         return {str(file.relative_to(folder)): file.stat().st_size for file in files_in(folder)}

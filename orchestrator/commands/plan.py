@@ -24,6 +24,7 @@ _MOST_CHANGES, _MOST_ADVICE = 4, 3
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|OutOfMemoryError|MemoryError|can't allocate memory|running low on memory|\bOOM\b", re.IGNORECASE
 )
+_KILLED = "common causes"  # Ray's words for a process that ended without any
 _SAVINGS = (
     "policy.gradient_checkpointing=true",
     "policy.token_budget=512",
@@ -56,6 +57,8 @@ def advising_on_memory(recipe: Recipe) -> Iterator[None]:
     except (MemoryError, RuntimeError, RunError) as error:
         if not (found := _OUT_OF_MEMORY.search(text := f"{type(error).__name__}: {error}")):
             raise
+        if _KILLED in text:
+            raise RunError(f"{error}. If memory was the cause: {_after_running_out(recipe)}") from None
         said = next(line for line in text.splitlines() if found[0] in line)[:300]
         raise RunError(f"the run ran out of memory ({said}). {_after_running_out(recipe)}") from None
 

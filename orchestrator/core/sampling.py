@@ -120,6 +120,8 @@ class SampleRequest:
     top_k: int = 0
     for_learner: bool = False
     """The turn will be trained on: a critic values it, and the learner may want the sampler's work."""
+    settled: int = 0
+    """Where the next turn may rewrite the prompt's end: the number of tokens before that."""
 
     def is_whole(self, action: Sequence[int]) -> bool:
         """For free text."""

@@ -1,12 +1,15 @@
-"""Stop a run whose sampler does not compute what its learner does."""
+"""Notice a sampler that does not compute what its learner does."""
 
 from collections.abc import Mapping
 from typing import Any
 
+from envs.notices import warn_once
 from orchestrator.core.errors import RunError
 
 # Rounding to 16 bits gives about 0.02. With overlap, the policy's own movement is in the figure too.
 _MOST, _MOST_WITH_LAG = 0.15, 1.5
+# For one token. An expert that rounding swaps for another can cause it too, so it stops no run.
+_SUSPECT = 1.0
 
 
 def check_gap(record: Mapping[str, Any]) -> None:
@@ -21,4 +24,10 @@ def check_gap(record: Mapping[str, Any]) -> None:
             "Likely causes: weights that did not arrive, or a cache of old ones; a quantized model or cache in "
             "cluster.vllm.args; LoRA on layers that vLLM does not adapt; another client that changes the server's "
             f"weights.{lag} The last checkpoint is sound"
+        )
+    if not lagging and "logprob_gap/mean" not in record and record.get("logprob_gap", 0) > _SUSPECT:
+        warn_once(
+            __name__,
+            f"Sampler and learner differ by more than {_SUSPECT:g} in a token's log-probability (logprob_gap). If that "
+            "goes on, compare a run with cluster.precision=fp32, and one with policy.prefix_tree=false.",
         )

@@ -42,6 +42,7 @@ class Classifier:
         config.pad_token_id, config.use_cache = self._tokenizer.pad_token_id, False
         self._limit = min(self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or 2**31)
         self._column, self._warned = self._find_label(model.label), False
+        self.passes = 0
 
     @torch.inference_mode()
     def rewards(self, judged: Sequence[Judged]) -> list[float]:
@@ -58,6 +59,7 @@ class Classifier:
             batch = self._tokenizer.pad({"input_ids": list(map(list, some))}, padding_side="right", return_tensors="pt")
             logits = self._network(**batch.to(self._network.device)).logits
             found |= zip(some, logits[:, self._column].tolist(), strict=True)
+            self.passes += 1
         return [found[row] for row in rows]
 
     def _as_text(self, messages: Judged) -> str:

@@ -18,6 +18,8 @@ from orchestrator.policy.reply_parser import ReplyParser
 _MAX_CHARACTERS_PER_TOKEN = 64
 # Enough of a prompt's end to hold the opening of the model's turn.
 _OPENING_TOKENS = 128
+# Templates drop thinking from earlier turns, and with it the tags that ended their prompts.
+_THINKING_TAG_TOKENS = 16
 
 
 class Renderer:
@@ -25,6 +27,7 @@ class Renderer:
         self.template, self.parser = template, ReplyParser(template)
         self.stop_strings = (*config.stop, *template.stop_strings)
         self._prompter = Prompter(template, append_only=config.history == "full")
+        self._rewrites = config.history == "template" and template.knows_thinking
         self.max_context, self._max_new_tokens = max_context, config.max_new_tokens
         self._choices = lru_cache(1024)(self._encode_choices)
         self._call_opening = lru_cache(256)(self._find_call_opening)
@@ -61,6 +64,7 @@ class Renderer:
             top_p=request.top_p,
             top_k=request.top_k,
             for_learner=request.for_learner,
+            settled=max(len(prompt) - _THINKING_TAG_TOKENS, 0) if self._rewrites else 0,
         )
 
     def parse(self, request: ChatRequest, sampled: Sampled) -> Reply:

@@ -26,6 +26,11 @@ class RewardModels:
     """None leaves the process as it is."""
     _loaded: dict[str, "Classifier"] = field(default_factory=dict, init=False)
 
+    @property
+    def progress(self) -> int:
+        """Rises as they work."""
+        return sum(model.passes for model in self._loaded.values())
+
     def load(self) -> None:
         import torch
 

@@ -1,7 +1,7 @@
 """What the frozen layers gave the sampler, so that the learner's first pass need not multiply again."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -10,7 +10,8 @@ from torch import Tensor
 from orchestrator.policy.devices import to_device
 from orchestrator.policy.tree import ROOT, DepthFirst, Indices, PrefixTree
 
-_Outputs = dict[Hashable, Tensor]
+_Outputs = dict[Hashable, Tensor | None]
+"""None for a layer that runs more than once in a pass, and so has no one output for a token."""
 
 
 @dataclass(frozen=True)
@@ -20,12 +21,17 @@ class Recording:
     outputs: _Outputs
     rows: slice
     capacity: int
+    seen: set[Hashable] = field(default_factory=set)
 
     def through(self, layer: Hashable, product: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
         found = product(inputs)
-        if layer not in self.outputs:
+        if layer in self.seen:
+            self.outputs[layer] = None
+        elif layer not in self.outputs:
             self.outputs[layer] = found.new_empty(self.capacity, found.shape[-1])
-        self.outputs[layer][self.rows] = found[0, : self.rows.stop - self.rows.start]
+        self.seen.add(layer)
+        if (kept := self.outputs[layer]) is not None:
+            kept[self.rows] = found[0, : self.rows.stop - self.rows.start]
         return found
 
 
@@ -38,9 +44,9 @@ class Replay:
     """The tokens that were not recorded."""
 
     def through(self, layer: Hashable, product: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
-        if layer not in self.outputs:
+        if (kept := self.outputs.get(layer)) is None:
             return product(inputs)
-        found = self.outputs[layer][None].index_select(1, self.rows)
+        found = kept[None].index_select(1, self.rows)
         if len(self.missing):
             found.index_copy_(1, self.missing, product(inputs.index_select(1, self.missing)))
         return found

@@ -4,13 +4,12 @@ What passes is a copy made of plain types, which can be pickled, tokenized and s
 """
 
 import json
-import logging
 import math
 from collections.abc import Collection, Mapping
-from functools import cache
 from typing import Any
 
 from envs import Env, Observation, Step
+from envs.notices import warn_once
 from envs.request import Request
 from envs.tools import Schema, schemas_of
 from orchestrator.core.errors import suggest
@@ -71,7 +70,7 @@ def checked_tools(env: Env, first: Observation) -> tuple[Schema, ...]:
         if first.messages is not None:
             raise
         if isinstance(env.tools, list | tuple) and all(map(callable, env.tools)):
-            _warn_once(f"{type(env).__name__}.tools is not shown to the model: {error}")
+            warn_once(__name__, f"{type(env).__name__}.tools is not shown to the model: {error}")
         return ()
     for schema in schemas:
         function = schema["function"]
@@ -79,11 +78,6 @@ def checked_tools(env: Env, first: Observation) -> tuple[Schema, ...]:
             raise ContractError("a tool's function and its parameters must be mappings")
         checked_text("a tool's name", function["name"])
     return tuple(_as_json("a tool", schemas)) if schemas else ()
-
-
-@cache
-def _warn_once(message: str) -> None:
-    logging.getLogger(__name__).warning("%s", message)
 
 
 def checked_step(step: object, env: Env, *, graded: bool = True) -> Step:

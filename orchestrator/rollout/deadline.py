@@ -6,8 +6,8 @@ Such a call raises nothing but an `Exception`, a `StepTimeout`, a real interrupt
 import asyncio
 import inspect
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Generator
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +24,7 @@ _CLEAN_UP_S = 5.0
 @dataclass
 class _Call(Limit):
     over: bool = False
+    excused_waits: int = 0
 
 
 _current: ContextVar[_Call | None] = ContextVar("call", default=None)
@@ -58,6 +59,17 @@ async def call_within(seconds: float, method: Callable[..., Any], *args: Any) ->
             _current.reset(token)
 
 
+@contextmanager
+def waiting_for_a_model() -> Iterator[None]:
+    """A model's queue is no time of the call that asks it. Its actor has a watch of its own."""
+    call = _current.get() or _Call(0, waiting_for_a_model)
+    call.excused_waits += 1
+    try:
+        yield
+    finally:
+        call.excused_waits -= 1
+
+
 def _first_stretch(call: _Call, *args: Any) -> Any:
     try:
         result = _stretch(call, call.method, *args)
@@ -78,7 +90,7 @@ async def _finished(task: asyncio.Task[Any], work: "_Watched", call: _Call) -> A
             begun, spent, stalled = time.monotonic(), call.spent, _stalled
             await asyncio.wait([task], timeout=tick)
             waited = time.monotonic() - begun - max(call.spent - spent, _stalled - stalled)
-            call.spent += min(max(waited, 0), tick)
+            call.spent += 0 if call.excused_waits else min(max(waited, 0), tick)
             call.passed |= call.spent >= call.seconds and not task.done()
     finally:
         if task.cancel():

@@ -12,6 +12,7 @@ from envs.mix import member_at
 from orchestrator.config.schema import Recipe
 from orchestrator.core.episodes import Group
 from orchestrator.core.sampling import Chat, Reply
+from orchestrator.rollout.deadline import waiting_for_a_model
 from orchestrator.rollout.instances import Instances
 from orchestrator.rollout.replica import Replica
 from orchestrator.rollout.rush import Rush
@@ -131,7 +132,8 @@ class _WatchedScorer:
     async def __call__(self, model: str, judged: list[Judged]) -> list[float]:
         if self.failure is None:
             try:
-                return await self.scorer(model, judged)
+                with waiting_for_a_model():
+                    return await self.scorer(model, judged)
             except Exception as error:
                 self.failure = error
         raise self.failure

@@ -15,6 +15,8 @@ FIXED_ROWS = 16
 """In every product of a decoder that is `invariant`."""
 # On a CPU, the learner and the other actors live in the same memory.
 _SHARE_OF_FREE_MEMORY = {"cpu": 0.25, "cuda": 0.5}
+# A learner that does not fit should say so itself, and not through a cache without room.
+_LEAST_LEFT = 0.05
 
 
 @dataclass(eq=False)
@@ -23,6 +25,8 @@ class LiveSequence:
     limit: int
     """The most tokens that it will have computed."""
     for_learner: bool = False
+    settled: int = 0
+    """See `SampleRequest`."""
 
 
 @dataclass(frozen=True)
@@ -50,14 +54,14 @@ class Decoder(Protocol):
         """Drop all work, and free its memory. Sequences that go on are computed again."""
 
 
-def cache_budget(model: PolicyModel, sharers: int = 1) -> int:
-    """`sharers` is how many samplers may live on one node. Each GPU holds one."""
+def cache_budget(model: PolicyModel, sharers: int = 1, reserved: int = 0) -> int:
+    """`sharers` is how many samplers may live on one node; each GPU holds one. A learner will take `reserved` bytes."""
     device = model.body.device
     if model.config.cache_bytes:
         return model.config.cache_bytes
-    if device.type == "cuda":
-        return int(torch.cuda.mem_get_info(device)[0] * _SHARE_OF_FREE_MEMORY["cuda"])
-    return int(free_memory() * _SHARE_OF_FREE_MEMORY["cpu"] / sharers)
+    kind = "cuda" if device.type == "cuda" else "cpu"
+    free = torch.cuda.mem_get_info(device)[0] if kind == "cuda" else free_memory() / sharers
+    return int(max(free - reserved, free * _LEAST_LEFT) * _SHARE_OF_FREE_MEMORY[kind])
 
 
 def no_room(sequence: LiveSequence, needed: int, budget: int) -> RunError:

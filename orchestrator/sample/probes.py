@@ -18,22 +18,26 @@ from orchestrator.sample.tree_decoder import TreeDecoder
 _PROMPTS = [(5, 6, 7, 8, 9, 10), (5, 6, 11)]
 _AMPLE = 2**50
 
+logger = logging.getLogger(__name__)
 
-def decoder_for(model: PolicyModel, *, invariant: bool, sharers: int = 1) -> Decoder:
+
+def decoder_for(model: PolicyModel, *, invariant: bool, sharers: int = 1, reserved: int = 0) -> Decoder:
     """`invariant` is a wish, which some models and devices cannot meet."""
-    budget = cache_budget(model, sharers)
-    if model.path.shares_prefixes and _is_exact(model, partial(TreeDecoder, model, _AMPLE)):
-        return TreeDecoder(model, budget, invariant=invariant and _is_invariant(model))
-    if _is_exact(model, partial(RowDecoder, model, _AMPLE)) and _new_turns_read_the_state(model):
+    budget = cache_budget(model, sharers, reserved)
+    if model.path.shares_prefixes:
+        if not (fault := _fault_of(model, partial(TreeDecoder, model, _AMPLE))):
+            return TreeDecoder(model, budget, invariant=invariant and _is_invariant(model))
+        logger.warning("Sampling from %s shares no prefixes, since the paged cache %s", model.config.model, fault)
+    if not _fault_of(model, partial(RowDecoder, model, _AMPLE)) and _new_turns_read_the_state(model):
         return RowDecoder(model, budget)
-    if _is_exact(model, partial(BatchDecoder, model)):
+    if not _fault_of(model, partial(BatchDecoder, model)):
         return BatchDecoder(model)
     message = "The cache of %s cannot be used, so each token computes its whole sequence again. Long replies are slow."
-    logging.getLogger(__name__).warning(message, model.config.model)
+    logger.warning(message, model.config.model)
     return StatelessDecoder(model)
 
 
-def _is_exact(model: PolicyModel, make: Callable[[], Decoder]) -> bool:
+def _fault_of(model: PolicyModel, make: Callable[[], Decoder]) -> str | None:
     """Over uneven prompts, a token, and a second turn."""
     sequences = [LiveSequence(list(prompt), 16) for prompt in _PROMPTS]
     states, contexts = [], []
@@ -46,9 +50,9 @@ def _is_exact(model: PolicyModel, make: Callable[[], Decoder]) -> bool:
             states.append(_finish(decoder, sequences))
             for sequence in sequences if ends_turn else ():
                 decoder.release(sequence)
-    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):  # a cache of another make
-        return False
-    return model.close(torch.cat(states), model.padded.read(contexts))
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:  # a cache of another make
+        return f"raised {error!r}"
+    return None if model.close(torch.cat(states), model.padded.read(contexts)) else "gave other results than the model"
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
 """Decode under the model's own attention and cache, for models that cannot take the tree.
 
-A sequence keeps its state, recurrent layers included, from token to token and from turn to turn.
+A sequence keeps its state, recurrent layers included, from token to token and from turn to turn. Such a state cannot
+be wound back, so a copy is kept from before any part of a prompt that the next turn may rewrite.
 """
 
 from collections import OrderedDict, defaultdict
@@ -53,8 +54,7 @@ class RowDecoder:
 
     def release(self, sequence: LiveSequence) -> None:
         if (row := self._running.pop(sequence, None)) and row.length:
-            kept = _Row(self._joined([row]), length=row.length, long=row.long)
-            self._ended[tuple(sequence.tokens[: row.length])] = kept
+            self._keep(sequence, row)
 
     @torch.no_grad()
     def advance(self, sequences: Sequence[LiveSequence]) -> Ready:
@@ -62,7 +62,7 @@ class RowDecoder:
         self._admit(sequences)
         kinds: dict[tuple[bool, bool, bool], list[LiveSequence]] = defaultdict(list)
         for sequence, row in self._running.items():
-            if missing := len(sequence.tokens) - row.length:
+            if missing := len(self._next_tokens(sequence)):
                 kinds[row.length > 0, missing == 1, row.long].append(sequence)
         ready: dict[LiveSequence, int] = {}
         states: list[Tensor] = []
@@ -82,7 +82,17 @@ class RowDecoder:
         hidden, cache = self._body.continued([tokens for _, tokens in distinct], lengths, cache, long=long)
         after = {pair: _Row(cache, index, len(distinct), lengths[index], long) for index, pair in enumerate(distinct)}
         self._running |= {sequence: after[pair] for sequence, pair in work.items()}
+        for row, sequence in {after[pair]: one for one, pair in work.items()}.items():
+            if row.length == sequence.settled:
+                self._keep(sequence, row)
         return hidden
+
+    def _keep(self, sequence: LiveSequence, row: _Row) -> None:
+        self._ended[tuple(sequence.tokens[: row.length])] = _Row(self._joined([row]), length=row.length, long=row.long)
+
+    def _next_tokens(self, sequence: LiveSequence) -> Tokens:
+        done = self._running[sequence].length
+        return tuple(sequence.tokens[done : sequence.settled if done < sequence.settled else None])
 
     def _bytes(self, length: int) -> int:
         return self._fixed_bytes + length * self._token_bytes
@@ -93,7 +103,7 @@ class RowDecoder:
 
     def _admit(self, sequences: Sequence[LiveSequence]) -> None:
         """Rows are padded to the longest, and each has room for its whole reply."""
-        longest, resumed = max((sequence.limit for sequence in self._running), default=0), []
+        longest, resumed = max((sequence.limit for sequence in self._running), default=0), list[Tokens]()
         for sequence in sequences:
             long = self._body.rotary.is_long(len(sequence.tokens))
             if sequence in self._running:
@@ -101,7 +111,8 @@ class RowDecoder:
                     self._running[sequence] = _EMPTY[long]
             elif not self._running or self._peak(len(self._running) + 1, max(longest, sequence.limit)) <= self._budget:
                 longest = max(longest, sequence.limit)
-                resumed.append(earlier := self._earlier_turn(tuple(sequence.tokens[:-1]), long))
+                earlier = self._earlier_turn(tuple(sequence.tokens[:-1]), long)
+                resumed += [earlier] if len(earlier) != sequence.settled else []
                 self._running[sequence] = self._ended.get(earlier, _EMPTY[long])
             else:
                 break
@@ -119,7 +130,7 @@ class RowDecoder:
 
     def _cohort(self, alike: list[LiveSequence]) -> dict[LiveSequence, Tokens]:
         """The next tokens of sequences that can share a pass: new ones, or ones that go on by as many tokens each."""
-        missing = {one: tuple(one.tokens[self._running[one].length :]) for one in alike}
+        missing = {one: self._next_tokens(one) for one in alike}
         budget = self._model.pass_tokens
         if self._running[alike[0]].length:
             step = max(1, min(budget // len(missing), *map(len, missing.values())))

@@ -11,13 +11,14 @@ from orchestrator.policy.model import PolicyModel
 from orchestrator.sample.decoder import LiveSequence
 from orchestrator.sample.draw import Draw, Drawn, draw
 from orchestrator.sample.probes import decoder_for
+from orchestrator.sample.tree_decoder import TreeDecoder
 
 
 class _Reply:
     def __init__(self, request: SampleRequest, *, valued: bool) -> None:
         self._request, self._rng = request, random.Random(request.seed)
         limit = len(request.prompt) + max(request.max_tokens - 1, 0)
-        self.sequence = LiveSequence(list(request.prompt), limit, request.for_learner)
+        self.sequence = LiveSequence(list(request.prompt), limit, request.for_learner, request.settled)
         self._action: list[int] = []
         self._logprobs: list[float] = []
         self._allowed: list[Tokens] = []
@@ -73,11 +74,12 @@ class NativeSampler:
 
     progress = 0
 
-    def __init__(self, model: PolicyModel, *, invariant: bool = False, sharers: int = 1) -> None:
+    def __init__(self, model: PolicyModel, *, invariant: bool = False, sharers: int = 1, reserved: int = 0) -> None:
         self._model, self._version = model, model.version
-        self._decoder = decoder_for(model, invariant=invariant, sharers=sharers)
+        self._decoder = decoder_for(model, invariant=invariant, sharers=sharers, reserved=reserved)
         self._replies: dict[Hashable, _Reply] = {}
         self.invariant = self._decoder.invariant
+        self.shares_prefixes = isinstance(self._decoder, TreeDecoder)
 
     def step(
         self, new: Mapping[Hashable, SampleRequest], cancelled: Collection[Hashable] = ()

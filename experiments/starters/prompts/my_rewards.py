@@ -4,10 +4,10 @@ import re
 from typing import Any
 
 
-def names_the_city(completions: list[str], answer: list[str], **_: Any) -> list[float]:
-    """The share of the reply's words that are the answer, so that naming every city pays little."""
-    replies = [re.findall(r"\w+", reply.lower()) for reply in completions]
-    return [1 / len(words) if city.lower() in words else 0.0 for words, city in zip(replies, answer, strict=True)]
+def names_the_city(prompts: list[str], completions: list[str], answer: list[str], **_: Any) -> list[float]:
+    """A right reply earns more the fewer words it has."""
+    right = is_right(prompts, completions, answer)
+    return [score / max(1, len(reply.split())) for score, reply in zip(right, completions, strict=True)]
 
 
 def is_right(prompts: list[str], completions: list[str], answer: list[str], **_: Any) -> list[float]:

@@ -139,6 +139,8 @@ def _resolve_policy(policy: PolicyConfig) -> PolicyConfig:
     )
     for key in policy.lora.model_fields_set:
         asked, has = getattr(policy.lora, key), getattr(stored, key)
-        if asked is not None and (tuple(sorted(asked)) if key == "targets" else asked) != has:
+        # An adapter stores what these stood for in its model.
+        spelt_out = asked == ("all-linear",) or (key == "top_layers" and asked and 0 in (layers or ()) and asked > has)
+        if not (asked is None or spelt_out) and (tuple(sorted(asked)) if key == "targets" else asked) != has:
             raise UsageError(f"policy.lora.{key}: the adapter in {policy.model} has {has}; set that, or leave it out")
     return policy.model_copy(update={"lora": stored})

@@ -47,11 +47,15 @@ class ModelHost:
         values = 1 + len(recipe.reward.constraints) if recipe.algorithm.name == "ppo" else 0
         self._model = PolicyModel(policy, recipe.seed, placement, values)
         self._pieces = (CheckpointPieces if by_vllm else OwnPieces)(self._model)
+        self._learns = seat.learns
+        # Gradients, two moments and the KL reference, none of which exists yet.
+        copies = (3 + bool(recipe.algorithm.kl)) * seat.learns
         self._new_sampler: Callable[[], Sampler] = partial(
             NativeSampler,
             self._model,
             invariant=cluster.deterministic,
             sharers=max(1, cluster.samplers or cluster.learners),
+            reserved=copies * sum(weight.nbytes for weight in self._model.weights.values()),
         )
         self._sampler: Sampler = _NoSampler()
         if not (seat.learns and cluster.samplers):
@@ -59,9 +63,9 @@ class ModelHost:
         self._engine = ChatEngine(self._model.renderer, self._sampler)
         self._one_by_one = cluster.deterministic and not self._sampler.invariant
         self._for_learner = False
-        if other_learner:
+        if seat.learns and other_learner:
             self._learner = other_learner(self._model, recipe)
-        else:
+        elif seat.learns:
             self._learner = NativeLearner(
                 self._model, recipe.algorithm, self._peers, stale=cluster.max_staleness > 0, foreign=by_vllm
             )
@@ -74,7 +78,7 @@ class ModelHost:
     @property
     def progress(self) -> int:
         """Rises with every pass through the model."""
-        return self.tokens_computed + self._learner.progress + self._sampler.progress
+        return self.tokens_computed + self._sampler.progress + (self._learner.progress if self._learns else 0)
 
     def describe(self) -> dict[str, str | int]:
         return {

@@ -6,10 +6,14 @@ import sys
 import psutil
 import pytest
 
+from envs.notices import warn_once
+from orchestrator.backends.native.host import ModelHost
+from orchestrator.cluster.roles import Seat
 from orchestrator.commands.train import train
 from orchestrator.core.errors import RunError, UsageError
+from orchestrator.core.sampling import ChatRequest
 from orchestrator.monitor.gap import check_gap
-from tests.support import toy_recipe
+from tests.support import load_model, toy_recipe
 
 SHARDED = "cluster={env_workers: 1, learners: 2, samplers: 1, shard: fsdp}"
 
@@ -52,6 +56,24 @@ def test_a_server_that_ends_gives_its_own_error_and_leaves_no_child(tmp_path, ti
         train(toy_recipe(tmp_path, tiny(), "cluster.engine=vllm", f"cluster.vllm.command={command}"), tmp_path / "run")
     left = [one for one in psutil.process_iter() if one.pid == int((tmp_path / "pid").read_text())]
     assert all(one.status() == "zombie" for one in psutil.wait_procs(left, timeout=5)[1])
+
+
+def test_a_gap_in_our_own_sampler_is_warned_of_once(caplog):
+    warn_once.cache_clear()
+    for lag, gap, warnings in ((0, 0.2, 0), (1, 3, 0), (0, 3, 1), (0, 4, 1)):
+        check_gap({"step": 3, "staleness/max": lag, "logprob_gap": gap})
+        assert caplog.text.count("Sampler and learner differ") == warnings
+
+
+def test_a_sampler_holds_no_kl_reference_and_a_learners_cache_leaves_room_for_its_optimizer(
+    tmp_path, tiny, monkeypatch
+):
+    recipe = toy_recipe(tmp_path, tiny(), "policy.lora=null", "algorithm.kl=0.1")
+    weights = sum(weight.nbytes for weight in load_model(tiny(), lora=None).weights.values())
+    monkeypatch.setattr("orchestrator.sample.decoder.free_memory", lambda: 4 * weights + 40_000)
+    assert not hasattr(ModelHost(recipe, Seat(learns=False)), "_learner")
+    with pytest.raises(RunError, match="and there are 10,000"):
+        ModelHost(recipe, Seat()).exchange({0: [ChatRequest(text="word " * 100)]}, ())
 
 
 def test_a_large_gap_stops_the_run_with_its_causes_and_lag_is_allowed_for():

@@ -1,6 +1,8 @@
+import asyncio
 import json
 import os
 import signal
+import time
 from pathlib import Path
 
 import psutil
@@ -8,13 +10,14 @@ import pyarrow.parquet as pq
 import pytest
 
 from orchestrator.cluster.deploy import deploy
-from orchestrator.cluster.roles import SCRIPTED
+from orchestrator.cluster.roles import SCRIPTED, Roles
 from orchestrator.commands.collect import collect
 from orchestrator.commands.preflight import load_recipe
 from orchestrator.commands.train import train
 from orchestrator.config.reading import read_settings
 from orchestrator.config.schema import RewardConfig
 from orchestrator.core.errors import RunError
+from orchestrator.core.sampling import ChatRequest
 from orchestrator.monitor.packing import Packer
 from orchestrator.monitor.records import rollout_record
 from orchestrator.rollout.agents import ConstantAgent
@@ -117,6 +120,35 @@ def test_a_task_that_keeps_ending_its_worker_is_dropped_and_no_other(tmp_path, t
         assert runtime.workers.faults["replaced_workers"] == 3
     assert rollout_record(Packer(RewardConfig())(groups), RewardConfig())["dropped_tasks"] == 1
     assert ended(first)
+
+
+def test_a_model_is_not_taken_for_hung_under_a_crowd_of_calls_or_on_a_slow_disk_and_is_closed(tmp_path, tiny):
+    class SlowHost:
+        progress = 0
+
+        def __init__(self, recipe, seat):
+            self.calls, self.until = {}, None
+
+        def exchange(self, new, cancelled):
+            time.sleep(0.01)
+            self.calls, self.progress, self.until = self.calls | new, self.progress + 1, self.until or time.time() + 4
+            answered, self.calls = (self.calls, {}) if time.time() > self.until else ({}, self.calls)
+            return {number: [None] for number in answered}
+
+        def save(self, folder):
+            time.sleep(4)
+
+        def close(self):
+            (tmp_path / "closed").touch()
+
+    async def crowd(sampler):
+        return await asyncio.gather(*(sampler([ChatRequest(text="x")]) for _ in range(1100)))
+
+    recipe = toy_recipe(tmp_path, tiny(), "cluster={env_workers: 1, actor_timeout_s: 1.5}")
+    with deploy(recipe, Roles(host=SlowHost)) as runtime:
+        assert asyncio.run(crowd(*runtime.model.ready_samplers())) == [[None]] * 1100
+        runtime.model.save(tmp_path)
+    assert (tmp_path / "closed").exists()
 
 
 def test_a_long_wait_says_what_it_is_for(tmp_path, tiny, caplog, monkeypatch):

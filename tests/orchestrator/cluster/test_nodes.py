@@ -14,6 +14,7 @@ from orchestrator.cluster import models, transfer
 from orchestrator.cluster.resources import read_capacity
 from orchestrator.cluster.shipping import InputFiles, inputs_of
 from orchestrator.commands.launch import launch
+from orchestrator.commands.plan import advising_on_memory
 from orchestrator.commands.preflight import load_recipe
 from orchestrator.commands.train import train
 from orchestrator.core.errors import RunError
@@ -112,7 +113,8 @@ def test_a_run_outlives_dead_and_hung_actors_and_a_node(tmp_path, tiny, nodes):
 
 def test_a_learner_is_restarted_only_so_often(tmp_path, tiny):
     recipe = toy_recipe(tmp_path, tiny(), "cluster={env_workers: 1, max_restarts: 0}")
-    with pytest.raises(RunError, match=r"a learner was lost.*cluster.max_restarts"):
+    said = r"a learner was lost.*SYSTEM_ERROR.*cluster.max_restarts.*If memory was the cause: `drillyard plan` expects"
+    with pytest.raises(RunError, match=said), advising_on_memory(recipe):
         train_with(
             recipe, tmp_path / "run", lambda _, runtime: os.kill(pid_of(runtime.learner.learners[0]), signal.SIGKILL)
         )
@@ -150,8 +152,8 @@ def test_nodes_without_the_drivers_disk_get_the_users_files(project, tmp_path, m
 
 @pytest.mark.parametrize("shared", [True, False])
 def test_learners_save_and_load_checkpoints_with_or_without_the_drivers_disk(tmp_path, tiny, monkeypatch, shared):
-    asked, call = set(), models._folder_end
-    monkeypatch.setattr(models, "_folder_end", lambda actor: lambda *args: asked.add(args[0]) or call(actor)(*args))
+    asked, call = [], models._folder_end
+    monkeypatch.setattr(models, "_folder_end", lambda actor: lambda *args: asked.append(args) or call(actor)(*args))
     if not shared:
         monkeypatch.setattr(transfer, "stamped", lambda folder: InputFiles(str(folder), {"/on/no/node": (0, 0)}))
     spread = f"cluster={{env_workers: 1, learners: {1 if shared else 2}}}"
@@ -166,7 +168,10 @@ def test_learners_save_and_load_checkpoints_with_or_without_the_drivers_disk(tmp
     assert_same_run(tmp_path / "run", tmp_path / "calm")
     saved = [RunFolder(tmp_path / name).checkpoints.latest().folder for name in ("run", "calm")]
     torch.testing.assert_close(*(load_file(folder / "optimizer.safetensors") for folder in saved), atol=1e-5, rtol=0)
-    assert asked == ({"copy_for"} if shared else {"copy_for", "append", "sizes", "read", "remove"})
+    assert {call[0] for call in asked} == (
+        {"copy_for"} if shared else {"copy_for", "append", "sizes", "read", "remove"}
+    )
+    assert len({call[1].parent for call in asked if call[0] == "append"}) == (not shared)  # both are on one node
 
 
 def test_a_request_fails_at_once_unless_an_autoscaler_may_meet_it(tmp_path, tiny, caplog):
@@ -176,6 +181,8 @@ def test_a_request_fails_at_once_unless_an_autoscaler_may_meet_it(tmp_path, tiny
     recipe = toy_recipe(tmp_path, tiny(), "cluster={env_workers: 1, learners: 4, samplers: 2}")
     with pytest.raises(RunError, match=r"needs 3.25 CPUs and 6 GPUs, but the cluster has \d CPUs"), launch(recipe):
         pass
+    with pytest.raises(RunError, match="needs 3 GPUs on one node, but no node has more than 2"):
+        read_capacity().check([{"GPU": 3}])
     group = NodeGroupConfig(name="gpus", resources={"CPU": 2, "GPU": 2}, max_count=4)
     report = ray._private.worker.global_worker.gcs_client.report_cluster_config
     report(ClusterConfig(node_group_configs=[group]).SerializeToString())

@@ -1,8 +1,10 @@
 import asyncio
+import multiprocessing
 import os
 
 import pytest
 
+from orchestrator.cluster.shipping import stamped
 from orchestrator.cluster.transfer import FolderEnd, read_by, written_by
 from orchestrator.core.files import files_in
 
@@ -34,6 +36,15 @@ def test_nested_and_empty_files_travel_both_ways_through_copies(tmp_path, remote
 
     assert asyncio.run(there_and_back()) == contents
     assert list((tmp_path / "scratch").iterdir()) == []
+
+
+def test_the_copy_of_an_actor_that_was_lost_is_removed_and_a_living_ones_is_not(tmp_path, remote):
+    folder, ends = stamped(tmp_path / "folder"), FolderEnd(tmp_path / "scratch")
+    lost = multiprocessing.get_context("fork").Process(target=ends.copy_for, args=(folder,))
+    lost.start()
+    lost.join()
+    assert len(list((tmp_path / "scratch").iterdir())) == 1
+    assert {ends.copy_for(folder), ends.copy_for(folder)} == set((tmp_path / "scratch").iterdir())
 
 
 def test_a_failed_save_leaves_no_copy(tmp_path, remote):

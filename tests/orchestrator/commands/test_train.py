@@ -163,6 +163,13 @@ def test_the_kl_reference_is_the_adapter_that_the_run_started_from_also_after_a_
         recipe(f"policy.model={tmp_path / 'first' / 'model'}", "policy.lora.rank=8")
 
 
+@pytest.mark.parametrize("lora", ["targets=[all-linear]", "top_layers=9"])
+def test_the_recipe_that_trained_an_adapter_takes_it_as_its_model(recipe, out, lora):
+    train(recipe(f"policy.lora.{lora}", "steps=1"), out)
+    stored = recipe(f"policy.model={out / 'model'}").policy.lora
+    assert recipe(f"policy.model={out / 'model'}", f"policy.lora.{lora}").policy.lora == stored
+
+
 def test_a_folder_that_holds_something_else_is_refused_untouched(recipe, out, tmp_path):
     train(recipe(), out)
     (tmp_path / "notes").mkdir()

@@ -14,6 +14,7 @@ from orchestrator.learn.learner import NativeLearner
 from orchestrator.learn.losses import LOSSES, Loss
 from orchestrator.learn.muon import orthogonalised
 from orchestrator.learn.schedule import learning_rate
+from tests.families import save_checkpoint
 from tests.support import chat_with, load_model
 
 CHOICES = ("apply 1", "apply 10", "red")
@@ -108,6 +109,16 @@ def test_of_a_batch_beyond_the_budget_the_part_that_was_recorded_is_replayed(tin
     (found, fewer), (expected, all_again) = learn(), learn(reuse_activations=False)
     assert_same(found, expected)
     assert 0 < fewer < all_again
+
+
+@pytest.mark.parametrize("family", ["gemma3n_text", "gemma4", "qwen3_moe"])
+def test_replay_changes_no_gradient_though_a_layer_runs_twice_in_a_pass(tmp_path, family):
+    def learn(**policy):
+        model = load_model(tmp_path, **policy)
+        return gradient(model, play(model))[0]
+
+    save_checkpoint(tmp_path, family)
+    assert_same(learn(), learn(reuse_activations=False))
 
 
 @pytest.mark.parametrize("reuse", [True, False])

@@ -1,6 +1,8 @@
 """Reward functions and data as TRL and verl projects have them."""
 
+import asyncio
 import json
+from contextlib import closing
 from datetime import datetime
 
 import pyarrow as pa
@@ -10,8 +12,13 @@ import pytest
 from envs import Task
 from envs.prompts import Prompts
 from orchestrator import RunError, UsageError, evaluate, train
+from orchestrator.commands.preflight import load_recipe
 from orchestrator.commands.rescore import rescore
+from orchestrator.rollout.agents import ConstantAgent
+from orchestrator.rollout.worker import local_workers
 from orchestrator.sweep.plan import load_sweep
+from orchestrator.tasks.source import make_task
+from tests.families import save_classifier
 from tests.support import rows
 
 QUESTIONS = [{"prompt": f"question {n}"} for n in range(20)]
@@ -188,3 +195,15 @@ def test_a_split_without_rows_is_refused_before_anything_starts(project, tmp_pat
     (tmp_path / "sweep.yaml").write_text("recipe: recipe.yaml\nspace: {algorithm.lr: {grid: [0.01, 0.1]}}")
     with pytest.raises(UsageError, match="set test_data"):
         load_sweep(tmp_path / "sweep.yaml", ())
+
+
+def test_waiting_for_a_reward_model_is_no_time_of_the_episodes(project, tmp_path, tokenizer_with):
+    async def queued(model, judged):
+        await asyncio.sleep(0.6)
+        return [2.0] * len(judged)
+
+    settings = project(CONSTANT)
+    settings["env"]["options"]["rewards"] = str(save_classifier(tmp_path / "judge", tokenizer_with()))
+    with closing(local_workers(load_recipe(settings, ["cluster.step_timeout_s=0.2"]), scorer=queued)) as workers:
+        (group,) = workers.play([make_task(0, "default", "train", 0)], 2, ConstantAgent("red"))
+    assert [(episode.error, episode.terms) for episode in group] == [(None, {"judge": 2.0})] * 2

@@ -8,7 +8,7 @@ import torch
 from orchestrator.core.sampling import ChatRequest, SampleRequest
 from orchestrator.policy.loading import Placement
 from orchestrator.sample.sampler import NativeSampler
-from tests.support import chat_with, load_model, plain_logprobs
+from tests.support import CHATML, chat_with, load_model, plain_logprobs
 
 TEXTS = ["colour red", "colour blue and a much longer tail of words", "colour red", "x"]
 CHOICES = ("apply 1", "apply 10", "apply 2", "red")
@@ -106,6 +106,35 @@ def test_a_model_off_the_tree_keeps_its_state_between_tokens_and_turns(tiny, arc
         turns, histories = [reply.sampled for reply in replies], map(ChatRequest.history_after, asked, replies)
         asked = [ChatRequest(text=text * n, history=history) for n, history in enumerate(histories, 1)]
     assert model.body.tokens_computed - before == sum(turn.length - 1 for turn in turns)
+
+
+@pytest.mark.parametrize("architecture", ["lfm2", "qwen3_5_text"])
+def test_it_keeps_its_state_under_a_template_that_drops_the_tags_of_earlier_thinking(tiny, tmp_path, architecture):
+    (template := tmp_path / "thinks.jinja").write_text(
+        CHATML.replace("assistant\\n' }}", "assistant\\n<think></think>' }}")
+    )
+    model = load_model(tiny(architecture), chat_template=str(template))
+    sampler, asked = chat_with(model), [ChatRequest(text="the question " * 9, seed=seed) for seed in range(3)]
+    before, prompts = model.body.tokens_computed, []
+    for text in ("a longer question", "x", "colour", "red", "blue"):
+        replies = sampler.chat(asked)
+        turns, histories = [reply.sampled for reply in replies], map(ChatRequest.history_after, asked, replies)
+        asked = [ChatRequest(text=text * n, history=history) for n, history in enumerate(histories, 1)]
+        prompts.append(turns[0].prompt)
+    assert prompts[1][: len(prompts[0])] != prompts[0]
+    again = 4 * (16 + model.config.max_new_tokens)
+    assert model.body.tokens_computed - before <= sum(turn.length + again for turn in turns)
+    for turn in turns:
+        assert turn.logprobs == pytest.approx(plain_logprobs(model.network, turn), abs=1e-4)
+
+
+def test_a_paged_cache_that_fails_its_probe_is_named(tiny, monkeypatch, caplog):
+    def fail(*_):
+        raise RuntimeError("no such kernel")
+
+    monkeypatch.setattr("orchestrator.sample.tree_decoder.TreeDecoder.advance", fail)
+    assert not NativeSampler(load_model(tiny())).shares_prefixes
+    assert "shares no prefixes, since the paged cache raised RuntimeError('no such kernel')" in caplog.text
 
 
 def test_a_model_whose_cache_cannot_take_a_new_turn_still_keeps_its_state_between_tokens(tiny):
