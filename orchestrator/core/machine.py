@@ -45,6 +45,18 @@ def keep_freed_memory() -> None:
 
 
 @contextmanager
+def importing_much() -> Iterator[None]:
+    """torch and transformers make millions of objects and no garbage, and collecting takes a sixth of their start."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+@contextmanager
 def memory_returned() -> Iterator[None]:
     """A model lies in reference cycles, so a program that trains several in turn would hold them all."""
     try:

@@ -14,6 +14,7 @@ from orchestrator.config.model_source import ModelSource
 from orchestrator.config.schema import RAW, Lora, PolicyConfig, Recipe
 from orchestrator.core.errors import UsageError, require_extra
 from orchestrator.core.loaded_policy import Policy
+from orchestrator.core.machine import importing_much
 
 # A trained model is prompted as it was in training, whatever recipe it is evaluated on.
 _FROM_THE_RUN = ("history", "max_new_tokens", "max_context", "quantize", "chat_template", "template_args", "stop")
@@ -105,15 +106,15 @@ def _load_host(recipe: Recipe, seat: Seat) -> Host:
 
         elsewhere = Placement(locate=seat.locate)  # running servers need no GPU of ours
         return VllmHost(recipe, seat, elsewhere if recipe.cluster.vllm.urls else placement_for(recipe.cluster, seat))
-    from orchestrator.backends.native.host import ModelHost
-
+    with importing_much():
+        from orchestrator.backends.native.host import ModelHost
     return ModelHost(recipe, seat)
 
 
 def _new_peers(recipe: Recipe) -> Peers:
-    from orchestrator.backends.native.arithmetic import placement_for
-    from orchestrator.learn.peers import LearnerGroup
-
+    with importing_much():
+        from orchestrator.backends.native.arithmetic import placement_for
+        from orchestrator.learn.peers import LearnerGroup
     return LearnerGroup(cuda=placement_for(recipe.cluster, Seat()).device == "cuda")
 
 

@@ -131,12 +131,12 @@ def test_a_model_is_not_taken_for_hung_under_a_crowd_of_calls_or_on_a_slow_disk_
 
         def exchange(self, new, cancelled):
             time.sleep(0.01)
-            self.calls, self.progress, self.until = self.calls | new, self.progress + 1, self.until or time.time() + 4
+            self.calls, self.progress, self.until = self.calls | new, self.progress + 1, self.until or time.time() + 5
             answered, self.calls = (self.calls, {}) if time.time() > self.until else ({}, self.calls)
             return {number: [None] for number in answered}
 
         def save(self, folder):
-            time.sleep(4)
+            time.sleep(5.5)
 
         def close(self):
             (tmp_path / "closed").touch()
@@ -144,7 +144,7 @@ def test_a_model_is_not_taken_for_hung_under_a_crowd_of_calls_or_on_a_slow_disk_
     async def crowd(sampler):
         return await asyncio.gather(*(sampler([ChatRequest(text="x")]) for _ in range(1100)))
 
-    recipe = toy_recipe(tmp_path, tiny(), "cluster={env_workers: 1, actor_timeout_s: 1.5}")
+    recipe = toy_recipe(tmp_path, tiny(), "cluster={env_workers: 1, actor_timeout_s: 3}")
     with deploy(recipe, Roles(host=SlowHost)) as runtime:
         assert asyncio.run(crowd(*runtime.model.ready_samplers())) == [[None]] * 1100
         runtime.model.save(tmp_path)
