@@ -24,7 +24,7 @@ from orchestrator.core.errors import RunError, UsageError
 from orchestrator.core.files import NO_ROOM
 from orchestrator.core.machine import usable_cores
 from orchestrator.core.sampling import ChatRequest, Reply
-from orchestrator.credit.lesson import Teaching
+from orchestrator.credit.teaching import Teaching
 from orchestrator.policy.reward_models import Question, RewardModels
 from orchestrator.rollout.batcher import ContinuousBatcher
 from orchestrator.rollout.jobs import Job, Packing

@@ -20,7 +20,7 @@ from orchestrator.cluster.transfer import Remote, read_by, written_by
 from orchestrator.config.schema import Recipe
 from orchestrator.core.errors import LearnerLost
 from orchestrator.core.sampling import ChatRequest
-from orchestrator.credit.lesson import Teaching
+from orchestrator.credit.teaching import Teaching
 from orchestrator.policy.reward_models import RewardModels
 
 _RETRY_S = 0.1

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from orchestrator.config.schema import Recipe
 from orchestrator.core.sampling import ChatRequest, Piece, Reply
-from orchestrator.credit.lesson import Teaching
+from orchestrator.credit.teaching import Teaching
 from orchestrator.rollout.jobs import Worker, Workers
 from orchestrator.rollout.worker import EnvWorker
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
-from orchestrator.credit.lesson import Teaching
 from orchestrator.credit.registry import Credit
+from orchestrator.credit.teaching import Teaching
 from orchestrator.learn.contract import Learner, TextLearner
 from orchestrator.rollout.jobs import Workers
 

@@ -10,11 +10,13 @@ from envs import Task
 from orchestrator.config.schema import Recipe
 from orchestrator.core.episodes import Group
 from orchestrator.core.interrupts import Interrupted
-from orchestrator.core.packed import PackedGroup
+from orchestrator.core.packed import PackedGroup, Sealed
 from orchestrator.core.sampling import ChatRequest
 from orchestrator.core.seeds import derive_seed
-from orchestrator.credit.lesson import Lesson
+from orchestrator.credit.batch import Example
 from orchestrator.credit.objective import Objective
+from orchestrator.credit.registry import Credit
+from orchestrator.credit.teaching import finite
 from orchestrator.learn.schedule import learning_rate
 from orchestrator.loop.evaluation import Evaluation, evaluate_agent, evaluation_agent, training_agent
 from orchestrator.loop.runtime import Runtime
@@ -45,6 +47,29 @@ class StepResult:
     @property
     def groups(self) -> list[Group]:
         return [group.sealed.open() for group in self.packed]
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """The half of a step that runs where the learner is."""
+
+    groups: Sequence[Sealed]
+    credit: Credit
+    objective: Objective
+    lr: float
+
+    def __call__(self, learner: Any, recipe: Recipe) -> dict[str, float]:
+        groups = [group.open() for group in self.groups]
+        batch = self.credit(groups, recipe.algorithm, self.objective)
+        examples = _whole_replies(batch.examples, groups) if recipe.algorithm.skip_cut_off else batch.examples
+        learned = learner.update(examples, self.lr)
+        return {"tied_groups": batch.tied_share, "lr": self.lr, **finite(learned)}
+
+
+def _whole_replies(examples: Sequence[Example], groups: Sequence[Group]) -> list[Example]:
+    """The others have still counted in their group's mean, as in DAPO."""
+    cut_off = {id(turn.sampled) for group in groups for episode in group for turn in episode.turns if turn.cut_off}
+    return [example for example in examples if id(example.sampled) not in cut_off]
 
 
 class Trainer:

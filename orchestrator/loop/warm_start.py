@@ -14,7 +14,7 @@ from orchestrator.core.errors import RunError
 from orchestrator.core.sampling import History, Sampled
 from orchestrator.core.seeds import derive_seed
 from orchestrator.credit.batch import Example
-from orchestrator.credit.lesson import finite
+from orchestrator.credit.teaching import finite
 from orchestrator.learn.contract import TextLearner
 from orchestrator.learn.schedule import learning_rate
 from orchestrator.loop.runtime import Runtime
