@@ -104,6 +104,7 @@ class PolicyConfig(Section):
 
 
 class AlgorithmConfig(Section):
+    # Our own learner has other defaults for some of these, in `backends/native/defaults.py`.
     name: Literal["grpo", "ppo", "trl"] = "grpo"
     groups: Positive = Field(default=8, le=10_000)
     """Tasks in a step."""
