@@ -6,7 +6,7 @@ forward pass.
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ from orchestrator.policy.loading import Placement, load_network
 from orchestrator.policy.lora import streamline_lora
 from orchestrator.policy.paths import ComputePath, PaddedPath
 from orchestrator.policy.renderer import Renderer
+from orchestrator.policy.rounding import Comparison, agrees, close_rows, shifted
 from orchestrator.policy.tape import Tape
 from orchestrator.policy.text_model import text_body
 from orchestrator.policy.tree_path import TreePath
@@ -99,10 +100,8 @@ class PolicyModel:
         self.version += 1
         self.tape.clear()
 
-    def close(self, found: Tensor, expected: Tensor) -> bool:
-        """Whether two results differ by rounding alone."""
-        tolerance = max(1e-4, 8 * torch.finfo(self.placement.dtype).eps)
-        return bool((found - expected).abs().max() <= tolerance * expected.abs().max())
+    def passes(self, probe: Comparison) -> bool:
+        return agrees(probe, self.placement.dtype, self._architecture.vocab_size)
 
     @contextmanager
     def swapped(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
@@ -137,12 +136,12 @@ class PolicyModel:
     @torch.no_grad()
     def _split_off_head(self) -> tuple[Head, Body]:
         """Prefer to run the output layer apart, on few rows. Failing that, the whole model's logits stand in."""
-        ids = torch.tensor(_PROBE[:1], device=self._model.device)
+        ids, dtype = torch.tensor(_PROBE[:1], device=self._model.device), self.placement.dtype
         expected = self._model(input_ids=ids, use_cache=False).logits[0]
         layer, body = self._model.get_output_embeddings(), self._text
         hidden = body(input_ids=ids, use_cache=False)[0][0]
         head = Head(layer, self._architecture)
-        if hidden.shape[-1] == layer.weight.shape[-1] and self.close(head.logits(hidden), expected):
+        if hidden.shape[-1] == layer.weight.shape[-1] and close_rows(head.logits(hidden), expected, dtype).all():
             FrozenLayers(layer)
             return head, Body(body, self._frozen, self.layout)
         return Head(nn.Identity()), Body(self._model, self._frozen, self.layout)
@@ -154,13 +153,18 @@ class PolicyModel:
         if other_layers or chunked or not self._text._supports_attention_backend or original not in IMPLEMENTATIONS:
             return None
         with self._narrow_window(), suppress(OwnMask):
-            expected = self.padded.read(_PROBE)
-            self._text.set_attn_implementation(IMPLEMENTATIONS[original])
-            # In several passes, so that later ones must read the keys that earlier ones left.
-            if self.close(TreePath(self.body, _PROBE_WINDOW + 1, self.tape).read(_PROBE), expected):
+            if self.passes(partial(self._probe_tree, original)):
                 return TreePath(self.body, self.pass_tokens, self.tape)
         self._text.set_attn_implementation(original)
         return None
+
+    def _probe_tree(self, original: str, shift: int) -> tuple[Tensor, Tensor]:
+        sequences = [shifted(sequence, shift) for sequence in _PROBE]
+        self._text.set_attn_implementation(original)
+        expected = self.padded.read(sequences)
+        self._text.set_attn_implementation(IMPLEMENTATIONS[original])
+        # In several passes, so that later ones must read the keys that earlier ones left.
+        return TreePath(self.body, _PROBE_WINDOW + 1, self.tape).read(sequences), expected
 
     @contextmanager
     def _narrow_window(self) -> Iterator[None]:

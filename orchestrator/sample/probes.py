@@ -9,6 +9,7 @@ from torch import Tensor
 
 from orchestrator.core.sampling import Tokens
 from orchestrator.policy.model import PolicyModel
+from orchestrator.policy.rounding import shifted
 from orchestrator.sample.batch_decoder import BatchDecoder, StatelessDecoder
 from orchestrator.sample.decoder import Decoder, LiveSequence, cache_budget
 from orchestrator.sample.row_cache import recurrent_states
@@ -38,21 +39,24 @@ def decoder_for(model: PolicyModel, *, invariant: bool, sharers: int = 1, reserv
 
 
 def _fault_of(model: PolicyModel, make: Callable[[], Decoder]) -> str | None:
-    """Over uneven prompts, a token, and a second turn."""
-    sequences = [LiveSequence(list(prompt), 16) for prompt in _PROMPTS]
-    states, contexts = [], []
     try:
-        decoder = make()
-        for more, ends_turn in (((), False), ((12,), True), ((13, 14, 15), False)):
-            for sequence in sequences:
-                sequence.tokens += more
-                contexts.append(tuple(sequence.tokens))
-            states.append(_finish(decoder, sequences))
-            for sequence in sequences if ends_turn else ():
-                decoder.release(sequence)
+        return None if model.passes(partial(_probe, model, make)) else "gave other results than the model"
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:  # a cache of another make
         return f"raised {error!r}"
-    return None if model.close(torch.cat(states), model.padded.read(contexts)) else "gave other results than the model"
+
+
+def _probe(model: PolicyModel, make: Callable[[], Decoder], shift: int) -> tuple[Tensor, Tensor]:
+    """Over uneven prompts, a token, and a second turn."""
+    sequences = [LiveSequence(list(shifted(prompt, shift)), 16) for prompt in _PROMPTS]
+    decoder, states, contexts = make(), [], []
+    for more, ends_turn in (((), False), ((12,), True), ((13, 14, 15), False)):
+        for sequence in sequences:
+            sequence.tokens += shifted(more, shift)
+            contexts.append(tuple(sequence.tokens))
+        states.append(_finish(decoder, sequences))
+        for sequence in sequences if ends_turn else ():
+            decoder.release(sequence)
+    return torch.cat(states), model.padded.read(contexts)
 
 
 @torch.no_grad()

@@ -7,6 +7,7 @@ import torch
 
 from orchestrator.core.sampling import ChatRequest, SampleRequest
 from orchestrator.policy.loading import Placement
+from orchestrator.sample.page_pool import PagePool
 from orchestrator.sample.sampler import NativeSampler
 from tests.support import CHATML, chat_with, load_model, plain_logprobs
 
@@ -76,6 +77,20 @@ def test_windows_and_long_rope_are_exact_in_rows_too(tiny, architecture):
 def test_neither_rounding_nor_short_passes_change_the_decoder(tiny, architecture):
     model = load_model(tiny(architecture), placement=Placement("cpu", torch.bfloat16), token_budget=4)
     assert decoder_of(chat_with(model)) == DECODERS[architecture]
+
+
+@pytest.mark.download
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-14m"])
+def test_a_trained_model_keeps_the_tree_in_bf16_though_it_magnifies_rounding(name):
+    assert decoder_of(chat_with(load_model(name, placement=Placement("cpu", torch.bfloat16)))) == "TreeDecoder"
+
+
+def test_a_fault_in_the_paged_cache_is_found_in_bf16_too(tiny, monkeypatch, caplog):
+    model = load_model(tiny(), placement=Placement("cpu", torch.bfloat16))
+    assert decoder_of(chat_with(model)) == "TreeDecoder"
+    monkeypatch.setattr(PagePool, "values", lambda *args, own=PagePool.values: own(*args).zero_())
+    assert decoder_of(chat_with(model)) == "RowDecoder"
+    assert "gave other results than the model" in caplog.text
 
 
 def test_a_lost_cache_is_reported(tiny, monkeypatch, caplog):
