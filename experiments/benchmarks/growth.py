@@ -5,6 +5,8 @@ python -m experiments.benchmarks.growth [--measure replies turns groups distinct
 
 import argparse
 import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -25,17 +27,28 @@ _TENFOLD = {
     "groups": (replace(JOBS["agent"], prompts=2), replace(JOBS["agent"], prompts=20)),
 }
 _MANY_TURNS = Job(shared_tokens=16, own_tokens=12, prompts=8, samples=8, new_tokens=4, turns=24)
-_SMALL_STEPS = 3
+_ROUNDS = 3
 
 
-def step_seconds(job: Job, model: Path, steps: int) -> float:
-    """The mean, after two tiny updates: the first lays the weights out, and the second checks itself."""
+@contextmanager
+def timed_steps(job: Job, model: Path) -> Iterator[Callable[[], float]]:
+    """After a tiny update and a whole step, which lay the weights out, check themselves and first touch the memory."""
     recipe = job_recipe(job, model, "cluster.env_workers=0")
     with launch(recipe) as runtime:
-        for _ in range(2):
-            runtime.learner.update([Example(Sampled((5, 6), (7,), (0.0,)), 1.0, 0)], 0.0)
+        runtime.learner.update([Example(Sampled((5, 6), (7,), (0.0,)), 1.0, 0)], 0.0)
         trainer = Trainer(recipe, runtime)
-        return fmean(trainer.step().record["seconds"] for _ in range(steps))
+        trainer.step()
+        yield lambda: trainer.step().record["seconds"]
+
+
+def compare(small: Job, large: Job, model: Path) -> str:
+    """Each large step lies between small ones, so that a drift in the machine's speed reaches both."""
+    with timed_steps(small, model) as small_step, timed_steps(large, model) as large_step:
+        rounds = [(small_step(), large_step(), small_step()) for _ in range(_ROUNDS)]
+    shorts, longs = [(before + after) / 2 for before, _, after in rounds], [long for _, long, _ in rounds]
+    ratios = ", ".join(f"{long / short:.1f}" for short, long in zip(shorts, longs, strict=True))
+    short, long = fmean(shorts), fmean(longs)
+    return f"{short:.1f} s, and {long:.1f} s for ten times as many: {long / short:.1f} (by round: {ratios})"
 
 
 def count_tokens(job: Job, model: Path) -> str:
@@ -70,13 +83,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         prepare_model(model := Path(folder))
         for name in names:
-            if name in _TENFOLD:
-                small, large = map(step_seconds, _TENFOLD[name], (model, model), (_SMALL_STEPS, 1))
-                print(
-                    f"{name}: {small:.1f} s, and {large:.1f} s for ten times as many: {large / small:.1f}", flush=True
-                )
-            else:
-                print(f"{name}: {count_tokens(_MANY_TURNS, model)}", flush=True)
+            found = compare(*_TENFOLD[name], model) if name in _TENFOLD else count_tokens(_MANY_TURNS, model)
+            print(f"{name}: {found}", flush=True)
 
 
 if __name__ == "__main__":
