@@ -16,7 +16,6 @@ from envs.loading import find_function
 from envs.messages import Message
 from envs.prompts.clues import clues_in
 from envs.prompts.verl import from_verl, is_for_verl
-from envs.prompts.waiting import Overlapping
 
 Grader = Callable[..., Any]
 
@@ -85,9 +84,9 @@ class Logs:
 
 @cache
 def find_grader(reference: str) -> Grader:
-    """One for all of a worker's environments, so that they share what it learns of the function's waiting."""
+    """Return the user's function, or for one of verl's a wrapper with TRL's signature. It is the same at each call."""
     function = find_function(reference)
-    return Overlapping(from_verl(function) if is_for_verl(inspect.signature(function)) else function)
+    return from_verl(function) if is_for_verl(inspect.signature(function)) else function
 
 
 @cache
