@@ -1,36 +1,31 @@
 """The task goes to the program's standard input; reward functions judge its output and its folder."""
 
-import inspect
 import json
-import math
 import os
 import shlex
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from envs.base import Step
-from envs.command.process import Finished, run_program
+from envs.command.grading import Grading
+from envs.command.process import run_program
 from envs.data_sets import Row
 from envs.delimited import column_key
-from envs.event_loop import running_loop_hidden
 from envs.harness import LLM, BoundedHarness
 from envs.loading import find_function
 from envs.messages import Message
 from envs.prompts.sources import NO_PROMPT, parse_sources
 from envs.prompts.splits import Endless, load_splits
 from envs.task import Split, Task
-from rewards import Kind
 
 INHERITED = ("HOME", "LANG", "LC_ALL", "LC_CTYPE", "LD_LIBRARY_PATH", "PATH", "PYTHONPATH", "TZ", "USER")
-_OUTCOME = ("output", "errors", "exit_code", "folder", "task")
 _OPERATORS = {"|", "||", "&&", ";", "&", "<", ">", ">>", "2>", "2>&1"}
-_ERRORS_SHOWN = 2000
 
 _Data = str | Mapping[str, Any] | None
 
@@ -72,9 +67,8 @@ class Command(BoundedHarness):
         self._hidden = {column_key(name) for name in _several(hidden)}
         for name in self._hidden - set(map(column_key, self._splits.columns)):
             raise ValueError(f"hidden: the data has no column {name!r}")
-        self._rewards = {name: self._grader(reference) for name, reference in _named(rewards).items()}
-        self._judge = self._grader(judge) if judge else None
-        self.terms, self.scored = dict.fromkeys(self._rewards, Kind.BASE), judge is not None
+        self._grading = Grading(rewards, judge, self._splits.columns)
+        self.terms, self.scored = self._grading.terms, self._grading.scored
         self._expert = find_function(expert) if expert else None
 
     @property
@@ -94,7 +88,7 @@ class Command(BoundedHarness):
             finished = await run_program(
                 self._words, given, folder, self._variables | _of_the_episode(llm, temporary), scratch
             )
-            return await self._judged(finished, folder, whole)
+            return await self._grading.judged(finished, folder, whole)
 
     def expert(self, task: Task, messages: Sequence[Message]) -> Any:
         assert self._expert is not None
@@ -112,21 +106,6 @@ class Command(BoundedHarness):
             (shutil.copytree if path.is_dir() else shutil.copy)(path, folder / path.name)
         return folder, temporary
 
-    async def _judged(self, finished: Finished, folder: Path, task: Row) -> Step:
-        if finished.exit_code and not any("exit_code" in _parameters(one) for one in self._rewards.values()):
-            raise RuntimeError(
-                f"the command ended with status {finished.exit_code}. To train on such episodes, give a reward "
-                f"function the argument `exit_code`. Its last errors:\n{finished.errors[-_ERRORS_SHOWN:].strip()}"
-            )
-        known = {"task": task} | dict.fromkeys(self._splits.columns) | task | asdict(finished) | {"folder": folder}
-        values = {name: await _graded(function, known) for name, function in self._rewards.items()}
-        score = await _graded(self._judge, known) if self._judge else None
-        terms = {name: value for name, value in values.items() if value is not None}
-        if not terms:
-            raise ValueError("every reward function gave None")
-        notes = {"output": finished.output[-_ERRORS_SHOWN:]}
-        return Step(terms=terms, done=True, score=score, metrics={"output_cut": finished.cut}, notes=notes)
-
     def _checked_words(self, command: str | Sequence[str]) -> list[str]:
         if not (words := shlex.split(command) if isinstance(command, str) else list(map(str, command))):
             raise ValueError("command is empty")
@@ -138,30 +117,9 @@ class Command(BoundedHarness):
             raise ValueError(f"command: {words[0]} {cause}")
         return words
 
-    def _grader(self, reference: str) -> Callable[..., Any]:
-        function, known = find_function(reference), [*_OUTCOME, *asdict(Task(0)), *self._splits.columns]
-        for name, parameter in _parameters(function).items():
-            if name in _OUTCOME and name != "task" and name in self._splits.columns:
-                raise ValueError(f"{reference.rpartition(':')[2]} takes {name!r}, which is a column too; rename that")
-            if (
-                name not in known
-                and parameter.default is parameter.empty
-                and parameter.kind is not parameter.VAR_KEYWORD
-            ):
-                raise ValueError(f"{reference.rpartition(':')[2]} takes {name!r}; it can have {', '.join(known)}")
-        return function
-
 
 def _several(given: str | Sequence[str]) -> Sequence[str]:
     return [given] if isinstance(given, str) else given
-
-
-def _named(rewards: str | Sequence[str] | Mapping[str, str]) -> Mapping[str, str]:
-    if isinstance(rewards, Mapping):
-        return rewards
-    if len(named := {one.rpartition(":")[2]: one for one in _several(rewards)}) < len(_several(rewards)):
-        raise ValueError("two reward functions have one name; name them, as {name: file.py:function}")
-    return named
 
 
 def _inherited() -> dict[str, str]:
@@ -173,16 +131,3 @@ def _inherited() -> dict[str, str]:
 def _of_the_episode(llm: LLM, temporary: Path) -> dict[str, str]:
     urls = dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), llm.url)
     return urls | {"OPENAI_API_KEY": llm.key, "OPENAI_MODEL": llm.model, "TMPDIR": str(temporary)}
-
-
-def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(function).parameters
-
-
-async def _graded(function: Callable[..., Any], known: Row) -> float | None:
-    parameters = _parameters(function)
-    takes_all = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
-    with running_loop_hidden():
-        value = function(**{name: value for name, value in known.items() if takes_all or name in parameters})
-    value = await value if inspect.isawaitable(value) else value
-    return None if value is None or math.isnan(value) else float(value)
