@@ -5,11 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
-def loop_is_running() -> bool:
-    """On this thread."""
-    return asyncio._get_running_loop() is not None
-
-
 @contextmanager
 def running_loop_hidden() -> Iterator[None]:
     """That loop waits for the code anyway, but asyncio would refuse to start a second."""

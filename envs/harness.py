@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import Any
 
 from envs.base import Step
+from envs.held_out import Partition
 from envs.messages import Message
 from envs.task import Split, Task
 from rewards import Kind
@@ -52,6 +53,8 @@ class BoundedHarness(Harness):
 
     evaluated_whole: bool = False
     at_once: int
+    splits: Partition | None = None
+    """Its rows, where it reads them from data."""
 
     @property
     @abstractmethod

@@ -8,6 +8,7 @@ from types import MappingProxyType
 from typing import Any, Self, TypeVar
 
 from envs.base import Action, Env, Step
+from envs.held_out import Partition
 from envs.messages import Message
 from envs.task import Split, Task
 
@@ -32,7 +33,7 @@ class GroupGraded(Env):
 
     @abstractmethod
     def grade(self, group: Sequence[Self], progress: Progress) -> Sequence[Step] | Awaitable[Sequence[Step]]:
-        """What each earned, even if it was cut off. One without any term is left out of training."""
+        """Return a `Graded` step for each episode, even if it was cut off."""
 
     def grades_later(self, task: Task) -> bool:
         """A subclass with a `step` of its own expects it to be called."""
@@ -87,6 +88,8 @@ class Finite(Env):
 
     evaluated_whole: bool = False
     """Unless the recipe sets `eval.episodes`."""
+    splits: Partition | None = None
+    """Its rows, where it reads them from data."""
 
     @abstractmethod
     def problems(self, split: Split) -> Sequence[Hashable]:
@@ -124,6 +127,10 @@ class Questioning(Env):
     def pay(self, question: Question, replies: Sequence[Action]) -> Sequence[Step] | Awaitable[Sequence[Step]]:
         """As a group. The question's cells may have been changed."""
 
+    def drop_judge(self) -> None:
+        """Stop calling a judge that `judges_apart`, so that the rewards can be checked without it."""
+        raise NotImplementedError
+
     def clues(self, term: str) -> Sequence[str]:
         """The names and texts in the code that pays a term. A parameter's name is there with and without `=`."""
         return ()
@@ -137,6 +144,10 @@ class Agentic(Env):
     has_expert: bool = False
     at_once: int | None = None
     """The most episodes that a worker should have in play."""
+
+    @abstractmethod
+    def refuse_prompt(self) -> Awaitable[Step | None] | None:
+        """Tell the agent that its request is too long. Return its next request or last step, or None if it gave up."""
 
     @abstractmethod
     def end(self) -> None:

@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Self, TypeVar, cast
 
 from envs.base import Action, Env, Observation, Step
-from envs.kinds import Agentic, GroupGraded, Judged, ModelGraded, Progress, then
+from envs.held_out import keep_apart
+from envs.kinds import Agentic, Finite, GroupGraded, Judged, ModelGraded, Progress, then
 from envs.task import Task
 from rewards import POTENTIAL, Kind
 
@@ -43,6 +44,7 @@ class Mix(GroupGraded, ModelGraded, Agentic):
         limits = [env.at_once for env in members.values() if isinstance(env, Agentic) and env.at_once]
         self.at_once = min(limits, default=None)
         self._name, self._member = next(iter(named))
+        keep_apart(env.splits for env in members.values() if isinstance(env, Finite))
 
     def reset(self, task: Task) -> Observation | Awaitable[Observation]:
         self._name, _, stage = task.stage.partition("/")
@@ -73,6 +75,10 @@ class Mix(GroupGraded, ModelGraded, Agentic):
 
     def expert(self) -> str:
         return self._member.expert()
+
+    def refuse_prompt(self) -> Awaitable[Step | None] | None:
+        refusal = self._member.refuse_prompt() if isinstance(self._member, Agentic) else None
+        return refusal and cast(Awaitable[Step | None], then(refusal, lambda step: step and self._renamed(step)))
 
     def end(self) -> None:
         if isinstance(self._member, Agentic):

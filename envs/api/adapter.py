@@ -11,15 +11,19 @@ from functools import partial
 from typing import Any
 
 from envs.api.agent_thread import AgentThread, wait_for_stopped_agents
-from envs.api.asking import Answer, Ask
+from envs.api.asking import Answer, ApiError, Ask
 from envs.api.echoes import Echoes
 from envs.api.endpoint import Endpoint
 from envs.api.server import Server
 from envs.base import Action, Observation, Step
+from envs.grading import GraderFailed
 from envs.harness import BoundedHarness, Harness
 from envs.kinds import Agentic, Finite
 from envs.messages import Message, checked_messages, written
 from envs.task import Split, Task
+
+# Frameworks recognise this error by OpenAI's code, or by its opening words.
+_TOO_LONG = "This model's maximum context length is exceeded: the messages leave no room for a reply. Shorten them."
 
 
 class _SharedServer:
@@ -55,7 +59,7 @@ class Harnessed(Agentic, Finite):
         self.stages, self.suites, self.scored = harness.stages, harness.suites, harness.scored
         if isinstance(harness, BoundedHarness):
             self.evaluated_whole, self.at_once = harness.evaluated_whole, harness.at_once
-            self.has_expert = harness.has_expert
+            self.has_expert, self.splits = harness.has_expert, harness.splits
         self._agent: AgentThread | None = None
         self._endpoint: Endpoint | None = None
         self._wake: Callable[[], Any] = lambda: None
@@ -68,6 +72,8 @@ class Harnessed(Agentic, Finite):
         if self._agent and not self._agent.ended:  # it could still write to its harness
             self._harness.close()
             self._harness = self._make()
+            if isinstance(self._harness, BoundedHarness):
+                self._harness.splits = self.splits  # A mix may have left out more rows.
         self._task, self._echoes, self._server = task, Echoes(), _SERVER.hold(self)
         self._endpoint = Endpoint(self._notify)
         self._agent = AgentThread(partial(self._harness.run, task, self._server.open(self._endpoint)), self._notify)
@@ -82,6 +88,15 @@ class Harnessed(Agentic, Finite):
         self._echoes.add(message, altered="tool_calls" in message and message != action.message)
         self._call.answer.set_result(Answer(turn, message, action.cut_off, *action.usage))
         return await self._next()
+
+    async def refuse_prompt(self) -> Step | None:
+        self._call.answer.set_result(ApiError(400, _TOO_LONG, code="context_length_exceeded"))
+        try:
+            return await self._next()
+        except GraderFailed:
+            raise
+        except Exception:
+            return None
 
     def expert(self) -> str:
         said = self._harness.expert(self._task, deepcopy(self._ask.sent))
@@ -111,8 +126,9 @@ class Harnessed(Agentic, Finite):
             if taken := endpoint.take():
                 self._call, self._ask = taken
                 return Step(self._echoes.observe(self._ask))
-            await news.wait()
-            news.clear()
+            if not await agent.run_errand():
+                await news.wait()
+                news.clear()
         self._refusal = f"The endpoint's last refusal: {endpoint.refusal}" if endpoint.refusal else ""
         self.end()
         try:

@@ -4,18 +4,21 @@ import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from envs.api.agent_thread import on_the_worker
 from envs.base import Step
-from envs.command.process import Finished
 from envs.data_sets import Row
 from envs.event_loop import running_loop_hidden
+from envs.grading import Graded, GraderFailed, is_outage, through_outages
 from envs.loading import find_function
-from envs.task import Task
+from envs.sandbox import Finished
 from rewards import Kind
 
 _OUTCOME = ("output", "errors", "exit_code", "folder", "task")
+_OF_THE_TASK = ("seed", "stage", "split", "index", "params")
 _ERRORS_SHOWN = 2000
 
 
@@ -35,16 +38,14 @@ class Grading:
                 f"function the argument `exit_code`. Its last errors:\n{finished.errors[-_ERRORS_SHOWN:].strip()}"
             )
         known = {"task": task} | dict.fromkeys(self._columns) | task | asdict(finished) | {"folder": folder}
-        values = {name: await _graded(function, known) for name, function in self._rewards.items()}
-        score = await _graded(self._judge, known) if self._judge else None
-        terms = {name: value for name, value in values.items() if value is not None}
-        if not terms:
-            raise ValueError("every reward function gave None")
-        notes = {"output": finished.output[-_ERRORS_SHOWN:]}
-        return Step(terms=terms, done=True, score=score, metrics={"output_cut": finished.cut}, notes=notes)
+        functions = dict.fromkeys(filter(None, [*self._rewards.values(), self._judge]))
+        values = {function: await _through_outages(function, known) for function in functions}
+        terms = {name: value for name, one in self._rewards.items() if (value := values[one]) is not None}
+        score, notes = values[self._judge] if self._judge else None, {"output": finished.output[-_ERRORS_SHOWN:]}
+        return Graded(terms=terms, done=True, score=score, metrics={"output_cut": finished.cut}, notes=notes)
 
     def _grader(self, reference: str) -> Callable[..., Any]:
-        function, known = find_function(reference), [*_OUTCOME, *asdict(Task(0)), *self._columns]
+        function, known = find_function(reference), [*_OUTCOME, *_OF_THE_TASK, *self._columns]
         for name, parameter in _parameters(function).items():
             if name in _OUTCOME and name != "task" and name in self._columns:
                 raise ValueError(f"{reference.rpartition(':')[2]} takes {name!r}, which is a column too; rename that")
@@ -68,6 +69,16 @@ def _named(rewards: str | Sequence[str] | Mapping[str, str]) -> Mapping[str, str
 
 def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(function).parameters
+
+
+async def _through_outages(function: Callable[..., Any], known: Row) -> float | None:
+    """Any error but an outage is blamed on the program's output."""
+    try:
+        return await through_outages(partial(on_the_worker, partial(_graded, function, known)))
+    except Exception as error:
+        if is_outage(error):
+            raise GraderFailed from error
+        raise
 
 
 async def _graded(function: Callable[..., Any], known: Row) -> float | None:

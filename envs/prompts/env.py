@@ -1,15 +1,19 @@
 """A prompt and a reply; with tools, as many replies as have calls."""
 
-import json
 from collections.abc import Awaitable, Hashable, Mapping, Sequence
 from typing import Any, Self
 
 from envs.base import Action, Observation, Step
 from envs.columns import ROUTING
+from envs.conversations import as_text, conversation_in
 from envs.data_sets import Row, cell_of, decoded
+from envs.event_loop import running_loop_hidden
+from envs.grading import Graded
 from envs.kinds import Finite, GroupGraded, ModelGraded, Progress, Question, Questioning, RewardModel, then
+from envs.loading import find_function
 from envs.messages import Message, checked_messages, with_instructions, written
 from envs.prompts import conduct
+from envs.prompts.clues import one_calls_the_other
 from envs.prompts.graders import Completion, Logs, TrainerState, arguments, checked_values, clues_of, find_grader
 from envs.prompts.sources import parse_sources
 from envs.prompts.splits import Endless, Splits, load_splits
@@ -45,24 +49,30 @@ class Prompts(GroupGraded, ModelGraded, Finite, Questioning):
         if not data and (eval_data or test_data or not isinstance(environment, str)):
             raise ValueError("`data` names no source")
         sources = parse_sources(data), parse_sources(eval_data), parse_sources(test_data)
-        self._splits: Splits = load_splits(*sources, judge == BUNDLED, bool(environment)) if data else Endless()
+        self.splits: Splits = load_splits(*sources, judge == BUNDLED, bool(environment)) if data else Endless()
         self.evaluated_whole = bool(eval_data or test_data)
         self._reference, self.reference_is_named = reference or "completion", bool(reference)
-        if reference and all(cell_of(row, reference) is None for _, row in self._splits.rows("train")):
+        rows = (row for split in ("train", "eval") for _, row in self.splits.rows(split))
+        if reference and all(cell_of(row, reference) is None for row in rows):
             raise ValueError(
-                f"reference: no row has anything in {reference!r}; the columns are {', '.join(self._splits.columns)}"
+                f"reference: no row has anything in {reference!r}; the columns are {', '.join(self.splits.columns)}"
             )
         named = by_name(rewards or ())
         self._functions = {name: one for name, one in named if isinstance(one, str) and ":" in one}
-        self.judges_apart = self.scored and judge not in self._functions.values()
+        self.judges_apart = judge == BUNDLED or (
+            judge is not None
+            and not any(
+                one_calls_the_other(find_function(judge), find_function(one)) for one in self._functions.values()
+            )
+        )
         self._needs_episodes, self.replies_are_whole = bool(environment), not tools
 
     def problems(self, split: Split) -> Sequence[Hashable]:
-        return self._splits.problems(split)
+        return self.splits.problems(split)
 
     def reset(self, task: Task) -> Observation | Awaitable[Observation]:
         self._task = task
-        self._source, self._row = self._splits.row(task.split, task.index)
+        self._source, self._row = self.splits.row_of(task)
         return then(self._toolbox.reset(self._row, _prompt_of(self._row)), self._first_observation)
 
     def advance(self, action: Action, last: bool = False) -> Step | Awaitable[Step]:
@@ -72,7 +82,7 @@ class Prompts(GroupGraded, ModelGraded, Finite, Questioning):
         return Step(Observation()) if last else then(self._toolbox.answer(calls), self._noting_results)
 
     def grade(self, group: Sequence[Self], progress: Progress) -> Sequence[Step] | Awaitable[Sequence[Step]]:
-        epoch = self._task.index / len(self._splits.rows("train")) if self._task.split == "train" else 0.0
+        epoch = self._task.index / len(self.splits.rows("train")) if self._task.split == "train" else 0.0
         state = TrainerState(progress.steps_done, progress.steps, epoch)
         more = (
             {} if self._toolbox.environment is None else {"environments": [one._toolbox.environment for one in group]}
@@ -82,7 +92,7 @@ class Prompts(GroupGraded, ModelGraded, Finite, Questioning):
     def question(self, task: Task) -> Question | None:
         if self._needs_episodes:
             return None
-        source, row = self._splits.row(task.split, task.index)
+        source, row = self.splits.row_of(task)
         messages = with_instructions(self._instructions, _prompt_of(row))
         prompt = "\n".join(message["content"] for message in messages)
         try:
@@ -98,6 +108,10 @@ class Prompts(GroupGraded, ModelGraded, Finite, Questioning):
             completion.add(reply, (), parsed=bool(self.tools))
         return self._graded(dict(question.cells), completions, TrainerState(1, 1, 0.0), {})
 
+    def drop_judge(self) -> None:
+        del self._graders[_JUDGE]
+        self.scored = self.judges_apart = False
+
     def clues(self, term: str) -> Sequence[str]:
         return clues_of(self._functions[term]) if term in self._functions else ()
 
@@ -112,21 +126,27 @@ class Prompts(GroupGraded, ModelGraded, Finite, Questioning):
     def _good_reply(self, row: Row, turn: int) -> str | None:
         if (reply := cell_of(row, self._reference)) is None:
             return conduct.model_reply(row)
-        if not (isinstance(reply, list) and all(isinstance(message, dict) and "role" in message for message in reply)):
-            return json.dumps(reply, ensure_ascii=False, default=str) if isinstance(reply, list | dict) else str(reply)
-        said = [message for message in checked_messages(reply) if message["role"] == "assistant"] or reply
+        if (messages := conversation_in(reply)) is None:
+            return as_text(reply)
+        said = [message for message in messages if message["role"] == "assistant"] or messages
         return written(said[min(turn, len(said) - 1)])
 
     def _graded(
         self, row: Row, completions: list[Completion], state: TrainerState, more: Mapping[str, Any]
     ) -> Sequence[Step] | Awaitable[Sequence[Step]]:
         logs = Logs(len(completions))
-        given = {**arguments(row, self._splits.columns, completions, state, logs), **more}
+        given = {**arguments(row, self.splits.columns, completions, state, logs), **more}
         functions = {name: one for name, one in self._graders.items() if not isinstance(one, RewardModel)}
-        results = [function(**given) for function in functions.values()]
+        distinct = list(dict.fromkeys(functions.values()))  # A function that is also the judge is called once.
+        with running_loop_hidden():
+            results = [function(**given) for function in distinct]
         results += [self._scored(name, completions) for name in self.reward_models]
-        names = [*functions, *self.reward_models]
-        return then(all_results(results), lambda found: self._steps(dict(zip(names, found, strict=True)), logs))
+
+        def steps(found: list[Any]) -> list[Step]:
+            by_name = {name: found[distinct.index(function)] for name, function in functions.items()}
+            return self._steps(by_name | dict(zip(self.reward_models, found[len(distinct) :], strict=True)), logs)
+
+        return then(all_results(results), steps)
 
     def _first_observation(self, prompt: list[Message]) -> Observation:
         functions, described = self._toolbox.functions, _described_tools(self._row)
@@ -153,14 +173,12 @@ class Prompts(GroupGraded, ModelGraded, Finite, Questioning):
 
     def _steps(self, results: dict[str, Any], logs: Logs) -> list[Step]:
         values = {name: checked_values(name, result, len(logs.metrics)) for name, result in results.items()}
-        scores, steps = values.pop(_JUDGE, [None] * len(logs.metrics)), []
+        scores, steps = values.pop(_JUDGE, [None] * len(logs.metrics)), list[Step]()
         for index, (score, metrics, notes) in enumerate(zip(scores, logs.metrics, logs.notes, strict=True)):
-            if self.scored and score is None:
-                raise ValueError(f"the judge gave None for a prompt of {self._source!r}; it must score every reply")
-            if score is not None and self._splits.sources(self._task.split) > 1:
+            if score is not None and self.splits.sources(self._task.split) > 1:
                 metrics[f"score/{self._source}"] = score
             terms = {name: value for name, column in values.items() if (value := column[index]) is not None}
-            steps.append(Step(terms=terms, done=True, score=score, metrics=metrics, notes=notes))
+            steps.append(Graded(terms=terms, done=True, score=score, metrics=metrics, notes=notes))
         return steps
 
 

@@ -35,8 +35,8 @@ def check_shared_settings(recipe: Recipe) -> None:
             raise UsageError("algorithm.group_size: GRPO compares the replicas of a task; set at least 2")
     else:
         refuse(recipe, ("algorithm.credit",), "is for grpo; ppo's critic credits every turn")
-        if algorithm.scale not in ("batch", "none"):
-            raise UsageError(f"algorithm.scale: {algorithm.scale} is for grpo; with ppo, set batch or none")
+        if algorithm.scale not in ("running", "batch", "none"):
+            raise UsageError(f"algorithm.scale: {algorithm.scale} is for grpo; with ppo, set running, batch or none")
     if not recipe.audit.seconds:
         refuse(recipe, ("audit.stop",), "needs the opening audit, which audit.seconds=0 leaves out")
     if not recipe.cluster.env_workers:

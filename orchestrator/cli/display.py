@@ -60,11 +60,17 @@ def show_evaluation(result: dict[str, Any]) -> None:
         print(f"{count} replies were cut off, at policy.max_new_tokens or the agent's own limit.")
     if count := result.get("out_of_turns"):
         print(f"{count} episodes were cut off at env.max_turns.")
+    if count := result.get("unscored"):
+        print(f"{count} episodes are left out of the score, since they met an outage or the judge gave None.")
+    if count := result.get("unrewarded"):
+        print(f"{count} episodes are left out of the return, since every reward function gave None.")
     for one in result.get("failed", ()):
-        print(as_text(f"Failed, so it scores 0: task {one['task_index']} of {one['stage']}: {one['error']}"))
+        fate = "Left out after an outage" if one.get("ending") == "outage" else "Failed, so it scores 0"
+        print(as_text(f"{fate}: task {one['task_index']} of {one['stage']}: {one['error']}"))
     if other := result.get("against"):
-        low, high = result["difference_ci"]
         print(f"The other policy scores {_score(other)}, with {other['failures']} failed.")
+    if result.get("difference_ci"):
+        low, high = result["difference_ci"]
         print(f"Task by task, the paired difference is {result['difference']:+.2f} ({low:+.2f} to {high:+.2f}).")
     if measures := [*result["metrics"], *result["costs"]]:
         table = Table("", *map(as_text, result["stages"]), box=None)
@@ -125,7 +131,7 @@ def _rows(result: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
 
 def _score(row: dict[str, Any]) -> str:
     if row["score"] is None:
-        return "no judge"
+        return "no score" if row.get("outages") else "no judge"
     low, high = row["score_ci"]
     return f"{row['score']:.2f} ({low:.2f} to {high:.2f})"
 

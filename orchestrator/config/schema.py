@@ -122,7 +122,8 @@ class AlgorithmConfig(Section):
     advantage: str = "group"
     """`group`, `leave_one_out` or `my_credit.py:function`."""
     credit: Literal["episode", "turn"] = "episode"
-    scale: Literal["batch", "group", "success", "none"] = "batch"
+    scale: Literal["running", "batch", "group", "success", "none"] = "batch"
+    """What advantages are divided by. Only `running` and `none` leave the best policy as the rewards define it."""
     gamma: Share = 1.0
     """Discount per turn."""
     clip: float | tuple[float, float] = 0.2
@@ -143,7 +144,8 @@ class AlgorithmConfig(Section):
     """Play more groups in place of tied ones."""
     skip_cut_off: bool = False
     """Replies that reached their limit of tokens get no loss."""
-    max_grad_norm: float = Field(default=1.0, gt=0)
+    max_grad_norm: Annotated[float, Field(gt=0)] | None = 1.0
+    """null: a gradient is never clipped, so a rare large reward keeps its weight."""
     importance_cap: float = Field(default=2.0, gt=1)
     """With overlap: the most that a token may weigh for being likelier now than when it was sampled."""
     gae_lambda: Share = 0.95
@@ -260,12 +262,12 @@ class AlarmsConfig(Section):
 class AuditConfig(Section):
     seconds: float = Field(default=3, ge=0, le=1e5)
     """Of the audit that a new run begins with. 0 for none."""
-    calls: Positive = 1500
-    """The most replies or episodes that it has paid."""
+    calls: Positive | None = None
+    """The most replies or episodes that it grades. null: 1500, and none if the code reaches outside its process."""
     stop: bool = False
     """Do not train if it finds an error."""
-    swap_every: Count = 5
-    """Without a judge: steps between paying some replies under other rows. 0 for never."""
+    swap_every: Count | None = None
+    """Without a judge: steps between grading some replies under other rows. 0: never. null: 5, for local code."""
 
 
 class CurriculumConfig(Section):
@@ -364,8 +366,8 @@ class CheckpointConfig(Section):
     every: Count = 20
     """0: only at the end."""
     keep: Positive = 2
-    best: bool = False
-    """Also keep the step with the best held-out score."""
+    best: bool | None = None
+    """Also keep the step with the best held-out score. null: if the run is evaluated."""
 
 
 class WandbConfig(Section):
@@ -373,6 +375,8 @@ class WandbConfig(Section):
     """`auto` follows wandb's own mode and login."""
     project: str = "drillyard"
     group: str | None = None
+    upload_text: bool = False
+    """Send prompts and replies to wandb online. Without it, an online run sends only numbers."""
 
 
 class Recipe(Section):
@@ -396,6 +400,10 @@ class Recipe(Section):
     wandb: WandbConfig = WandbConfig()
     tensorboard: bool = False
     """Write event files into the run folder."""
+
+    @property
+    def keeps_best(self) -> bool:
+        return bool(self.eval.episodes) if self.checkpoint.best is None else self.checkpoint.best
 
 
 _Section = TypeVar("_Section", bound=Section)

@@ -2,9 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import StrEnum
+from enum import IntEnum, StrEnum
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -24,6 +24,18 @@ class Ending(StrEnum):
     TIMEOUT = "timeout"
     ERROR = "error"
     DROPPED = "dropped"
+    GRADER_FAILED = "grader_failed"
+    OUTAGE = "outage"
+
+
+class Rank(IntEnum):
+    """How far an episode got. In training, each rank is placed below those before it."""
+
+    FINISHED = 0
+    """It reached its end, or was cut off in a way that keeps its return."""
+    CUT_OFF = 1
+    """Our limit on turns or context ended it before any `BASE` term was given."""
+    FAILED = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +63,8 @@ class Turn:
     """Where they are not the episode's."""
     spaced: str | None = None
     """The action with its outer spacing, where it had any. It is not stored."""
+    withheld: tuple[str, ...] = ()
+    """The columns of token ids that would spell a secret. They are trained on, but stored empty."""
 
     @property
     def reply(self) -> str:
@@ -66,10 +80,14 @@ class Episode:
     turns: tuple[Turn, ...]
     ending: Ending
     score: float | None
-    """None from an environment that is not `scored`."""
+    """None from an environment that is not `scored`, after an outage, and where a judge gave None."""
     tools: Sequence[Schema] = ()
     error: str | None = None
-    """The traceback of a failed episode, which is counted but never trained on."""
+    """The traceback of a failed episode, which counts in every mean unless it was an outage."""
+    graded: bool = True
+    """Whether any `BASE` term was given. It is not stored."""
+    bootstrapped: bool = False
+    """Whether a critic values the state at which the episode was cut off."""
     final_values: tuple[float, ...] = ()
     """The critic's, for the observation at which the episode was cut off."""
     trace: Any = None
@@ -80,12 +98,25 @@ class Episode:
         return self.error is not None
 
     @property
+    def rank(self) -> Rank:
+        if self.failed:
+            return Rank.FAILED
+        at_our_limit = self.ending in (Ending.MAX_TURNS, Ending.CONTEXT_FULL)
+        return Rank.CUT_OFF if at_our_limit and not self.graded else Rank.FINISHED
+
+    @property
+    def left_out(self) -> bool:
+        """Whether nothing is known of its return, because the graders gave None or could not be reached."""
+        return self.ending in (Ending.UNREWARDED, Ending.OUTAGE)
+
+    @property
     def has_return(self) -> bool:
-        return not self.failed and self.ending is not Ending.UNREWARDED
+        """Whether its terms are all that the environment had to give."""
+        return not self.failed and not self.left_out
 
     @property
     def trainable(self) -> bool:
-        return bool(self.turns) and self.has_return
+        return bool(self.turns) and not self.left_out and self.ending is not Ending.GRADER_FAILED
 
     @property
     def never_fitted(self) -> bool:
@@ -118,6 +149,8 @@ class Summary(NamedTuple):
     score: float | None
     error: str | None
     failed: bool
+    rank: Rank
+    left_out: bool
     has_return: bool
     never_fitted: bool
     earned: float
@@ -146,6 +179,13 @@ def scores_of(episodes: Iterable[Ended]) -> list[float]:
 def are_tied(returns: Sequence[float]) -> bool:
     """Rounding must not turn a tie into a signal, which scaling would then blow up."""
     return math.isclose(min(returns), max(returns), rel_tol=1e-12, abs_tol=1e-12)
+
+
+def is_tied(group: Sequence[Summary], costs: Collection[str] = ()) -> bool:
+    """Whether a group has nothing to teach, because its episodes agree in rank, return and these costs."""
+    compared = [one for one in group if one.actions and not one.left_out]
+    signals = [(one.rank, one.earned, *(one.costs.get(cost, 0) for cost in costs)) for one in compared]
+    return all(one.failed for one in compared) or all(map(are_tied, zip(*signals, strict=True)))
 
 
 def mean_by_name(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:

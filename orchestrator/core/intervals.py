@@ -1,4 +1,8 @@
-"""95% bootstrap intervals, and the estimate of pass@k."""
+"""95% intervals from resampling tasks, and the estimate of pass@k.
+
+The resampling is a Bayesian bootstrap. Each bound also imagines one more task with the most extreme value on its side,
+so a few tasks that agree do not give certainty. For scores of 0 and 1, that is the Clopper-Pearson interval.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,22 +14,32 @@ import numpy as np
 _RESAMPLES = 2000
 _RESAMPLES_AT_ONCE = 100  # all at once could take gigabytes
 
-TaskScores = Mapping[str, Sequence[float]]
-"""By stage, in the order of the tasks."""
+TaskScores = Mapping[str, Sequence[float | None]]
+"""By stage, in the order of the tasks. A task that was left out has None."""
 
 
 def score_interval(strata: Sequence[Sequence[float]]) -> list[float]:
-    """For the mean, resampling tasks within each stage."""
-    return _bounds(_resampled_means(strata))
+    """Return the interval of the mean score, resampling tasks within each stage."""
+    return _bounds(_resampled_means(strata, 0, 1))
 
 
 def paired_difference(pairs: Sequence[tuple[TaskScores, TaskScores]]) -> dict[str, Any]:
-    """The second of a pair less the first, task by task. Several pairs are seeds, which are resampled too."""
-    by_seed = [[np.subtract(new[stage], old[stage]).tolist() for stage in old] for old, new in pairs]
-    means = np.array([_resampled_means(strata) for strata in by_seed])  # all on the same draws of tasks
-    seeds = np.random.default_rng(1).integers(len(pairs), size=means.shape)
+    """Return the second of a pair less the first, over the tasks that have a score throughout, with its interval.
+
+    Several pairs are seeds, which are resampled too. Both values are None if no task is left.
+    """
+    stages = [
+        np.array([np.array(new[stage], float) - np.array(old[stage], float) for old, new in pairs])
+        for stage in pairs[0][0]
+        if all(stage in scores for pair in pairs for scores in pair)
+    ]
+    if not (stages := [kept for one in stages if (kept := one[:, ~np.isnan(one).any(axis=0)]).size]):
+        return {"difference": None, "difference_ci": None}
+    by_seed = [[stage[seed] for stage in stages] for seed in range(len(pairs))]
+    means = np.array([_resampled_means(strata, -1, 1) for strata in by_seed])  # all on the same draws of tasks
+    seeds = np.random.default_rng(1).integers(len(pairs), size=(len(pairs), 1, _RESAMPLES))
     return {
-        "difference": fmean(value for strata in by_seed for stratum in strata for value in stratum),
+        "difference": fmean(np.concatenate(stages, axis=1).flat),
         "difference_ci": _bounds(np.take_along_axis(means, seeds, axis=0).mean(axis=0)),
     }
 
@@ -35,14 +49,18 @@ def pass_at(k: int, samples: int, passed: int) -> float:
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
-def _resampled_means(strata: Sequence[Sequence[float]]) -> Any:
-    rng, totals = np.random.default_rng(0), np.zeros(_RESAMPLES)
+def _resampled_means(strata: Sequence[Sequence[float]], least: float, most: float) -> Any:
+    """Return two rows of means: with an imagined task of the `least` value, and with one of the `most`."""
+    rng, totals, tasks = np.random.default_rng(0), np.zeros((2, _RESAMPLES)), sum(map(len, strata))
     for scores in strata:
         values = np.array(scores)
-        for part in np.split(totals, _RESAMPLES // _RESAMPLES_AT_ONCE):
-            part += values[rng.integers(len(values), size=(len(part), len(values)))].sum(axis=1)
-    return totals / sum(map(len, strata))
+        for part in np.split(totals, _RESAMPLES // _RESAMPLES_AT_ONCE, axis=1):
+            weights = rng.standard_exponential((_RESAMPLES_AT_ONCE, len(values)))
+            imagined = rng.gamma(len(values) / tasks, size=_RESAMPLES_AT_ONCE)
+            sums = weights @ values + np.outer([least, most], imagined)
+            part += sums / (weights.sum(axis=1) + imagined) * len(values)
+    return totals / tasks
 
 
 def _bounds(means: Any) -> list[float]:
-    return [float(bound) for bound in np.quantile(means, [0.025, 0.975])]
+    return [round(float(np.quantile(row, share)), 12) for row, share in zip(means, (0.025, 0.975), strict=True)]

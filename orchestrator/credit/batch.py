@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from orchestrator.core.episodes import Episode, are_tied
+from orchestrator.config.schema import AlgorithmConfig
+from orchestrator.core.episodes import are_tied
 from orchestrator.core.sampling import Sampled
-from orchestrator.credit.objective import Objective
+from orchestrator.credit.ranking import Signals
+from orchestrator.credit.running import Averages, Running
 
 EPSILON = 1e-4
 """Added to a spread before dividing by it."""
@@ -33,9 +35,22 @@ class Batch:
     """`Example`s, or what another library's learner takes."""
     tied_share: float
     """The share of groups that have nothing to teach."""
+    averages: Averages = field(default_factory=dict)
+    """The running averages that this batch has moved, for the trainer to keep."""
 
 
-def nothing_to_choose(episodes: Sequence[Episode], objective: Objective, gamma: float) -> bool:
+def nothing_to_choose(episodes: Sequence[Signals]) -> bool:
     """Whether all episodes earned and cost the same. PPO compares across groups, so it is all of them or none."""
-    totals = [[math.fsum(signal) for signal in objective.signals(episode, gamma)] for episode in episodes]
+    totals = [[math.fsum(signal) for signal in signals] for signals in episodes]
     return len(totals) > 1 and all(map(are_tied, zip(*totals, strict=True)))
+
+
+def length_correction(turns: Sequence[Sampled], algorithm: AlgorithmConfig, running: Running) -> float:
+    """Return the factor that makes the loss divide by the usual number of tokens, and not by this batch's.
+
+    Without it, a reward would count for less whenever it came with long episodes.
+    """
+    tokens = sum(len(turn.decisions) for turn in turns)
+    if not tokens or algorithm.average != "token" or algorithm.loss == "dr_grpo":
+        return 1.0
+    return tokens / running.mean("tokens", tokens)

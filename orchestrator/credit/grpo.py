@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 
 from orchestrator.config.schema import AlgorithmConfig
-from orchestrator.core.episodes import Episode, Group, are_tied
+from orchestrator.core.episodes import Group, are_tied
 from orchestrator.core.sampling import Sampled
 from orchestrator.credit.advantages import Advantage, advantage_named, from_the_mean, from_the_others
-from orchestrator.credit.batch import EPSILON, Batch, Example
+from orchestrator.credit.batch import EPSILON, Batch, Example, length_correction
 from orchestrator.credit.objective import Objective
-from orchestrator.credit.returns import returns_to_go
+from orchestrator.credit.ranking import Signals, returns_to_go
 
 _Returns = tuple[float, ...]
 """From one turn on: the reward, then each constrained cost."""
@@ -33,14 +33,15 @@ def grpo_credit(groups: Sequence[Group], algorithm: AlgorithmConfig, objective: 
     batch_credits: list[_Credit] = []
     tied: list[bool] = []
     episode_number, compare = 0, advantage_named(algorithm.advantage)
-    for group in groups:
-        episodes = [episode for episode in group if episode.trainable]
-        if not episodes:
-            continue
-        turns = [[turn.sampled for turn in episode.turns if turn.sampled] for episode in episodes]
-        returns = [_returns(episode, objective, algorithm.gamma) for episode in episodes]
+    unbiased = algorithm.scale == "running"
+    if unbiased and compare is from_the_mean:  # A mean that includes a turn's own return would shrink small sets.
+        compare = from_the_others
+    rewarded = objective.rewarded(groups, algorithm.gamma)
+    for group in filter(None, rewarded.groups):
+        turns = [[turn.sampled for turn in episode.turns if turn.sampled] for episode, _ in group]
+        returns = [_returns(signals, algorithm.gamma) for _, signals in group]
         if algorithm.credit == "turn":
-            credits = _turn_credit(returns, turns, compare)
+            credits = _turn_credit(returns, turns, compare, unbiased and algorithm.gamma == 1)
             group_credits = [credit for episode_credits in credits for credit in episode_credits]
         else:
             group_credits = _centre([episode_returns[0] for episode_returns in returns], compare)
@@ -55,7 +56,12 @@ def grpo_credit(groups: Sequence[Group], algorithm: AlgorithmConfig, objective: 
     sum_of_squares = math.fsum(value**2 for credit in batch_credits for value in credit.centred)
     batch_spread = math.sqrt(sum_of_squares / max(len(batch_credits) - 1, 1))
 
+    sampled = [turn for _, turn, _ in credited_turns]
+    correction = length_correction(sampled, algorithm, rewarded.running) if unbiased else 1.0
+
     def advantage(credit: _Credit) -> float:
+        if unbiased:
+            return objective.joined(credit.centred) * correction / rewarded.spread
         divisors = {"batch": batch_spread, "group": credit.spread, "success": credit.success}
         # A user's own advantage need not be 0 in a tie, where there is no spread to divide by.
         divisor = spread + EPSILON if (spread := divisors.get(algorithm.scale)) else 1.0
@@ -65,11 +71,11 @@ def grpo_credit(groups: Sequence[Group], algorithm: AlgorithmConfig, objective: 
         Example(turn, advantage(credit), episode_number, objective.regularizer_weight)
         for episode_number, turn, credit in credited_turns
     ]
-    return Batch(examples, fmean(tied) if tied else 0.0)
+    return Batch(examples, fmean(tied) if tied else 0.0, rewarded.running.updated)
 
 
-def _returns(episode: Episode, objective: Objective, gamma: float) -> list[_Returns]:
-    return list(zip(*(returns_to_go(signal, gamma) for signal in objective.signals(episode, gamma)), strict=True))
+def _returns(signals: Signals, gamma: float) -> list[_Returns]:
+    return list(zip(*(returns_to_go(signal, gamma) for signal in signals), strict=True))
 
 
 def _centre(returns: list[_Returns], compare: Advantage) -> list[_Credit]:
@@ -86,12 +92,21 @@ def _centre(returns: list[_Returns], compare: Advantage) -> list[_Credit]:
     return [_Credit(centred, spread, success) for centred in zip(*map(compare, by_signal), strict=True)]
 
 
-def _turn_credit(returns: list[list[_Returns]], turns: list[list[Sampled]], compare: Advantage) -> list[list[_Credit]]:
-    """A turn whose prompt no other has is held against all the others at its index."""
+def _turn_credit(
+    returns: list[list[_Returns]], turns: list[list[Sampled]], compare: Advantage, credits_last_survivor: bool
+) -> list[list[_Credit]]:
+    """A turn whose prompt no other has is held against all the others at its index.
+
+    With `credits_last_survivor`, a turn that no other episode reached gets its whole episode's advantage.
+    """
     credits: list[list[_Credit]] = [[] for _ in returns]
     when_alone = from_the_others if compare is from_the_mean else compare
     for turn in range(max(map(len, returns))):
         present = [episode for episode, episode_returns in enumerate(returns) if turn < len(episode_returns)]
+        if credits_last_survivor and len(present) == 1:
+            whole = _centre([episode_returns[0] for episode_returns in returns], when_alone)[present[0]]
+            credits[present[0]] += [whole] * (len(returns[present[0]]) - turn)
+            break
         found = dict(zip(present, _centre([returns[episode][turn] for episode in present], when_alone), strict=True))
         episodes_by_prompt = defaultdict(list)
         for episode in present:

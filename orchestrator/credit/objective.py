@@ -1,15 +1,37 @@
 """The part of the training objective that changes from step to step: multipliers and moving averages."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
 from orchestrator.config.schema import RewardConfig
-from orchestrator.core.episodes import Ended, Episode
+from orchestrator.core.episodes import Ended, Ending, Episode, Group, Rank
+from orchestrator.credit.ranking import Signals, mean_costs, ranked, variance_of_returns
 from orchestrator.credit.returns import plain_return, training_rewards
+from orchestrator.credit.running import Averages, Running
 from rewards.constraints import Constraint, constrained_advantage
 from rewards.momentum import momentum_bonus, moving_average
+
+_MARGIN = 2.0
+"""How far an unfinished episode ranks below the worst finished one, in standard deviations of the return."""
+
+
+@dataclass(frozen=True)
+class Rewarded:
+    """A batch's trainable episodes, with the rewards and costs that they are trained on."""
+
+    groups: list[list[tuple[Episode, Signals]]]
+    """There is an entry for each group of the batch, which is empty if it has nothing to train on."""
+    spread: float
+    """The standard deviation of the returns that are compared, over recent batches. It is 1 until any differ."""
+    running: Running
+
+    @property
+    def episodes(self) -> list[tuple[Episode, Signals]]:
+        return [pair for group in self.groups for pair in group]
 
 
 class Objective:
@@ -19,6 +41,7 @@ class Objective:
         # A stage can incur a cost once it has reported it, even as 0.
         self._stages_with: dict[str, set[str]] = {cost: set() for cost in reward.constraints}
         self._averages: dict[str, float] = {}
+        self.running: Averages = {}
 
     @property
     def multipliers(self) -> dict[str, float]:
@@ -29,8 +52,26 @@ class Objective:
         """The factor by which the multipliers shrink the reward."""
         return 1 / (1 + sum(self.multipliers.values()))
 
-    def signals(self, episode: Episode, gamma: float) -> list[list[float]]:
-        """By turn: the training reward, then each constrained cost."""
+    def rewarded(self, groups: Sequence[Group], gamma: float, *, across_groups: bool = False) -> Rewarded:
+        """Apply the reward settings to a batch, and rank its unfinished episodes last.
+
+        `across_groups` is for PPO, which compares the episodes of different tasks too. Where all the episodes that
+        would be compared have failed, none is trained on.
+        """
+        kept = [[episode for episode in group if episode.trainable] for group in groups]
+        everyone = [episode for group in kept for episode in group]
+        kept = [group if _any_sound(everyone if across_groups else group) else [] for group in kept]
+        signals = [[self._signals(episode, gamma) for episode in group] for group in kept]
+        level = ranked(kept, signals, gamma, 0.0, across_groups=across_groups)
+        compared = [[one for group in level for one in group]] if across_groups else level
+        running = Running(self.running)
+        # A batch of ties says nothing about the size of the rewards.
+        variance = variance_of_returns(compared, gamma)
+        spread = math.sqrt(running.mean("variance", variance) if variance else running.earlier("variance")) or 1.0
+        final = ranked(kept, signals, gamma, _MARGIN * spread, across_groups=across_groups)
+        return Rewarded([list(zip(*pair, strict=True)) for pair in zip(kept, final, strict=True)], spread, running)
+
+    def _signals(self, episode: Episode, gamma: float) -> Signals:
         costs = [[turn.costs.get(cost, 0.0) for turn in episode.turns] for cost in self._constraints]
         return [training_rewards(episode, self.reward, gamma, self.bonus(episode)), *costs]
 
@@ -44,32 +85,33 @@ class Objective:
 
     def observe(self, groups: Sequence[Sequence[Ended]]) -> dict[str, float]:
         """Move on after a batch, and return what was applied to it."""
-        episodes = [episode for group in groups for episode in group if not episode.failed]
+        episodes = [episode for group in groups for episode in group if episode.ending is not Ending.OUTAGE]
         record = {f"multipliers/{cost}": value for cost, value in self.multipliers.items()}
         record |= {f"constraints/{cost}": mean for cost, mean in self._update_multipliers(episodes).items()}
-        if self.reward.momentum_bonus and episodes:
-            record["momentum_bonus"] = fmean(map(self.bonus, episodes))
-            self._update_averages(episodes)
+        if self.reward.momentum_bonus and (paid := [episode for episode in episodes if episode.has_return]):
+            record["momentum_bonus"] = fmean(map(self.bonus, paid))
+            self._update_averages(paid)
         return record
 
     def state(self) -> dict[str, Any]:
         stages = {cost: sorted(names) for cost, names in self._stages_with.items()}
-        return {"multipliers": self.multipliers, "stages_with_cost": stages, "average_returns": dict(self._averages)}
+        averages = {"average_returns": dict(self._averages), "running": dict(self.running)}
+        return {"multipliers": self.multipliers, "stages_with_cost": stages, **averages}
 
     def restore(self, state: dict[str, Any]) -> None:
         for cost, constraint in self._constraints.items():
             constraint.multiplier = state["multipliers"][cost]
             self._stages_with[cost] = set(state["stages_with_cost"][cost])
         self._averages = dict(state["average_returns"])
+        self.running = {name: (mean, weight) for name, (mean, weight) in state.get("running", {}).items()}
 
     def _update_multipliers(self, episodes: list[Ended]) -> dict[str, float]:
         """Returns the mean costs that moved them."""
         means = {}
         for cost, constraint in self._constraints.items():
-            totals = [(episode.task.stage, episode.costs.get(cost)) for episode in episodes]
-            self._stages_with[cost] |= {stage for stage, total in totals if total is not None}
-            if exposed := [total or 0.0 for stage, total in totals if stage in self._stages_with[cost]]:
-                means[cost] = fmean(exposed)
+            self._stages_with[cost] |= {episode.task.stage for episode in episodes if cost in episode.costs}
+            if exposed := [episode for episode in episodes if episode.task.stage in self._stages_with[cost]]:
+                means[cost] = mean_costs(exposed, [cost])[cost]
                 constraint.update(means[cost])
         return means
 
@@ -79,3 +121,7 @@ class Objective:
             returns[episode.task.stage].append(plain_return(episode, self.reward))
         for stage, values in returns.items():
             self._averages[stage] = moving_average(self._averages.get(stage), fmean(values), self.reward.momentum_decay)
+
+
+def _any_sound(episodes: Sequence[Episode]) -> bool:
+    return any(episode.rank is not Rank.FAILED for episode in episodes)

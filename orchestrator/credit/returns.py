@@ -3,7 +3,7 @@
 import math
 
 from orchestrator.config.schema import RewardConfig
-from orchestrator.core.episodes import Ended, Ending, Episode
+from orchestrator.core.episodes import Ended, Episode
 from rewards import POTENTIAL, compose
 from rewards.compose import potential_terms
 
@@ -31,25 +31,16 @@ def composed_return(episode: Episode, reward: RewardConfig) -> float:
 def training_rewards(episode: Episode, reward: RewardConfig, gamma: float, bonus: float = 0.0) -> list[float]:
     """Shaping joins after normalising and clipping, either of which would stop it from cancelling out.
 
-    The last turn gains `bonus`, and the stage's multiplier applies to all.
+    The last turn gains `bonus`, and the stage's multiplier applies to all. However the episode ended, it gives its
+    potential back, unless a critic values what would have followed.
     """
-    over = episode.ending in (Ending.DONE, Ending.SLIPPED)
-    shaping = potential_terms([turn.potential for turn in episode.turns], gamma, over)
+    shaping = potential_terms([turn.potential for turn in episode.turns], gamma, not episode.bootstrapped)
     weight = reward.weights.get(POTENTIAL, 1.0)
     rewards = [
         earned + weight * potential for earned, potential in zip(_composed(episode, reward), shaping, strict=True)
     ]
     rewards[-1] += bonus
     return [reward.stage_multipliers.get(episode.task.stage, 1.0) * value for value in rewards]
-
-
-def returns_to_go(rewards: list[float], gamma: float) -> list[float]:
-    """Discounted per turn, so the length of observations plays no part."""
-    returns, later = [], 0.0
-    for reward in reversed(rewards):
-        later = reward + gamma * later
-        returns.append(later)
-    return returns[::-1]
 
 
 def _composed(episode: Episode, reward: RewardConfig) -> list[float]:

@@ -17,12 +17,10 @@ class RewardedTrace:
 
 
 def rewarded_traces(groups: Sequence[Group], algorithm: AlgorithmConfig, objective: Objective) -> Batch:
-    episodes = [episode for group in groups for episode in group if episode.trainable]
+    rewarded = objective.rewarded(groups, algorithm.gamma, across_groups=True)
     traces = [
-        RewardedTrace(
-            episode.trace,
-            [objective.joined(turn) for turn in zip(*objective.signals(episode, algorithm.gamma), strict=True)],
-        )
-        for episode in episodes
+        RewardedTrace(episode.trace, [objective.joined(turn) for turn in zip(*signals, strict=True)])
+        for episode, signals in rewarded.episodes
     ]
-    return Batch(traces, float(nothing_to_choose(episodes, objective, algorithm.gamma)))
+    tied = nothing_to_choose([signals for _, signals in rewarded.episodes])
+    return Batch(traces, float(tied), rewarded.running.updated)

@@ -11,7 +11,7 @@ from orchestrator.core.errors import RunError
 from orchestrator.core.sampling import Tokens
 from orchestrator.credit.batch import Batch, nothing_to_choose
 from orchestrator.credit.objective import Objective
-from orchestrator.credit.returns import returns_to_go
+from orchestrator.credit.ranking import returns_to_go
 
 
 @dataclass(frozen=True)
@@ -29,12 +29,14 @@ class Transcript:
 
 
 # TRL needs whole groups. It leaves a row without a reward out of every mean.
-_FAILED = Transcript((0,), (0,), [0], [0.0], [(0,)], None)
+_LEFT_OUT = Transcript((0,), (0,), [0], [0.0], [(0,)], None)
 
 
 def transcripts(groups: Sequence[Group], algorithm: AlgorithmConfig, objective: Objective) -> Batch:
+    rewarded = objective.rewarded(groups, algorithm.gamma)
+    returns = {id(episode): returns_to_go(signals[0], algorithm.gamma)[0] for episode, signals in rewarded.episodes}
     rows = [
-        _transcript(episode, objective, algorithm.gamma) if episode.trainable else _FAILED
+        _transcript(episode, returns[id(episode)]) if id(episode) in returns else _LEFT_OUT
         for group in groups
         for episode in group
     ]
@@ -43,12 +45,12 @@ def transcripts(groups: Sequence[Group], algorithm: AlgorithmConfig, objective: 
     }
     if len(widths) > 1:
         raise RunError("algorithm.name: TRL cannot train on choices and free text in one batch; set grpo or ppo")
-    sound = [[episode for episode in group if episode.trainable] for group in groups]
-    tied = [len(group) == 1 or nothing_to_choose(group, objective, algorithm.gamma) for group in sound if group]
-    return Batch(rows, fmean(tied) if tied else 0.0)
+    compared = [[signals for _, signals in group] for group in rewarded.groups if group]
+    tied = [len(group) == 1 or nothing_to_choose(group) for group in compared]
+    return Batch(rows, fmean(tied) if tied else 0.0, rewarded.running.updated)
 
 
-def _transcript(episode: Episode, objective: Objective, gamma: float) -> Transcript:
+def _transcript(episode: Episode, reward: float) -> Transcript:
     """With `history: full`, the last turn's ids begin with those of every earlier one."""
     turns = [turn.sampled for turn in episode.turns if turn.sampled]
     if any(turn.branches_from is not None for turn in episode.turns):
@@ -64,5 +66,4 @@ def _transcript(episode: Episode, objective: Objective, gamma: float) -> Transcr
             at = turn.start + len(turn.added) - len(prompt) + index
             decided[at], logprobs[at] = 1, turn.logprobs[index]
             allowed[at] = turn.allowed[index] if turn.allowed else None
-    reward = returns_to_go(objective.signals(episode, gamma)[0], gamma)[0]
     return Transcript(prompt, completion, decided, logprobs, allowed, reward)

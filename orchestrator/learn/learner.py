@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,10 +46,12 @@ class NativeLearner:
         # Small gradients would vanish in fp16.
         self._scaler = torch.amp.GradScaler(model.placement.device, enabled=model.placement.dtype == torch.float16)
         weights = model.trainable.values()
-        self._optimizer = Muon(weights) if config.optimizer == "muon" else torch.optim.Adam(weights, betas=(0.9, 0.99))
+        # With `foreach`, Adam would hold one more copy of all weights while it steps on a GPU.
+        adam = partial(torch.optim.Adam, betas=(0.9, 0.99), foreach=False)
+        self._optimizer = Muon(weights) if config.optimizer == "muon" else adam(weights)
         # Apart, so that neither's gradient norm clips the other's.
         critic = model.critic_weights.values()
-        self._critic_optimizer = torch.optim.Adam(critic, betas=(0.9, 0.99)) if critic else None
+        self._critic_optimizer = adam(critic) if critic else None
         self._reference = {name: weight.detach().clone() for name, weight in model.trainable.items() if config.kl}
         self._batches = self._chunks_done = 0
 
@@ -68,7 +71,7 @@ class NativeLearner:
             for part, logprobs in self._present_logprobs(chunks):
                 part.start_logprobs = logprobs
         updates = [
-            self.accumulate_gradient(chunks, moved=number > 0) | self._descend(lr)
+            self.accumulate_gradient(chunks, moved=number > 0) | self._descend(lr, config.max_grad_norm)
             for number, chunks in enumerate(parts * config.epochs)
         ]
         first, skipped = updates[0], sum(int(stats.get("skipped_updates", 0)) for stats in updates)
@@ -87,11 +90,11 @@ class NativeLearner:
         return lay_out(examples, self._model.path, average, linear=linear, rank=self._rank)
 
     def imitate(self, examples: Sequence[Example], lr: float) -> dict[str, float]:
-        """One optimizer step on the log-likelihood of the examples' actions."""
+        """One optimizer step on the log-likelihood of the actions. With no reward to bias, it always clips."""
         if not _can_teach(examples):
             return {}
         chunks = lay_out(examples, self._model.path, self._config.average, rank=self._rank)
-        return self.accumulate_gradient(chunks, imitating=True) | self._descend(lr)
+        return self.accumulate_gradient(chunks, imitating=True) | self._descend(lr, self._config.max_grad_norm or 1.0)
 
     @torch.no_grad()
     def start_afresh(self) -> None:
@@ -167,19 +170,20 @@ class NativeLearner:
         policy = (self._optimizer, self._model.trainable)
         return [policy, (self._critic_optimizer, self._model.critic_weights)] if self._critic_optimizer else [policy]
 
-    def _descend(self, lr: float) -> dict[str, float]:
-        """The critic's learning rate follows the policy's schedule."""
+    def _descend(self, lr: float, max_norm: float | None) -> dict[str, float]:
+        """The critic's learning rate follows the policy's schedule. Without `max_norm`, a gradient's size counts."""
         config, scaler, norms = self._config, self._scaler, []
         scaler.scale(torch.zeros((), device=self._model.placement.device))  # it starts at its first use
         for optimizer, weights in self._optimizers():
             scaler.unscale_(optimizer)
             norms.append(self._peers.gradient_norm(weights, self._model.layout.split))
-            torch.nn.utils.clip_grads_with_norm_(weights.values(), config.max_grad_norm, norms[-1])
+            if max_norm:
+                torch.nn.utils.clip_grads_with_norm_(weights.values(), max_norm, norms[-1])
         # While the loss is scaled up, an overflow is the scaler's business.
         skipped = not all(norm.isfinite() for norm in norms) and scaler.get_scale() <= 1
         for (optimizer, _), rate in zip(self._optimizers(), (lr, lr * config.value_lr / config.lr), strict=False):
             for group in optimizer.param_groups:
-                group["lr"] = rate
+                group |= {"lr": rate, "proportional": not max_norm}
             if not skipped:
                 scaler.step(optimizer)
         scaler.update()
@@ -208,8 +212,8 @@ class NativeLearner:
         logprobs = distributions[part.rows, part.columns]
         entropy = losses.entropy(distributions if config.entropy else distributions.detach())[part.rows]
         regularizers = -config.entropy * entropy
-        if part.allowed is not None:
-            regularizers = regularizers - config.explore * distributions.mean(dim=-1)[part.rows]
+        if part.allowed is not None and config.explore:
+            regularizers = regularizers + losses.exploration(distributions, config)[part.rows]
         if part.start_logprobs is None:
             part.start_logprobs = logprobs.detach() if self._stale else part.sampled_logprobs
         importance = (part.start_logprobs - part.sampled_logprobs).exp().clamp(max=config.importance_cap)

@@ -1,5 +1,6 @@
 """The loss of each sampled token, and the share that each token has in the batch's loss."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -79,6 +80,17 @@ def kl_estimate(logprobs: Tensor, sampled_logprobs: Tensor, reference_logprobs: 
 def entropy(distributions: Tensor) -> Tensor:
     """In nats, from rows of log-probabilities."""
     return -(distributions.exp() * distributions).sum(dim=-1)
+
+
+def exploration(distributions: Tensor, config: AlgorithmConfig) -> Tensor:
+    """Return, for each row of log-probabilities, a loss that pulls towards all of its choices.
+
+    Under the running scale it lets go of a choice that has `explore` times its even share of the probability. The
+    policy then loses at most that much probability to exploring, however noisy the rewards are.
+    """
+    if config.scale == "running":
+        distributions = distributions.clamp(max=math.log(config.explore / distributions.shape[-1]))
+    return -config.explore * distributions.mean(dim=-1)
 
 
 def token_shares(episodes: Sequence[int], average: Average) -> list[float]:

@@ -2,8 +2,12 @@
 
 In a small batch one direction, which shifts every answer alike, dwarfs those that tell prompts apart. Adam follows
 it; Muon gives each direction the same step. torch's own Muon works in bfloat16, which most CPUs only emulate.
+
+Plain Muon also gives every batch the same step, so a rare large reward would count no more than a common small one.
+With `proportional`, a step is as much longer than usual as its momentum is, as under Adam.
 """
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,22 +18,38 @@ _MOMENTUM = 0.85
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 _ITERATIONS = 5
 _ADAM_UPDATE_SIZE = 0.2  # the RMS of a typical Adam update, so that one learning rate suits both
+_SIZE_DECAY = 0.99
+_LONGEST_STEP = 3.0  # times the usual one
 
 
 class Muon(torch.optim.Optimizer):
     def __init__(self, weights: Iterable[Tensor]) -> None:
-        super().__init__(weights, {"lr": 0.0})
+        super().__init__(weights, {"lr": 0.0, "proportional": False})
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         (group,) = self.param_groups
+        updates = {}
         for weight in group["params"]:
             if weight.grad is not None:
                 momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
                 momentum.mul_(_MOMENTUM).add_(weight.grad)
-                direction = orthogonalised(weight.grad.add(momentum, alpha=_MOMENTUM).reshape(len(weight), -1))
-                size = group["lr"] * _ADAM_UPDATE_SIZE * max(direction.shape) ** 0.5
-                weight.sub_(direction.reshape(weight.shape), alpha=size)
+                updates[weight] = weight.grad.add(momentum, alpha=_MOMENTUM)
+        length = self._relative_size(updates) if group["proportional"] and updates else 1.0
+        for weight, update in updates.items():
+            direction = orthogonalised(update.reshape(len(weight), -1))
+            size = length * group["lr"] * _ADAM_UPDATE_SIZE * max(direction.shape) ** 0.5
+            weight.sub_(direction.reshape(weight.shape), alpha=size)
+
+    def _relative_size(self, updates: dict[Tensor, Tensor]) -> float:
+        """Return the norm of all the updates over its root mean square in recent steps."""
+        norm = float(torch.nn.utils.get_total_norm(updates.values()))
+        state = self.state[next(iter(updates))]  # With a weight's state, it is saved in checkpoints.
+        squares, count = (_SIZE_DECAY * value for value in state.get("sizes", torch.zeros(2)).tolist())
+        if not norm:
+            return 0.0
+        state["sizes"] = torch.tensor([squares + norm**2, count + 1])
+        return min(norm / math.sqrt((squares + norm**2) / (count + 1)), _LONGEST_STEP)
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:

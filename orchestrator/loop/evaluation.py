@@ -10,10 +10,11 @@ from typing import Any
 
 from envs.task import Split
 from orchestrator.config.schema import Recipe
-from orchestrator.core.episodes import Ending, Summary, mean_by_name, mean_totals, scores_of
+from orchestrator.core.episodes import Ending, Rank, Summary, mean_by_name, scores_of
 from orchestrator.core.errors import UsageError
 from orchestrator.core.intervals import TaskScores, pass_at, score_interval
 from orchestrator.core.packed import PackedGroup
+from orchestrator.credit.ranking import mean_costs, mean_return, worst_returns
 from orchestrator.monitor.packing import Packer
 from orchestrator.monitor.records import shortened
 from orchestrator.rollout.agents import ModelAgent
@@ -58,7 +59,7 @@ def held_out(recipe: Recipe, split: Split) -> dict[str, Sequence[Hashable]]:
 
 
 def evaluate_agent(recipe: Recipe, workers: Workers, agent: Agent) -> Evaluation:
-    """A failed episode scores 0."""
+    """A failed episode scores 0. One that met an outage, or whose judge gave None, has no score, and is counted."""
     config, by_stage, played = recipe.eval, dict[str, _Tasks](), list[PackedGroup]()
     for stage, problems in held_out(recipe, config.split).items():
         tasks = [make_task(config.seed, stage, config.split, index) for index in range(len(problems))]
@@ -75,15 +76,19 @@ def evaluate_agent(recipe: Recipe, workers: Workers, agent: Agent) -> Evaluation
     if "too_long" in result:
         logging.getLogger(__name__).warning(
             "%(too_long)d of %(episodes)d held-out prompts leave no room for a reply (policy.max_context), "
-            "so they score 0 and have no return.",
+            "so they score 0.",
             result,
         )
-    scores = {stage: found for stage, tasks in by_stage.items() if (found := _task_scores(tasks))}
+    scores = {stage: found for stage, tasks in by_stage.items() if _known(found := _task_scores(tasks))}
     return Evaluation(result, played, scores)
 
 
-def _task_scores(tasks: _Tasks) -> list[float]:
-    return [fmean(scores) for scores in map(scores_of, tasks) if scores]
+def _task_scores(tasks: _Tasks) -> list[float | None]:
+    return [fmean(scores) if scores else None for scores in map(scores_of, tasks)]
+
+
+def _known(scores: list[float | None]) -> list[float]:
+    return [score for score in scores if score is not None]
 
 
 def _named(episode: Summary) -> dict[str, Any]:
@@ -93,6 +98,7 @@ def _named(episode: Summary) -> dict[str, Any]:
         "task_index": task.index,
         "task_seed": task.seed,
         "sample": episode.replica,
+        "ending": episode.ending.value,
         "error": cause,
     }
 
@@ -101,24 +107,29 @@ def _summarise(strata: list[_Tasks], ks: tuple[int, ...]) -> dict[str, Any]:
     tasks = list(chain(*strata))
     episodes = list(chain(*tasks))
     sound = [episode for episode in episodes if not episode.failed]
-    returns = [episode.earned for episode in sound if episode.actions and episode.has_return]
-    scores = list(filter(None, map(_task_scores, strata)))
+    scores = [known for stratum in strata if (known := _known(_task_scores(stratum)))]
+    judged = [one for stratum in strata if _known(_task_scores(stratum)) for task in stratum for one in task]
+    unfinished = sum(episode.rank is not Rank.FINISHED and not episode.left_out for episode in episodes)
     passes = [(len(some), sum(one >= _FULL_MARKS for one in some)) for some in map(scores_of, tasks) if some]
     counts = {
         "tasks": len(tasks) if len(tasks) < len(episodes) else 0,
         "too_long": sum(episode.never_fitted for episode in episodes),
-        "cut_off_replies": sum(episode.cut_off for episode in sound),
+        "cut_off_replies": sum(episode.cut_off for episode in episodes),
         "out_of_turns": sum(episode.ending is Ending.MAX_TURNS for episode in sound),
-        "unrewarded": sum(not episode.has_return for episode in sound),
+        "unrewarded": sum(episode.ending is Ending.UNREWARDED for episode in sound),
+        "outages": sum(episode.ending is Ending.OUTAGE for episode in episodes),
+        "unscored": sum(episode.score is None for episode in judged),
+        "unfinished": unfinished,
     }
     return {
         "score": fmean(chain(*scores)) if scores else None,
         "score_ci": score_interval(scores) if scores else None,
-        "pass_at": {str(k): fmean(pass_at(k, *task) for task in passes) for k in ks if passes},
-        "return": fmean(returns) if returns else None,
+        "pass_at": {str(k): fmean(found) for k in ks if (found := [pass_at(k, *one) for one in passes if one[0] >= k])},
+        "return": mean_return(episodes),
+        **({"worst_return": min(worst.values())} if (worst := worst_returns(episodes)) else {}),
         "episodes": len(episodes),
         "failures": len(episodes) - len(sound),
         **{name: count for name, count in counts.items() if count},
-        "costs": mean_totals([episode.costs for episode in sound]),
-        "metrics": mean_by_name(episode.metrics for episode in sound),
+        "costs": mean_costs(episodes),
+        "metrics": mean_by_name(episode.metrics for episode in episodes),
     }

@@ -48,6 +48,8 @@ class Beginning:
 
     origin: Checkpoint | None = None
     scripts: Sequence[Script] = ()
+    notes: Sequence[str] = ()
+    """For the summary. They have been logged."""
 
 
 class Run:
@@ -97,7 +99,7 @@ class Run:
             "after": self._evaluations.get((steps, self._warm)),
             **({"warm_start": self._evaluations.get((0, True))} if self._warm else {}),
             "model_files": sizes_in(folder.model),
-            "notes": self._notes,
+            "notes": [*self._notes, *self._beginning.notes],
             "diagnosis": [cause.advice for cause in diagnose(folder.read_metrics(), self._recipe)],
             **({"stopped": stopped} if stopped else {}),
         }
@@ -158,7 +160,7 @@ class Run:
             self._started = True
         if self._trainer.steps_done == 0 and self._warm and (record := self._evaluate(warm=True)):
             self._sinks.log({"step": 0} | {f"warm_start/{key}": value for key, value in record.items()})
-        if self._trainer.steps_done == 0 and (self._recipe.start_from or self._recipe.checkpoint.best):
+        if self._trainer.steps_done == 0 and (self._recipe.start_from or self._recipe.keeps_best):
             self._save()
         while self._trainer.steps_done < until:
             check_interrupt()
@@ -180,7 +182,7 @@ class Run:
             files.append_rows(folder.metrics, [record])
             self._sinks.log(record, tables)
         self._check_progress(record)
-        if recipe.checkpoint.best and "eval/score" in record and folder.evaluations.best_step() == step:
+        if recipe.keeps_best and "eval/score" in record and folder.evaluations.best_step() == step:
             self._save()
         self._on_step(dict(record))
         fatal = [code for code in record["alarms"] if code in recipe.alarms.stop_on]
@@ -210,7 +212,7 @@ class Run:
 
     def _save(self) -> None:
         if self._saved_step != self._trainer.steps_done:
-            best = self._folder.evaluations.best_step() if self._recipe.checkpoint.best else None
+            best = self._folder.evaluations.best_step() if self._recipe.keeps_best else None
             self._trainer.save(self._folder.checkpoints, best)
             self._saved_step = self._trainer.steps_done
 

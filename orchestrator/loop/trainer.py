@@ -16,6 +16,7 @@ from orchestrator.core.seeds import derive_seed
 from orchestrator.credit.batch import Example
 from orchestrator.credit.objective import Objective
 from orchestrator.credit.registry import Credit
+from orchestrator.credit.running import as_metrics, take_averages
 from orchestrator.credit.teaching import finite
 from orchestrator.learn.schedule import learning_rate
 from orchestrator.loop.evaluation import Evaluation, evaluate_agent, evaluation_agent, training_agent
@@ -33,10 +34,11 @@ from orchestrator.runs.checkpoints import Checkpoint, Checkpoints
 from orchestrator.tasks.arms_race import ArmsRace
 from orchestrator.tasks.curriculum import Curriculum
 from orchestrator.tasks.mixture import Mixture, curriculum_for
+from orchestrator.tasks.source import DataOrder
 
 _WRITING_TEMPERATURE = 0.8
 _FAULTS = ("replaced_workers", "replaced_samplers", "replayed_groups")
-_Stateful = Curriculum | Mixture | Objective | Monitor | ArmsRace
+_Stateful = Curriculum | Mixture | Objective | Monitor | ArmsRace | DataOrder
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class Lesson:
         batch = self.credit(groups, recipe.algorithm, self.objective)
         examples = _whole_replies(batch.examples, groups) if recipe.algorithm.skip_cut_off else batch.examples
         learned = learner.update(examples, self.lr)
-        return {"tied_groups": batch.tied_share, "lr": self.lr, **finite(learned)}
+        return {"tied_groups": batch.tied_share, "lr": self.lr, **finite(learned), **as_metrics(batch.averages)}
 
 
 def _whole_replies(examples: Sequence[Example], groups: Sequence[Group]) -> list[Example]:
@@ -77,6 +79,7 @@ class Trainer:
         self._recipe, self._runtime = recipe, runtime
         self.steps_done = 0
         self._objective = Objective(recipe.reward)
+        self._order = DataOrder()
         with opened_env(recipe.env) as env:
             self._curriculum = curriculum_for(env, recipe.curriculum, recipe.seed)
             self._failures = failure_watch_for(env, recipe.env.max_failure_share)
@@ -105,6 +108,7 @@ class Trainer:
         lr = learning_rate(algorithm, step, recipe.steps)
         sealed = [group.sealed for group in taken.taught]
         learned = self._runtime.teach(Lesson(sealed, self._runtime.credit, self._objective, lr))
+        self._objective.running |= take_averages(learned)
         self._curriculum.observe(groups)
         applied = self._objective.observe(groups)
         raced = self._race.observe(groups, step, self._write) if self._race else {}
@@ -137,6 +141,7 @@ class Trainer:
 
     def load(self, checkpoint: Checkpoint) -> None:
         self._runtime.learner.load(checkpoint.folder)
+        self._order.shuffled = False  # A checkpoint that does not say so is of a run that kept one order.
         self._restore(checkpoint)
         self.steps_done = checkpoint.step
 
@@ -147,6 +152,7 @@ class Trainer:
 
     def close(self) -> None:
         self._buffer.cancel()
+        self._swapper.close()
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         for name, state in checkpoint.state.items():
@@ -167,7 +173,7 @@ class Trainer:
         return taken, swaps, time.perf_counter() - started
 
     def _next_tasks(self, count: int) -> list[Task]:
-        tasks = self._curriculum.next_tasks(count)
+        tasks = list(map(self._order.applied, self._curriculum.next_tasks(count)))
         return self._race.shape(tasks, self.steps_done + 1) if self._race else tasks
 
     def _new_faults(self) -> dict[str, int]:
@@ -179,6 +185,7 @@ class Trainer:
             "curriculum": self._curriculum,
             "objective": self._objective,
             "monitor": self._monitor,
+            "data_order": self._order,
         }
         return parts | {"arms_race": self._race} if self._race else parts
 

@@ -37,9 +37,9 @@ class Monitor:
         self, record: Mapping[str, Any], groups: Sequence[Sequence[Summary]], swaps: Sequence[Swap] = ()
     ) -> dict[str, Any]:
         """The fields to add to the step's record."""
-        paid = [episode for group in groups for episode in group if episode.has_return]
+        played = [episode for group in groups for episode in group]
         # Choices are counted by name; free text has no end of names.
-        chosen, actions = Counter(chain.from_iterable(episode.chosen for episode in paid)), action_counts(paid)
+        chosen, actions = Counter(chain.from_iterable(episode.chosen for episode in played)), action_counts(played)
         dominant, count = actions.most_common(1)[0] if actions else (None, 0)
         self._totals = {name: total + record[name] for name, total in self._totals.items()}
         watched = self._watch.observe(record, groups, swaps)

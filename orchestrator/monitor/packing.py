@@ -42,6 +42,8 @@ def summarised(episode: Episode, reward: RewardConfig) -> Summary:
         score=episode.score,
         error=episode.error,
         failed=episode.failed,
+        rank=episode.rank,
+        left_out=episode.left_out,
         has_return=episode.has_return,
         never_fitted=episode.never_fitted,
         earned=plain_return(episode, reward),

@@ -10,33 +10,34 @@ from typing import Any
 from orchestrator.config.schema import RewardConfig
 from orchestrator.core.episodes import Ending, Episode, Summary, mean_by_name, mean_totals, scores_of
 from orchestrator.core.packed import PackedGroup
+from orchestrator.credit.ranking import mean_costs, mean_return
 from rewards import POTENTIAL, compose
 
 
 def rollout_record(
     groups: Sequence[Sequence[Summary]], reward: RewardConfig, costs: Sequence[str] = ()
 ) -> dict[str, Any]:
-    """Failed episodes are counted, and left out of every mean."""
+    """Failed episodes count in every mean. Only those that `left_out` counts do not."""
     episodes = [episode for group in groups for episode in group]
-    sound = [episode for episode in episodes if not episode.failed]
-    paid = [episode for episode in sound if episode.has_return]
+    counted = [episode for episode in episodes if not episode.left_out]
     endings = Counter([episode.ending for episode in episodes])
     terms = [name for name in reward.weights if name != POTENTIAL]
     return {
-        "return": fmean([episode.earned for episode in paid]) if paid else None,
-        "score": fmean(scores) if (scores := scores_of(sound)) else None,
+        "return": mean_return(episodes),
+        "score": fmean(scores) if (scores := scores_of(episodes)) else None,
         "episodes": len(episodes),
-        "failures": len(episodes) - len(sound),
+        "failures": sum(episode.failed for episode in episodes),
+        "left_out": len(episodes) - len(counted),
         "timeouts": endings[Ending.TIMEOUT],
         "dropped_tasks": sum(group[0].ending is Ending.DROPPED for group in groups),
-        "turns": sum(len(episode.actions) for episode in sound),
-        "cut_off_replies": sum(episode.cut_off for episode in sound),
-        **call_counts(sound),
-        **_prefixed("terms", mean_totals([episode.terms for episode in paid], terms)),
-        **_prefixed("costs", mean_totals([episode.costs for episode in sound], costs)),
-        **_prefixed("metrics", mean_by_name(episode.metrics for episode in sound)),
+        "turns": sum(len(episode.actions) for episode in episodes),
+        "cut_off_replies": sum(episode.cut_off for episode in episodes),
+        **call_counts(episodes),
+        **_prefixed("terms", mean_totals([episode.terms for episode in counted], terms)),
+        **_prefixed("costs", mean_costs(episodes, costs)),
+        **_prefixed("metrics", mean_by_name(episode.metrics for episode in episodes)),
         **{f"ended/{ending}": endings[ending] for ending in Ending},
-        "tokens/total": sum(episode.tokens for episode in sound),
+        "tokens/total": sum(episode.tokens for episode in episodes),
     }
 
 
@@ -74,13 +75,13 @@ def episode_record(episode: Summary) -> dict[str, Any]:
 def sample_rows(step: int, groups: Sequence[PackedGroup], reward: RewardConfig) -> list[dict[str, Any]]:
     """The step's best-paid and worst-paid episodes, a row a turn."""
     played = [
-        (one.earned, number, place)
+        (-one.rank, one.earned, number, place)
         for number, group in enumerate(groups)
         for place, one in enumerate(group)
-        if one.actions and one.ending is not Ending.UNREWARDED
+        if one.actions and not one.left_out
     ]
     rows = []
-    for which, (_, group, place) in {"best": max(played), "worst": min(played)}.items() if played else ():
+    for which, (*_, group, place) in {"best": max(played), "worst": min(played)}.items() if played else ():
         episode = groups[group].sealed.open()[place]
         shared = {"step": step, "sample": which, "group": group, "replica": episode.replica, "score": episode.score}
         rows += [shared | row for row in turn_rows(episode, reward)]

@@ -7,7 +7,8 @@ from typing import Any
 
 from envs.mix import member_name
 from orchestrator.config.schema import Recipe, RewardConfig
-from orchestrator.core.episodes import Summary, are_tied, mean_totals, scores_of
+from orchestrator.core.episodes import Summary, is_tied, mean_totals, scores_of
+from orchestrator.credit.ranking import mean_return
 from orchestrator.credit.returns import weighted
 from orchestrator.monitor import alarms
 from orchestrator.monitor.inversions import InversionWatch
@@ -36,17 +37,17 @@ class StageWatch:
         """A new stage starts a new history."""
         if record["stage"] != self._stage:
             self._stage, self._points, self._inversions = record["stage"], [], InversionWatch(self._reward)
-        sound = [episode for group in groups for episode in group if episode.has_return]
-        if stage_episodes := [episode for episode in sound if episode.task.stage == self._stage]:
+        counted = [episode for group in groups for episode in group if not episode.left_out]
+        if stage_episodes := [episode for episode in counted if episode.task.stage == self._stage]:
             terms = weighted(mean_totals([episode.terms for episode in stage_episodes]), self._reward)
             costs = {name: record[key] for name in self._reward.constraints if (key := f"constraints/{name}") in record}
             point = alarms.Point(
                 step=record["step"],
-                earned=sum(terms.values()),
+                earned=sum(terms.values()) if (earned := mean_return(stage_episodes)) is None else earned,
                 score=fmean(scores) if (scores := scores_of(stage_episodes)) else None,
                 terms=terms,
-                entropy_bits=action_bits(action_counts(sound)),
-                choices=max(episode.choices for episode in sound),
+                entropy_bits=action_bits(action_counts(counted)),
+                choices=max(episode.choices for episode in counted),
                 tied=record["tied_groups"],
                 costs=costs,
             )
@@ -129,16 +130,14 @@ class MixWatch:
 
     def _figures(self, groups: Sequence[Sequence[Summary]]) -> dict[str, Any]:
         episodes = [episode for group in groups for episode in group]
-        paid = [[episode.earned for episode in group if episode.has_return] for group in groups]
-        returns = [value for values in paid for value in values]
-        compared = [values for values in paid if len(values) > 1] or [returns] * (len(returns) > 1)
-        scores = scores_of(episode for episode in episodes if not episode.failed)
+        scores = scores_of(episodes)
+        compared = [group for group in groups if len(group) > 1] or [episodes] * (len(episodes) > 1)
         return {
             "episodes": len(episodes),
             "failures": sum(episode.failed for episode in episodes),
             "score": fmean(scores) if scores else None,
-            "return": fmean(returns) if returns else None,
-            "tied_groups": fmean(map(are_tied, compared)) if compared else 0.0,
+            "return": mean_return(episodes),
+            "tied_groups": fmean(map(is_tied, compared)) if compared else 0.0,
         }
 
 

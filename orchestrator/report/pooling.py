@@ -19,7 +19,8 @@ def pools(runs: Sequence[Run]) -> list[dict[str, Any]]:
             settings = {key: value for key, value in run.settings.items() if not key.startswith(_NO_PART_OF_THE_METHOD)}
             tasks = {stage: len(scores) for stage, scores in run.task_scores[0].items()}
             alike[json.dumps([settings, len(run.rows), tasks], sort_keys=True)][run.recipe.seed] = run
-    return [_pooled(list(by_seed.values())) for by_seed in alike.values() if len(by_seed) > 1]
+    pooled = (_pooled(list(by_seed.values())) for by_seed in alike.values() if len(by_seed) > 1)
+    return [one for one in pooled if one["difference_ci"]]
 
 
 def _pooled(runs: list[Run]) -> dict[str, Any]:

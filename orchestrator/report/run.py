@@ -6,7 +6,6 @@ from typing import Any
 
 from orchestrator.config.reading import flatten, read_recipe
 from orchestrator.config.schema import Recipe
-from orchestrator.core.episodes import Ending
 from orchestrator.core.errors import UsageError
 from orchestrator.core.intervals import TaskScores
 from orchestrator.credit.returns import plain_return
@@ -91,8 +90,8 @@ def _transcripts(folder: RunFolder, recipe: Recipe) -> dict[str, dict[str, Any]]
     """By return, since that is what the model is taught to seek; each shows its score beside it."""
     shards = folder.episode_files()[-_LAST_STEPS:]
     episodes = [ep for shard in shards for group in folder.read_episodes(shard) for ep in group if ep.turns]
-    episodes = [episode for episode in episodes if episode.ending is not Ending.UNREWARDED]
-    episodes.sort(key=lambda episode: plain_return(episode, recipe.reward))
+    episodes = [episode for episode in episodes if not episode.left_out]
+    episodes.sort(key=lambda episode: (-episode.rank, plain_return(episode, recipe.reward)))
     return {
         title: {
             "episode": episode,

@@ -1,7 +1,7 @@
 """Say in plain words what a run shows, and no more than it shows."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from envs.mix import member_name
 from orchestrator.config.schema import MIX
@@ -41,10 +41,12 @@ def judge(run: Run) -> Verdict:
         reasons += [cause.advice for cause in diagnose(run.rows, run.recipe)]
     if "REWARD_HACKING" in ringing:
         term = onsets["REWARD_HACKING"]["term"]
-        lately = "The agent learned the task at first, then" if change == "rose" else "The agent learned"
+        lately = "The score rose, but the agent learned" if change == "rose" else "The agent learned"
         return Verdict("bad", f"{lately} the reward: it is farming \u201c{term}\u201d.", reasons)
+    if errors and change == "rose":
+        return Verdict("unsure", "The score rose, but the audit found an error in the reward.", reasons)
     learned, behind = _members(run) if change and run.recipe.env.name == MIX else ("", "")
-    if learned and behind:
+    if learned and behind and not errors:
         return Verdict("unsure", f"The agent learned {learned}, but not clearly {behind}.", reasons)
     if change == "rose":
         if broken:
@@ -58,12 +60,15 @@ def judge(run: Run) -> Verdict:
 
 
 def _score_change(run: Run, reasons: list[str]) -> Literal["rose", "fell", "unclear"] | None:
-    """A change is clear when the two intervals do not overlap, or when that of the paired difference is off 0."""
+    """A change is clear when the two intervals do not overlap, or when that of the paired difference is off 0.
+
+    It must also be larger than failures could explain: an outage at the first evaluation looks just like learning.
+    """
     if len(results := list(run.evaluations.values())) < 2:
         return None
     first, last = results[0], results[-1]
     tasks = last.get("tasks", last["episodes"])
-    if first["score"] is None:
+    if first["score"] is None or last["score"] is None:
         if None not in (first["return"], last["return"]):
             went = f"from {first['return']:.2f} to {last['return']:.2f}, on {tasks} tasks."
             reasons.insert(0, f"The held-out return went {went}")
@@ -73,27 +78,41 @@ def _score_change(run: Run, reasons: list[str]) -> Literal["rose", "fell", "uncl
     reasons.insert(0, f"The held-out score went {went}{few}")
     for failure in last.get("failed", ())[:1]:
         where = f"task {failure['task_index']} of {failure['stage']}"
-        reasons.append(
-            f"{last['failures']} held-out episodes failed, and score 0. The first, {where}: {failure['error']}"
-        )
+        reasons.append(f"{last['failures']} held-out episodes failed. The first, {where}: {failure['error']}")
     gain = low = high = 0.0
-    if run.task_scores:
-        gain, (low, high) = paired_difference([run.task_scores]).values()
+    if run.task_scores and (paired := paired_difference([run.task_scores]))["difference_ci"]:
+        gain, (low, high) = paired.values()
         reasons.insert(1, f"Task by task, the paired difference is {gain:+.2f} (95%: {low:+.2f} to {high:+.2f}).")
-    if (warm := run.evaluations.get("warm start", last)) is not last:
+    if (warm := run.evaluations.get("warm start", last)) is not last and warm["score"] is not None:
         reasons.insert(1, f"After the warm start alone it was {warm['score']:.2f}.")
         if last["score_ci"][1] < warm["score_ci"][0]:
             return "fell"
-    if last["score_ci"][0] > first["score_ci"][1] or (low > 0 and gain >= _LEAST_CHANGE):
+    if doubt := _doubt(first, last):
+        reasons.append(
+            f"Before training {first['failures']} held-out episodes failed, and afterwards {last.get('unscored', 0)} "
+            f"had no score. Such episodes could explain a rise of {doubt:.2f}, which is not counted as learning."
+        )
+    if _apart(first, last) or (low > doubt and gain - doubt >= _LEAST_CHANGE):
         return "rose"
     return "fell" if last["score_ci"][1] < first["score_ci"][0] or (high < 0 and gain <= -_LEAST_CHANGE) else "unclear"
+
+
+def _doubt(first: dict[str, Any], last: dict[str, Any]) -> float:
+    """Return how far the score could rise through fewer failures, and through episodes without a score."""
+    failed = [(one["failures"] - one.get("outages", 0)) / one["episodes"] for one in (first, last)]
+    return float(max(failed[0] - failed[1], 0) + sum(one.get("unscored", 0) / one["episodes"] for one in (first, last)))
+
+
+def _apart(first: dict[str, Any], last: dict[str, Any]) -> bool:
+    """Whether the later interval lies above the earlier one, by more than failures could explain."""
+    return bool(first["score_ci"] and last["score_ci"][0] > first["score_ci"][1] + _doubt(first, last))
 
 
 def _members(run: Run) -> tuple[str, str]:
     """Of a mix's: those with a stage that clearly rose, and those without that had room to."""
     first, *_, last = (result["stages"] for result in run.evaluations.values())
     scored = [stage for stage in run.recipe.curriculum.stages or () if last.get(stage, {}).get("score") is not None]
-    rose = {member_name(stage) for stage in scored if last[stage]["score_ci"][0] > first[stage]["score_ci"][1]}
+    rose = {member_name(stage) for stage in scored if _apart(first[stage], last[stage])}
     unsolved = {member_name(stage) for stage in scored if last[stage]["score"] < SOLVED}
     return " and ".join(sorted(rose)), " or ".join(sorted(unsolved - rose))
 

@@ -29,7 +29,7 @@ class ModelAgent(Agent):
 
     async def finish(self, replicas: list[Replica], chat: Chat) -> None:
         """Where there is a critic, it values the states at which episodes were cut off."""
-        valued = [one for one in replicas if one.cut_short and (last := one.turns[-1].sampled) and last.values]
+        valued = [one for one in replicas if one.may_bootstrap and (last := one.turns[-1].sampled) and last.values]
         replies = await chat([replace(self._request(one), values_only=True) for one in valued]) if valued else []
         for replica, reply in zip(valued, replies, strict=True):
             replica.final_values = reply.sampled.values if reply and reply.sampled else ()

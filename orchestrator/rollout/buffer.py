@@ -7,7 +7,7 @@ from statistics import fmean
 
 from envs import Task
 from orchestrator.config.schema import Recipe
-from orchestrator.core.episodes import are_tied
+from orchestrator.core.episodes import is_tied
 from orchestrator.core.packed import PackedGroup
 from orchestrator.rollout.agents import ModelAgent
 from orchestrator.rollout.jobs import Pack, PendingGroup, Workers
@@ -69,6 +69,4 @@ class RolloutBuffer:
         return [order.result() for order in taken], [step - self._ordered_in.pop(order) for order in taken]
 
     def _is_tied(self, group: PackedGroup) -> bool:
-        costs = self._recipe.reward.constraints
-        signals = [(one.earned, *(one.costs.get(cost, 0) for cost in costs)) for one in group if one.has_return]
-        return all(map(are_tied, zip(*signals, strict=True)))
+        return is_tied(group, self._recipe.reward.constraints)

@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from envs import Env, Observation, Step
+from envs.grading import Graded
 from envs.notices import warn_once
 from envs.request import Request
 from envs.tools import Schema, schemas_of
@@ -85,12 +86,13 @@ def checked_step(step: object, env: Env, *, graded: bool = True) -> Step:
     if not isinstance(step, Step):
         raise ContractError(f"step must return a Step, not {type(step).__name__}")
     done, truncated, score = bool(step.done), bool(step.truncated), step.score
-    if done and score is None and env.scored and graded:
+    kind = Graded if isinstance(step, Graded) else Step
+    if done and score is None and env.scored and graded and kind is Step:
         raise ContractError("the last Step must carry a score from 0 to 1")
     if score is not None and not 0 <= (score := _number("score", score, _LARGEST_METRIC)) <= 1:
         raise ContractError(f"score is {score}; it must be from 0 to 1")
     unseen = done or (truncated and step.observation is None)
-    return Step(
+    return kind(
         None if unseen else checked_observation(step.observation),
         done=done,
         truncated=truncated,

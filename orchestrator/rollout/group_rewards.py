@@ -1,19 +1,17 @@
 """Play a group whose rewards see all its episodes at once."""
 
-import logging
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
-from dataclasses import replace
+from functools import partial
 
 from envs import Env, Step, Task
+from envs.grading import GraderFailed, is_outage, through_outages
 from envs.kinds import GroupGraded, Progress
 from envs.mix import share_at
 from orchestrator.config.schema import Recipe
-from orchestrator.core.episodes import Ending
 from orchestrator.core.sampling import Reply
 from orchestrator.rollout.contract import checked_step
 from orchestrator.rollout.deadline import call_within
-from orchestrator.rollout.faults import StepTimeout, one_line, shielded
+from orchestrator.rollout.faults import StepTimeout, shielded
 from orchestrator.rollout.instances import Instances
 from orchestrator.rollout.player import Agent, GroupPlayer, TurnByTurn, together
 from orchestrator.rollout.replica import Replica
@@ -29,12 +27,8 @@ class _GradedLater(Replica):
 
     def settle(self, graded: Step) -> None:
         """Its last turn gets the rewards. They judge all that it did, so nothing is left for a critic to guess."""
-        step, last = shielded(checked_step, graded, self.env), self.turns[-1]
-        metrics = last.metrics | dict(step.metrics)
-        self.turns[-1] = replace(last, terms=dict(step.terms), metrics=metrics, notes=dict(step.notes))
-        self._score, self.cut_short = float(step.score or 0), False
-        if not step.terms:
-            self.ending = Ending.UNREWARDED
+        self.amend_last_turn(shielded(checked_step, graded, self.env))
+        self.graded, self.cut_short = True, False
 
     async def _answer(self, reply: Reply) -> Step:
         last = len(self.turns) + 1 >= self._max_turns
@@ -42,24 +36,24 @@ class _GradedLater(Replica):
         return shielded(lambda: checked_step(step, self.env, graded=False))
 
 
-class WithGroupRewards(TurnByTurn):
-    """Where a group cannot be graded, its episodes are tried alone, so that one bad reply fails no other."""
+_Steps = dict[_GradedLater, Step]
+_Grade = Callable[[list[_GradedLater]], Awaitable[_Steps]]
+_Error = Exception | StepTimeout
 
-    def __init__(self, recipe: Recipe, pace: Callable[[], Awaitable[None]], instances: Instances) -> None:
-        super().__init__(recipe, pace, instances)
-        self._graded_alone: set[str] = set()
-        """Stages."""
+
+class WithGroupRewards(TurnByTurn):
+    """Grades each group in one call. How one group fared changes nothing for the next."""
 
     def _replica(self, env: Env, task: Task, number: int) -> Replica:
         later = isinstance(env, GroupGraded) and env.grades_later(task)
         return (_GradedLater if later else Replica)(env, task, number, self._recipe)
 
     async def _conclude(self, replicas: list[Replica], agent: Agent) -> None:
-        progress = self._progress(replicas[0], agent)
-        played = [one for one in replicas if isinstance(one, _GradedLater) and one.turns and not one.error]
-        for replica, step in (await self._steps(played, progress)).items():
-            with replica.recording_failure():
-                replica.settle(step)
+        if played := [one for one in replicas if isinstance(one, _GradedLater) and one.turns and not one.error]:
+            grade = partial(self._graded, progress=self._progress(replicas[0], agent))
+            for replica, step in (await _steps(played, grade)).items():
+                with replica.recording_failure():
+                    replica.settle(step)
 
     def _progress(self, replica: Replica, agent: Agent) -> Progress:
         """Outside a training step, it is as far as training would be at this task."""
@@ -69,34 +63,57 @@ class WithGroupRewards(TurnByTurn):
         each_step = self._recipe.algorithm.groups * share_at(self._instances.first, task.stage)
         return Progress(min(int(task.index / each_step), steps) if task.split == "train" else steps, steps)
 
-    async def _steps(self, replicas: list[_GradedLater], progress: Progress) -> dict[_GradedLater, Step]:
-        if len(replicas) > 1 and replicas[0].task.stage not in self._graded_alone:
-            with suppress(Exception, StepTimeout):
-                return await self._graded(replicas, progress)
-        alone: dict[_GradedLater, Step] = {}
-
-        async def grade_alone(replica: _GradedLater) -> None:
-            with replica.recording_failure():
-                (step,) = (await self._graded([replica], progress)).values()
-                alone[replica] = shielded(checked_step, step, replica.env)
-
-        await together([grade_alone(replica) for replica in replicas])
-        if len(alone) < 2:
-            return alone
-        if (stage := replicas[0].task.stage) not in self._graded_alone:
-            try:
-                return await self._graded([replica for replica in replicas if replica in alone], progress)
-            except (Exception, StepTimeout) as error:
-                self._graded_alone.add(stage)
-                logging.getLogger(__name__).warning(
-                    "The rewards take single replies but not a group, so each is graded alone from now on: %s",
-                    one_line(error),
-                )
-        return {one: replace(step, metrics={**step.metrics, "graded_alone": 1.0}) for one, step in alone.items()}
-
-    async def _graded(self, replicas: list[_GradedLater], progress: Progress) -> dict[_GradedLater, Step]:
+    async def _graded(self, replicas: list[_GradedLater], progress: Progress) -> _Steps:
         first, recipe = replicas[0], self._recipe
         await self._pace()
         group = [replica.env for replica in replicas]
         graded: Sequence[Step] = await call_within(recipe.cluster.step_timeout_s, first.env.grade, group, progress)
         return shielded(dict, zip(replicas, graded, strict=True))
+
+
+async def _steps(replicas: list[_GradedLater], grade: _Grade) -> _Steps:
+    """Return the grades of the episodes that have any, and record why the others have none.
+
+    If the group fails twice, the replies that also fail alone are to blame, and the rest are graded together. Where no
+    such rest can be graded, the grader is to blame.
+    """
+    if isinstance(outcome := await _retried(replicas, grade), dict):
+        return outcome
+    culprits = await _failing_alone(replicas, grade) if len(replicas) > 1 else {replicas[0]: outcome}
+    if rest := [replica for replica in replicas if replica not in culprits]:
+        if unreached := [replica for replica, error in culprits.items() if is_outage(error)]:
+            still = await _failing_alone(unreached, grade)
+            culprits = {one: error for one, error in culprits.items() if one in still or one not in unreached}
+            rest = [replica for replica in replicas if replica not in culprits]
+        if isinstance(outcome := await _retried(rest, grade), dict):
+            for replica, error in culprits.items():
+                replica.fail(error)
+            return outcome
+    for replica in replicas:
+        (failure := GraderFailed()).__cause__ = outcome
+        replica.fail(failure)
+    return {}
+
+
+async def _retried(replicas: list[_GradedLater], grade: _Grade) -> _Steps | _Error:
+    try:
+        return await grade(replicas)
+    except (Exception, StepTimeout):
+        pass
+    try:
+        return await through_outages(partial(grade, replicas))
+    except (Exception, StepTimeout) as error:
+        return error
+
+
+async def _failing_alone(replicas: list[_GradedLater], grade: _Grade) -> dict[_GradedLater, _Error]:
+    errors: dict[_GradedLater, _Error] = {}
+
+    async def attempt(replica: _GradedLater) -> None:
+        try:
+            await grade([replica])
+        except (Exception, StepTimeout) as error:
+            errors[replica] = error
+
+    await together([attempt(replica) for replica in replicas])
+    return errors

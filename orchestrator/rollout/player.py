@@ -11,6 +11,7 @@ from envs.kinds import Agentic, Judged, ModelGraded, Scorer
 from envs.mix import member_at
 from orchestrator.config.schema import Recipe
 from orchestrator.core.episodes import Group
+from orchestrator.core.errors import TextTooLong
 from orchestrator.core.sampling import Chat, Reply
 from orchestrator.rollout.deadline import waiting_for_a_model
 from orchestrator.rollout.instances import Instances
@@ -134,6 +135,8 @@ class _WatchedScorer:
             try:
                 with waiting_for_a_model():
                     return await self.scorer(model, judged)
+            except TextTooLong:  # That is the reply's fault.
+                raise
             except Exception as error:
                 self.failure = error
         raise self.failure

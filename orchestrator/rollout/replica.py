@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from envs import Env, Observation, Step, Task
+from envs.grading import Graded, GraderFailed, is_outage
+from envs.kinds import Agentic
 from envs.messages import read_reply
 from envs.request import Request
 from envs.tools import Schema
@@ -14,6 +17,10 @@ from orchestrator.core.sampling import History, Reply
 from orchestrator.rollout.contract import ContractError, checked_observation, checked_step, checked_text, checked_tools
 from orchestrator.rollout.deadline import call_plain, call_within
 from orchestrator.rollout.faults import StepTimeout, shielded, traceback_of
+from rewards import Kind
+
+_MOST_REFUSALS = 100
+"""How many prompts in a row an agent may have refused as too long before its episode ends."""
 
 
 class Replica:
@@ -37,7 +44,10 @@ class Replica:
         """The episode ended from outside, at `observation`."""
         self.final_values: tuple[float, ...] = ()
         self.error: str | None = None
-        self._score, self._scored = 0.0, True
+        self.graded = False
+        """Whether a `BASE` term has been given."""
+        self._score: float | None = 0.0
+        self._scored, self._refusals = True, 0
 
     async def reset(self) -> None:
         with self.recording_failure():
@@ -50,13 +60,15 @@ class Replica:
     async def step(self, reply: Reply | None) -> None:
         if self.ending is not None:
             return
-        if reply is None:
-            self.ending = Ending.CONTEXT_FULL
-            return
         with self.recording_failure():
-            if reply.error:
-                raise ContractError(reply.error)
-            self._record(reply, await self._answer(reply))
+            if reply is None:
+                await self._refuse_prompt()
+            elif reply.error:
+                self.fail(ContractError(reply.error), Ending.OUTAGE if reply.outage else None)
+            else:
+                # The turn is kept before the environment answers, so that an action that fails is trained away.
+                self._add_turn(reply)
+                self._go_on(await self._answer(reply))
 
     def expert_action(self) -> str:
         action, choices = call_plain(self._timeout, self.env.expert), self.observation.choices
@@ -73,8 +85,10 @@ class Replica:
             tools=self._first_tools,
             turns=tuple(self.turns),
             ending=self.ending,
-            score=(0.0 if self.error else self._score) if self._scored else None,
+            score=self._score if self._scored else None,
             error=self.error,
+            graded=self.graded,
+            bootstrapped=bool(self.final_values),
             final_values=self.final_values,
         )
 
@@ -84,8 +98,46 @@ class Replica:
         try:
             yield
         except (Exception, StepTimeout) as error:
-            self.ending = Ending.TIMEOUT if isinstance(error, StepTimeout) else Ending.ERROR
-            self.error = traceback_of(error, self._options)
+            self.fail(error)
+
+    def fail(self, error: BaseException, ending: Ending | None = None) -> None:
+        """End the episode as a failure, which scores 0, or as an outage, which has no score."""
+        if isinstance(error, GraderFailed) and error.__cause__:
+            error = error.__cause__
+            ending = Ending.OUTAGE if is_outage(error) else Ending.GRADER_FAILED
+        self.ending = ending or (Ending.TIMEOUT if isinstance(error, StepTimeout) else Ending.ERROR)
+        self.error, self.cut_short = traceback_of(error, self._options), False
+        self._score = None if self.ending is Ending.OUTAGE else 0.0
+
+    def amend_last_turn(self, step: Step) -> None:
+        """Give the last turn what a step says of it."""
+        last = self.turns[-1]
+        self.turns[-1] = replace(
+            last,
+            terms=dict(step.terms),
+            costs=last.costs | dict(step.costs),
+            metrics=last.metrics | dict(step.metrics),
+            potential=step.potential,
+            notes=dict(step.notes),
+        )
+        self._score = step.score if isinstance(step, Graded) else float(step.score or 0)
+        self.graded |= any(self.env.terms[name] == Kind.BASE for name in step.terms)
+        if isinstance(step, Graded) and not step.terms:
+            self.ending = Ending.UNREWARDED
+
+    async def _refuse_prompt(self) -> None:
+        """The prompt left no room for a reply. An agent is told so, as by any server, and may send a shorter one."""
+        self._refusals += 1
+        step = None
+        if isinstance(self.env, Agentic) and self._refusals <= _MOST_REFUSALS:
+            step = await call_within(self._timeout, self.env.refuse_prompt)
+        step = step and shielded(checked_step, step, self.env)
+        if step and step.observation:
+            self._observe(step.observation)
+            return
+        self.ending = Ending.CONTEXT_FULL
+        if step and self.turns:
+            self.amend_last_turn(step)
 
     async def _answer(self, reply: Reply) -> Step:
         return shielded(checked_step, await call_within(self._timeout, self.env.step, reply.as_action()), self.env)
@@ -108,7 +160,8 @@ class Replica:
         followed = -1 if seen.follows is None else seen.follows
         return None if followed == len(self.turns) - 1 else followed
 
-    def _record(self, reply: Reply, step: Step) -> None:
+    def _add_turn(self, reply: Reply) -> None:
+        self._refusals = 0
         seen, said = self.observation.as_messages(), reply.message or read_reply(reply.text)
         self.turns.append(
             Turn(
@@ -120,17 +173,17 @@ class Replica:
                 cut_off=reply.cut_off,
                 malformed=reply.malformed,
                 spaced=None if reply.plain == reply.text else reply.plain,
-                terms=dict(step.terms),
-                costs=dict(step.costs),
-                metrics=dict(step.metrics),
-                potential=step.potential,
-                notes=dict(step.notes),
+                terms={},
+                costs={},
+                metrics={},
+                potential=0.0,
                 choices=len(self.observation.choices or ()),
                 branches_from=self._branch(),
                 tools=None if self.tools == self._first_tools else self.tools,
             )
         )
-        self._score = float(step.score or 0)
+
+    def _go_on(self, step: Step) -> None:
         self._observe(step.observation or self.observation)
         if step.done or step.truncated:
             self.ending = Ending.DONE if step.done else Ending.TRUNCATED
@@ -138,4 +191,10 @@ class Replica:
             self.ending = Ending.SLIPPED
         elif len(self.turns) >= self._max_turns:
             self.ending = Ending.MAX_TURNS
+        self.amend_last_turn(step)
         self.cut_short = self.ending in (Ending.TRUNCATED, Ending.MAX_TURNS) and step.observation is not None
+
+    @property
+    def may_bootstrap(self) -> bool:
+        """Whether a critic may value what would have followed. An ungraded cut-off ranks last instead."""
+        return self.cut_short and (self.graded or self.ending is Ending.TRUNCATED)

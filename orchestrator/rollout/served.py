@@ -10,6 +10,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlsplit
 
+from envs.grading import is_outage
 from envs.messages import Message, tool_call, with_instructions
 from envs.request import Request
 from orchestrator.config.schema import PolicyConfig, Recipe
@@ -24,7 +25,9 @@ if TYPE_CHECKING:
 
 RETRIES = 4
 _AT_ONCE = 32  # for each worker
-_KEY = "OPENAI_API_KEY"
+_KEY, _OPENAI_KEY = "DRILLYARD_POLICY_KEY", "OPENAI_API_KEY"
+_OPENAI_URL = "https://api.openai.com/v1"
+_BROKEN_OFF = ("abort", "error")  # as a `finish_reason`
 _TOO_LONG = re.compile(r"context[ _](length|size|window)|maximum (model|context) length|max_model_len", re.IGNORECASE)
 
 
@@ -39,11 +42,32 @@ class Server:
     timeout_s: float
 
     def arguments(self) -> dict[str, Any]:
-        return {"base_url": self.url, "api_key": self.key or "none", "timeout": self.timeout_s, "max_retries": RETRIES}
+        import openai
+
+        key, headers = self.key or "none", {"Connection": "close"}  # Nothing closes a worker's client.
+        withheld = {}
+        if not _is_openai(self.url):  # The client would add the user's account and headers for OpenAI by itself.
+            own = [line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines()]
+            withheld = dict.fromkeys(filter(None, ["OpenAI-Organization", "OpenAI-Project", *own]), openai.omit)
+            headers["Authorization"] = f"Bearer {key}"
+        settings = {"timeout": self.timeout_s, "max_retries": RETRIES, "default_headers": withheld | headers}
+        return {"base_url": self.url, "api_key": key, **settings}
 
     def described(self, error: Exception) -> str:
         text = f"{error}" + (f" ({error.__cause__})" if error.__cause__ and str(error.__cause__) else "")
-        return f"{self.url}: {(text.replace(self.key, f'${_KEY}') if self.key else text)[:1000]}"
+        return f"{self.url}: {(text.replace(self.key, '[the key]') if self.key else text)[:1000]}"
+
+
+def _is_openai(url: str) -> bool:
+    """Whether this is the server that OpenAI's variables are meant for."""
+    return urlsplit(url.lower())[:2] == urlsplit((os.environ.get("OPENAI_BASE_URL") or _OPENAI_URL).lower())[:2]
+
+
+def _key_for(url: str) -> str:
+    name = _OPENAI_KEY if _is_openai(url) and not os.environ.get(_KEY) else _KEY
+    if not re.fullmatch(r"[!-~]*", key := os.environ.get(name, "").strip()):
+        raise UsageError(f"--policy: {name} holds a space or another character that no key has")
+    return key
 
 
 def served_agent(policy: str, recipe: Recipe, like: ModelAgent) -> "ServedAgent":
@@ -57,7 +81,7 @@ def served_agent(policy: str, recipe: Recipe, like: ModelAgent) -> "ServedAgent"
     if "@" in parts.netloc or parts.query:
         raise UsageError(f"--policy: give the server's URL without a password or a query, and its key in {_KEY}")
     url = url.rstrip("/").removesuffix("/chat/completions") if parts.path.strip("/") else f"{url.rstrip('/')}/v1"
-    server = Server(url, os.environ.get(_KEY, ""), recipe.cluster.actor_timeout_s)
+    server = Server(url, _key_for(url), recipe.cluster.actor_timeout_s)
     owners = _models(server, needed=not model)
     if not model and len(owners) != 1:
         raise UsageError(f"--policy {url}: name the model, as {url}#MODEL; {suggest('', list(owners)[:20])}")
@@ -86,10 +110,7 @@ def _models(server: Server, *, needed: bool) -> dict[str, str]:
 def _connection(server: Server, loop: asyncio.AbstractEventLoop) -> "tuple[openai.AsyncOpenAI, asyncio.Semaphore]":
     import openai
 
-    # Nothing closes this client, so it must keep no socket.
-    return openai.AsyncOpenAI(**server.arguments(), default_headers={"Connection": "close"}), asyncio.Semaphore(
-        _AT_ONCE
-    )
+    return openai.AsyncOpenAI(**server.arguments()), asyncio.Semaphore(_AT_ONCE)
 
 
 @dataclass(frozen=True)
@@ -104,22 +125,31 @@ class ServedAgent(Agent):
         return list(await asyncio.gather(*map(self._reply, replicas)))
 
     async def _reply(self, replica: Replica) -> Reply | None:
-        """What could be this request's own fault fails its episode. What is true of all requests ends the run."""
+        """What could be this request's own fault fails its episode, and an outage leaves it out.
+
+        What is true of all requests ends the run.
+        """
         import openai
 
         client, slots = _connection(self.server, asyncio.get_running_loop())
         try:
-            async with slots:
-                completion = await client.chat.completions.create(**self._request(replica))
+            for _ in range(RETRIES + 1):
+                async with slots:
+                    completion = await client.chat.completions.create(**self._request(replica))
+                if (reason := completion.choices[0].finish_reason) not in _BROKEN_OFF:
+                    break
+            else:
+                broken = f"{self.server.url} broke a reply off {RETRIES + 1} times, with the finish_reason {reason}"
+                return Reply("", error=broken, outage=True)
             reply, usage = _read(completion.choices[0], replica.observation.choices), completion.usage
             return replace(reply, usage=(usage.prompt_tokens or 0, usage.completion_tokens or 0)) if usage else reply
         except openai.APIStatusError as error:
             if error.status_code in (401, 403, 404, 405):
                 raise RunError(f"--policy: {self.server.described(error)}. A key goes in {_KEY}") from None
             too_long = error.status_code in (400, 413) and _TOO_LONG.search(str(error))
-            return None if too_long else Reply("", error=self.server.described(error))
+            return None if too_long else Reply("", error=self.server.described(error), outage=is_outage(error))
         except openai.APITimeoutError as error:
-            return Reply("", error=f"{self.server.described(error)} (cluster.actor_timeout_s)")
+            return Reply("", error=f"{self.server.described(error)} (cluster.actor_timeout_s)", outage=True)
         except openai.APIConnectionError as error:
             raise RunError(f"--policy: no answer in {RETRIES + 1} tries from {self.server.described(error)}") from None
         except (AttributeError, IndexError, TypeError, ValueError) as error:

@@ -56,6 +56,7 @@ SCHEMA = pa.schema(
         "message": pa.string(),
         "malformed": pa.bool_(),
         "branches_from": pa.int32(),
+        "task_shuffle_seed": pa.int64(),
     }
 )
 
@@ -148,7 +149,13 @@ def _episode(rows: list[dict[str, Any]]) -> Episode:
     for row in rows:
         row["tools"] = None if (own := tuple(row.get("tools") or ())) == tools else own
     return Episode(
-        task=Task(first["task_seed"], stage=first["stage"], index=first["task_index"], params=params),
+        task=Task(
+            first["task_seed"],
+            stage=first["stage"],
+            index=first["task_index"],
+            params=params,
+            shuffle_seed=first.get("task_shuffle_seed") or 0,
+        ),
         turns=tuple(
             Turn(sampled=None, **{name: row[name] for name in names}) for row in rows if row["turn"] is not None
         ),
@@ -169,6 +176,7 @@ def _rows(episode: Episode) -> Iterator[dict[str, Any]]:
         "task_seed": episode.task.seed,
         "task_index": episode.task.index,
         "task_params": json.dumps(dict(episode.task.params)),
+        "task_shuffle_seed": episode.task.shuffle_seed,
         "instructions": episode.instructions,
         "ending": episode.ending.value,
         "score": episode.score,
@@ -181,10 +189,11 @@ def _rows(episode: Episode) -> Iterator[dict[str, Any]]:
         row = (
             shared
             | {"turn": number}
-            | {name: value for name, value in vars(turn).items() if name not in ("sampled", "notes")}
+            | {name: value for name, value in vars(turn).items() if name not in ("sampled", "notes", "withheld")}
             | {"messages": _as_json(turn.messages), "message": _as_json(turn.message)}
             | {"tools": shared["tools"] if turn.tools is None else _as_json(turn.tools)}
         )
         if sampled := turn.sampled:
             row |= {"prompt_ids": sampled.prompt, "action_ids": sampled.action, "logprobs": sampled.logprobs}
+            row |= dict.fromkeys(turn.withheld, ())
         yield row

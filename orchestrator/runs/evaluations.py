@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.core import files
+from orchestrator.core.intervals import TaskScores
 from orchestrator.core.packed import PackedGroup
 
 _ROW: files.Fields = {
@@ -30,7 +31,7 @@ class Evaluations:
     def sound_rows(self) -> list[dict[str, Any]]:
         return list(files.sound_rows(self.log, _ROW))
 
-    def add(self, row: Mapping[str, Any], groups: Sequence[PackedGroup], scores: Mapping[str, Sequence[float]]) -> None:
+    def add(self, row: Mapping[str, Any], groups: Sequence[PackedGroup], scores: TaskScores) -> None:
         """It counts once its row is written."""
         from orchestrator.runs.episode_table import to_parquet
 
@@ -42,7 +43,7 @@ class Evaluations:
     def episode_file(self, row: Mapping[str, Any]) -> Path:
         return self._folder / f"step-{row['step']:06d}{'-warm' * (bool(row.get('warm')) and not row['step'])}.parquet"
 
-    def task_scores(self, row: Mapping[str, Any]) -> dict[str, list[float]] | None:
+    def task_scores(self, row: Mapping[str, Any]) -> TaskScores | None:
         """Earlier releases stored none."""
         file = self.episode_file(row).with_suffix(".json")
         try:
@@ -54,11 +55,25 @@ class Evaluations:
     def best_step(self, until: float = float("inf")) -> int | None:
         """By score or, without a judge, by return. Of equals, the latest."""
         rows = {row["step"]: row for row in self.rows() if row["step"] <= until}
-        key = "score" if any(row["score"] is not None for row in rows.values()) else "return"
-        return max(((row[key], step) for step, row in rows.items() if row[key] is not None), default=(0, None))[1]
+        merits = {step: row["score"] for step, row in rows.items() if row["score"] is not None}
+        merits = merits or _comparable_returns(rows)
+        return max(((merit, step) for step, merit in merits.items()), default=(0, None))[1]
 
     def drop_after(self, step: int) -> None:
         files.drop_rows_after(self.log, step, _ROW)
         for file in self._folder.glob("step-*"):
             if (number := file.stem.split("-")[1]).isdecimal() and int(number) > step:
                 file.unlink()
+
+
+def _comparable_returns(rows: Mapping[int, Mapping[str, Any]]) -> dict[int, float]:
+    """Return each step's return, with its unfinished episodes counted as the worst that any evaluation finished.
+
+    Otherwise a policy that fails on the tasks with the lowest returns would look best.
+    """
+    known = {step: row for step, row in rows.items() if row["return"] is not None}
+    worst = min((row["worst_return"] for row in known.values() if "worst_return" in row), default=0.0)
+    return {
+        step: row["return"] - row.get("unfinished", 0) / row["episodes"] * (row.get("worst_return", worst) - worst)
+        for step, row in known.items()
+    }

@@ -1,10 +1,11 @@
 """Decide whether a recipe may continue a stored run. A changed setting is applied or refused, never ignored."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config.reading import flatten, merged, nested, read_settings
+from orchestrator.config.reading import flatten, merged, nested, read_settings, without_permissions
 from orchestrator.config.schema import FORMER_DEFAULTS, MLP, AlgorithmConfig, Lora, Recipe
 from orchestrator.config.secrets import public_settings
 from orchestrator.core.errors import UsageError
@@ -36,18 +37,39 @@ _BEFORE_LEARNING_DEFAULTS = {
     },
     **{f"policy.lora.{key}": value for key, value in Lora()},
 }
+# These keys now default to null. Runs that have values for them, and not the running scale, began before both changed.
+_BEFORE_RUNNING_SCALE = {"audit.calls": 1500, "audit.swap_every": 5, "checkpoint.best": False}
+
+
+@dataclass(frozen=True)
+class FormerDefaults:
+    """The defaults that a stored sweep began with, which its later trials get too."""
+
+    settings: dict[str, Any] = field(default_factory=dict)
+    before_running_scale: bool = False
+
+    def under(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """Return the settings with the former defaults for the keys that they leave out."""
+        settings = merged(self.settings, settings)
+        given = flatten(settings).get
+        ours = given("algorithm.loss", "clip") == "clip" and given("algorithm.advantage", "group") == "group"
+        if not (self.before_running_scale and ours):
+            return settings
+        grpo = given("algorithm.name", "grpo") == "grpo" and given("policy.model") != MLP
+        by_group = grpo and not (settings.get("reward") or {}).get("stage_multipliers")
+        return merged(nested("algorithm.scale", "success" if by_group else "batch"), settings)
 
 
 def with_stored_values(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     """A run keeps its own values for the keys that a recipe leaves out, whatever their defaults have become."""
     if not (config := folder.expanduser() / "config.yaml").is_file():
         return settings
-    stored = read_settings(config)
+    stored = without_permissions(read_settings(config))
     names = [_portable(flatten(one).get("env.name")) for one in (stored, settings)]
     return merged(stored, settings) if names[0] == names[1] else settings
 
 
-def former_defaults_of(configs: Iterable[Path]) -> dict[str, Any]:
+def former_defaults_of(configs: Iterable[Path]) -> FormerDefaults:
     """Those that all of these runs have, for others that must compare with them."""
     runs = [flatten(read_settings(config)) for config in configs]
     shared = [
@@ -59,7 +81,13 @@ def former_defaults_of(configs: Iterable[Path]) -> dict[str, Any]:
             for key, old in _BEFORE_LEARNING_DEFAULTS.items()
             if any(run.get(key, ...) == old for run in runs)
         ]
-    return merged({}, *(nested(*pair) for pair in shared)) if shared else {}
+    before_running_scale = bool(runs) and all(
+        run["algorithm.scale"] != "running" and None not in (run.get(*pair) for pair in _BEFORE_RUNNING_SCALE.items())
+        for run in runs
+    )
+    if before_running_scale:
+        shared += _BEFORE_RUNNING_SCALE.items()
+    return FormerDefaults(merged({}, *(nested(*pair) for pair in shared)) if shared else {}, before_running_scale)
 
 
 def check_same_run(stored: Recipe, asked: Recipe, folder: Path) -> None:

@@ -38,9 +38,9 @@ class Curriculum:
         return [self._next_task() for _ in range(count)]
 
     def observe(self, groups: Sequence[Sequence[Ended]]) -> None:
-        """Only the current stage counts towards promotion, and a failed episode is no evidence."""
+        """Only the current stage counts towards promotion, and a failed episode counts as 0."""
         for group in groups:
-            if scores := scores_of(ep for ep in group if ep.task.stage == self.stage and not ep.failed):
+            if scores := scores_of(ep for ep in group if ep.task.stage == self.stage):
                 self._window.append(fmean(scores))
                 self._episodes += len(scores)
         if self._level + 1 < len(self._stages) and self._mastered():

@@ -15,7 +15,8 @@ _TARGETS = ("q_proj", "v_proj", "o_proj", "down_proj")
 # Dense models that have those layers. Any other gets peft's choice.
 _LIKE_LLAMA = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "olmo2", "granite", "smollm3")
 _SHALLOW = 12
-_OURS = {"credit": "turn", "scale": "success", "explore": 0.05}
+_OURS = {"credit": "turn", "scale": "running", "explore": 0.05}
+_UNBIASED_PPO = {"gae_lambda": 1.0}
 # Whoever names a paper's method gets its credit and scale, and not ours.
 _AS_PUBLISHED: dict[str, dict[str, Any]] = {
     "dr_grpo": {"scale": "none"},
@@ -28,10 +29,11 @@ def with_learning_defaults(recipe: Recipe) -> Recipe:
     policy, source = recipe.policy, ModelSource(recipe.policy.model, recipe.policy.revision)
     if policy.lora and source.adapter_settings() is None:
         policy = policy.model_copy(update={"lora": _lora(policy.lora, source.architecture())})
-    credit = _credit(recipe.algorithm)
-    if recipe.reward.stage_multipliers and credit is _OURS:  # a scale for each group would cancel them
-        credit = credit | {"scale": "batch"}
-    algorithm = with_defaults(recipe.algorithm, optimizer="muon" if policy.lora else "adam", **credit)
+    algorithm = with_defaults(
+        recipe.algorithm, optimizer="muon" if policy.lora else "adam", **_credit(recipe.algorithm)
+    )
+    if algorithm.scale == "running":  # Clipping, or trusting a critic's guess, would bring a bias back.
+        algorithm = with_defaults(algorithm, max_grad_norm=None, **(_UNBIASED_PPO if algorithm.name == "ppo" else {}))
     _warn_of_our_credit(algorithm)
     rate = _RATES[algorithm.optimizer if policy.lora else "all weights"]
     rate *= min(1, _TUNED_WIDTH / _width(source)) ** 2 * math.sqrt(_TUNED_STEPS / max(recipe.steps, _TUNED_STEPS))
@@ -53,7 +55,7 @@ def _lora(given: Lora, architecture: dict[str, Any]) -> Lora:
 
 def _credit(given: AlgorithmConfig) -> dict[str, Any]:
     if given.name == "ppo":
-        return {key: value for key, value in _AS_PUBLISHED.get(given.loss, {}).items() if key != "scale"}
+        return _AS_PUBLISHED.get(given.loss, {}) | {"scale": "running" if given.loss == "clip" else "batch"}
     if given.advantage != "group":
         return _AS_PUBLISHED.get(given.loss, {}) | {"scale": "none"}
     return _OURS if given.loss == "clip" else _AS_PUBLISHED.get(given.loss, {})

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from envs import Env, Task
 from orchestrator.config.schema import Recipe
-from orchestrator.core.episodes import Ending
 from orchestrator.core.errors import RunError
 from orchestrator.core.sampling import Reply
 from orchestrator.credit.returns import plain_return
@@ -97,7 +96,7 @@ class GymView(gym.Env[Arrays, int]):
     def _observe(self) -> Arrays:
         """Raises where the episode has failed, with `replica` holding the record of that."""
         replica = self.replica
-        if replica.ending not in (Ending.ERROR, Ending.TIMEOUT):
+        if replica.error is None:
             with replica.recording_failure():
                 return shielded(self._arrays, replica)
         raise RunError(f"the environment failed:\n{replica.episode().error}")

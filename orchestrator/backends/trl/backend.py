@@ -22,8 +22,8 @@ class TrlBackend(NativeBackend):
     def fit(self, recipe: Recipe) -> Recipe:
         refuse_mlp_settings(recipe)
         refuse(recipe, _NOT_FOR_TRL, "cannot be honoured by TRL's trainer")
-        if recipe.algorithm.scale == "success":
-            raise UsageError("algorithm.scale: TRL has no `success`; set batch, group or none")
+        if recipe.algorithm.scale in ("running", "success"):
+            raise UsageError(f"algorithm.scale: TRL has no `{recipe.algorithm.scale}`; set batch, group or none")
         if recipe.cluster.precision == "fp16":
             raise UsageError("cluster.precision: with TRL, set fp32 or bf16")
         trl_settings(recipe)

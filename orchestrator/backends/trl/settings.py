@@ -99,6 +99,7 @@ def trl_settings(recipe: Recipe) -> dict[str, Any]:
     return {
         **{theirs: getattr(algorithm, ours) for theirs, ours in _SHARED.items()},
         **_clips(algorithm, given),
+        "max_grad_norm": algorithm.max_grad_norm or 0.0,  # TRL does not clip at 0.
         "pad_to_multiple_of": None,
         "num_generations": algorithm.group_size,
         "gradient_accumulation_steps": batch // micro,
