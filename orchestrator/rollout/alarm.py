@@ -15,7 +15,7 @@ from functools import cache
 from types import FrameType
 from typing import Any
 
-from orchestrator.rollout.children import Census, Started, census
+from orchestrator.rollout.children import Census, Started, census, set_mark
 from orchestrator.rollout.faults import StepTimeout, shielded
 
 _BELLS = (signal.SIGURG, signal.SIGVTALRM)
@@ -61,11 +61,13 @@ def run_within(limit: Limit, function: Callable[..., Any], *args: Any, passing: 
     hosts_alarm, look = signal.getitimer(signal.ITIMER_REAL), max(limit.seconds / _CPU_LOOKS, _LOOK_S)
     signal.signal(signal.SIGVTALRM, _ring)
     signal.setitimer(signal.ITIMER_VIRTUAL, look, look)
+    outer_mark = set_mark(limit.started.mark)
     try:
         _running = stretch
         return shielded(function, *args, passing=passing)
     finally:
         _running = outer
+        set_mark(outer_mark)
         if stretch.rings > _POLITE_RINGS:
             sys.settrace(tracer)
         took = time.monotonic() - begun

@@ -1,7 +1,14 @@
-"""The processes that a call of an environment starts. Only Linux says which thread started which."""
+"""The processes that a call of an environment starts. Only Linux says which thread started which.
 
+A process that a shell leaves in the background is nobody's descendant. It is found by a mark that it has inherited: the
+soft limit on file locks, which Linux does not enforce, and which survives `setsid` and an emptied environment.
+"""
+
+import itertools
 import os
+import resource
 import signal
+import sys
 import threading
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,12 +20,15 @@ Census = tuple[bytes, list[threading.Thread]]
 
 _STOPS = {signal.SIGINT, signal.SIGTERM}
 _forking = threading.local()
+_RLIMIT_LOCKS = 10
+_marks = itertools.count()
 
 
 @dataclass
 class Started:
     processes: set[int] = field(default_factory=set)
     threads: set[threading.Thread] = field(default_factory=set)
+    mark: int = field(default_factory=lambda: os.getpid() << 40 | next(_marks))
 
     def add_since(self, before: Census, now: Census, *, still_running: bool = False) -> None:
         if now != before:
@@ -27,10 +37,11 @@ class Started:
             self.threads |= {thread for thread in set(now[1]) - set(before[1]) if thread.daemon or still_running}
 
     def kill(self) -> None:
-        """Those that are still ours, and all that they have started."""
+        """Kill those that are still our children or were left in the background, and all that they have started."""
         doomed = [child for child in _children(os.getpid(), str(os.getpid())) if child in self.processes]
         for thread in filter(threading.Thread.is_alive, tuple(self.threads)):
             doomed += _children(os.getpid(), str(thread.native_id))
+        doomed += _orphans(self.mark)
         for process in doomed:  # it grows
             with suppress(OSError):
                 os.kill(process, signal.SIGSTOP)
@@ -42,6 +53,16 @@ class Started:
 
 def census() -> Census:
     return b"" if (file := _own_children()) is None else os.pread(file, 2**16, 0), threading.enumerate()
+
+
+def set_mark(mark: int) -> int:
+    """Mark the processes that start from now on, and return the mark that was set before."""
+    if sys.platform != "linux":
+        return mark
+    before, most = resource.getrlimit(_RLIMIT_LOCKS)
+    if most == resource.RLIM_INFINITY:
+        resource.setrlimit(_RLIMIT_LOCKS, (mark, most))
+    return before
 
 
 @cache
@@ -58,6 +79,20 @@ def _children(process: int, threads: str) -> list[int]:
             with suppress(OSError):
                 found += map(int, file.read_bytes().split())
     return found
+
+
+def _orphans(mark: int) -> list[int]:
+    """Our own descendants are left out, since another thread may have started them while the mark was set."""
+    marked = set()
+    for process in filter(str.isdecimal, os.listdir("/proc") if sys.platform == "linux" else ()):
+        with suppress(OSError):
+            if resource.prlimit(int(process), _RLIMIT_LOCKS)[0] == mark:
+                marked.add(int(process))
+    adopted = marked.intersection(_children(os.getpid(), str(os.getpid())))  # as the first process of a container
+    descendants = [os.getpid()]
+    for descendant in descendants:  # it grows
+        descendants += set(_children(descendant, "*")) - adopted
+    return list(marked.difference(descendants))
 
 
 def _before_fork() -> None:

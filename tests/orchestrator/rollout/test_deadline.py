@@ -186,6 +186,33 @@ def test_the_processes_of_a_step_that_times_out_are_killed_and_no_others(odd, tm
     assert not (tmp_path / "ended").exists()
 
 
+async def awaits_a_shell_and_hangs(line):
+    await awaits_a_shell(line)
+    await asyncio.sleep(LONG_S)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows another process's limits")
+@pytest.mark.parametrize(
+    "start",
+    [
+        lambda line: (os.system(line), time.sleep(LONG_S)),
+        lambda line: (subprocess.run(f"setsid {line}", shell=True, env={}), time.sleep(LONG_S)),
+        lambda line: (waits_for_a_pool(line), time.sleep(LONG_S)),
+        awaits_a_shell_and_hangs,
+    ],
+)
+def test_what_its_shell_left_in_the_background_is_killed_but_not_that_of_an_earlier_call(odd, tmp_path, start):
+    odd["reset"] = lambda _: os.system(f"sleep {LONG_S} & echo $! > {tmp_path}/bystander") or None
+    odd["step"] = lambda _: start(f"sleep {LONG_S} & echo $! > {tmp_path}/pid")
+    assert endings(0.4) == ALONE
+    bystander = int((tmp_path / "bystander").read_text())
+    assert is_running(bystander)
+    os.kill(bystander, signal.SIGKILL)
+    for _ in range(100):
+        time.sleep(0.05 * is_running(pid := int((tmp_path / "pid").read_text())))
+    assert not is_running(pid)
+
+
 def test_a_step_can_terminate_its_fork_while_the_run_defers_signals(odd):
     child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(LONG_S,))
     odd["step"] = lambda _: child.start() or child.terminate() or child.join()
