@@ -3,9 +3,23 @@
 They speak in text and raw terms, and know nothing of `orchestrator`, Ray or torch.
 """
 
+from envs import sandbox
 from envs.adversary import Adversary, Outcome, Writer
 from envs.base import Action, Env, Observation, Step
 from envs.harness import LLM, Harness
 from envs.task import Split, Task
 
-__all__ = ["LLM", "Action", "Adversary", "Env", "Harness", "Observation", "Outcome", "Split", "Step", "Task", "Writer"]
+__all__ = [
+    "LLM",
+    "Action",
+    "Adversary",
+    "Env",
+    "Harness",
+    "Observation",
+    "Outcome",
+    "Split",
+    "Step",
+    "Task",
+    "Writer",
+    "sandbox",
+]

@@ -1,4 +1,4 @@
-"""Any program as an agent, run once an episode in a fresh folder. This is no sandbox."""
+"""Any program as an agent, run once an episode in a sandbox with a fresh folder."""
 
 from envs.command.harness import Command
 

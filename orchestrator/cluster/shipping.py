@@ -14,6 +14,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from envs.loading import code_folder
 from orchestrator.config.command import SCRIPTS
 from orchestrator.config.mix import Member, read_members
 from orchestrator.config.model_source import ModelSource
@@ -70,10 +71,12 @@ def inputs_of(recipe: Recipe, *, model: bool) -> list[InputFiles]:
     texts, code = list[str](), set[Path]()
     for env in envs:
         options = dict(env.options)
+        if env.name == COMMAND:
+            options.pop("sandbox", None)  # A granted path may be a whole installation, so each node must have its own.
         files = _own_files(_texts(options.pop("command", None))) if env.name == COMMAND else []
         texts += [env.name, *_texts(options), *(file for file in files if not file.endswith(SCRIPTS))]
         code.update(_uninstalled(env.name), (Path(file).parent for file in files if file.endswith(SCRIPTS)))
-    code |= {Path(text.partition(".py:")[0]).parent for text in texts if ".py:" in text and os.path.isabs(text)}
+    code |= {_folder_of(text) for text in texts if ".py:" in text and os.path.isabs(text)}
     data = [stamped(Path(text)) for text in dict.fromkeys(texts) if _is_path(text)]
     return [*(stamped(folder, importable=True) for folder in sorted(code)), *data]
 
@@ -156,7 +159,11 @@ def _is_clutter(path: Path) -> bool:
 
 
 def _code_of(function: str) -> list[Path]:
-    return [Path(function.partition(".py:")[0]).parent] if ".py:" in function else _uninstalled(function)
+    return [_folder_of(function)] if ".py:" in function else _uninstalled(function)
+
+
+def _folder_of(reference: str) -> Path:
+    return code_folder(Path(reference.partition(".py:")[0] + ".py"))
 
 
 def _uninstalled(name: str) -> list[Path]:

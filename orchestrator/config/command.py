@@ -6,6 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from envs.sandbox.options import PATH_OPTIONS
+
 SCRIPTS = (".py", ".sh", ".js", ".mjs", ".ts", ".rb", ".pl", ".jar")
 
 
@@ -25,4 +27,14 @@ def anchored_command(options: dict[str, Any], absolute: Callable[[str], str]) ->
         own = (place or "/" in word) and copied.isdisjoint(Path(word).parts[:1])
         if own and os.path.isfile(absolute(word)):
             words[place] = absolute(word)
-    return {"command": words} | ({"files": files} if files else {})
+    anchored: dict[str, Any] = {"command": words} | ({"files": files} if files else {})
+    if isinstance(sandbox := options.get("sandbox"), dict):
+        paths = {name: _anchored_paths(sandbox[name], absolute) for name in sandbox.keys() & PATH_OPTIONS}
+        anchored["sandbox"] = sandbox | paths
+    return anchored
+
+
+def _anchored_paths(given: Any, absolute: Callable[[str], str]) -> Any:
+    if isinstance(given, list):
+        return [_anchored_paths(one, absolute) for one in given]
+    return absolute(given) if isinstance(given, str) and given else given

@@ -1,7 +1,5 @@
 import json
 import os
-import signal
-import subprocess
 import sys
 import time
 from contextlib import closing
@@ -12,8 +10,9 @@ import pytest
 import yaml
 
 import orchestrator
-from envs.command.process import MAX_OUTPUT_BYTES
 from envs.data_sets import Location, load_rows
+from envs.sandbox.output import MAX_OUTPUT_BYTES
+from envs.sandbox.program import require_sandbox
 from orchestrator.cluster.shipping import NodeCopies, inputs_of
 from orchestrator.commands.preflight import load_recipe
 from orchestrator.rollout.agents import ConstantAgent
@@ -117,31 +116,50 @@ def test_only_the_end_of_a_flood_is_kept(project):
 @pytest.mark.parametrize(
     ("then", "ending"), [("", "done"), ("sleep 999", "timeout"), ("while :; do ask; done", "max_turns")]
 )
-def test_its_whole_process_group_ends_with_the_episode(project, tmp_path, then, ending):
-    before = held()
-    recipe = project(f"(trap '' TERM HUP; exec sleep 999) & echo $! >{tmp_path}/pid; ask; {then}")
+@pytest.mark.parametrize("sandboxed", [True, False])
+def test_its_whole_process_group_ends_with_the_episode(project, tmp_path, then, ending, sandboxed):
+    before, sandbox = held(), {"write": "pid"} if sandboxed else "none"
+    (tmp_path / "pid").touch()
+    recipe = project(f"(trap '' TERM HUP; exec sleep 999) & echo $! >{tmp_path}/pid; ask; {then}", sandbox=sandbox)
     (episode,) = play(recipe, "cluster.step_timeout_s=1", "env.max_turns=3")
     assert episode.ending == ending
     assert gone(int((tmp_path / "pid").read_text()))
     assert_nothing_left(before)
 
 
-def test_it_ends_when_its_worker_is_killed(tmp_path):
-    program = (
-        "import asyncio, pathlib; from envs.command.process import run_program; "
-        "asyncio.run(run_program(['sh', '-c', 'echo $$ >pid; exec sleep 999'], None, pathlib.Path(), {}))"
-    )
-    with subprocess.Popen([sys.executable, "-c", program], cwd=tmp_path) as worker:
-        while not (tmp_path / "pid").exists() or not (tmp_path / "pid").read_text():
-            assert worker.poll() is None
-            time.sleep(0.02)
-        worker.send_signal(signal.SIGKILL)
-    assert gone(int((tmp_path / "pid").read_text()))
+def test_it_reads_the_code_beside_its_script_but_no_graders_data_or_recipe(project, tmp_path):
+    (tmp_path / "rows.csv").write_text("question\n" + "".join(f"q{n}\n" for n in range(9)))
+    (tmp_path / "inner_judge.py").write_text("def judge(output): return 1")
+    (tmp_path / "outer_judge.py").write_text("from inner_judge import judge")
+    for name in ("helper.sh", "prompt.txt"):
+        (tmp_path / name).write_text("text")
+    names = "graders.py inner_judge.py outer_judge.py rows.csv helper.sh 'my agent.sh' prompt.txt recipe.yaml"
+    script = f'ask >/dev/null; cd {tmp_path}; for file in {names}; do cat "$file" >/dev/null && echo "$file"; done; :'
+    for sandbox in (None, {"read": ["prompt.txt"], "hide": "helper.sh"}, {"read": "."}):
+        play(project(script, data="rows.csv", judge="outer_judge.py:judge", sandbox=sandbox))
+    assert [seen["output"].splitlines() for seen in project.seen()] == [
+        ["helper.sh", "my agent.sh"],
+        ["my agent.sh", "prompt.txt"],
+        ["helper.sh", "my agent.sh", "prompt.txt", "recipe.yaml"],
+    ]
+
+
+def test_a_limit_fails_the_episode_and_is_named(project):
+    (episode,) = play(project("ask; sleep 9 & sleep 9 & sleep 9", sandbox={"processes": 3}))
+    assert "limit on processes (processes: 3" in episode.error
+
+
+def test_without_a_sandbox_to_be_had_it_runs_only_if_the_recipe_says_so(project, monkeypatch):
+    monkeypatch.setattr("envs.sandbox.program.landlock_version", lambda: 0)
+    require_sandbox.cache_clear()
+    with pytest.raises(orchestrator.UsageError, match=r"Landlock is missing.*`sandbox: none`"):
+        load_recipe(project("ask"), needs_model=False)
+    assert [one.error for one in play(project("ask", sandbox="none"))] == [None]
 
 
 def test_no_more_run_at_once_than_asked_for(project, tmp_path):
     script = f"mkdir {tmp_path}/lock || exit 9; ask; sleep 0.05; rmdir {tmp_path}/lock"
-    assert [one.error for one in play(project(script, at_once=1), tasks=4)] == [None] * 4
+    assert [one.error for one in play(project(script, at_once=1, sandbox={"write": "."}), tasks=4)] == [None] * 4
 
 
 @pytest.mark.parametrize(
@@ -157,6 +175,10 @@ def test_no_more_run_at_once_than_asked_for(project, tmp_path):
         ({"variables": ["HF_TOKEN"]}, "NAME: value"),
         ({"variables": {"OPENAI_MODEL": "x"}}, "set for each episode"),
         ({"files": ["."]}, "name each file"),
+        ({"command": "python graders.py"}, "could read its own graders"),
+        ({"sandbox": False}, "the word none"),
+        ({"sandbox": {"memory": 1}}, "no option 'memory'"),
+        ({"sandbox": {"read": "absent"}}, "no such file"),
     ],
 )
 def test_bad_options_are_refused_before_anything_runs(project, options, message):
@@ -165,7 +187,7 @@ def test_bad_options_are_refused_before_anything_runs(project, options, message)
 
 
 def test_another_node_gets_its_script_but_no_installed_program_or_system_folder(project, tmp_path, tmp_path_factory):
-    file = project("", command=["/bin/sh", "my agent.sh", "/usr", sys.executable])
+    file = project("", command=["/bin/sh", "my agent.sh", "/usr", sys.executable], sandbox={"read": "/usr"})
     (tmp_path / "my agent.sh").chmod(0o755)
     recipe, copies = load_recipe(file, needs_model=False), NodeCopies(node := tmp_path_factory.mktemp("node"))
     inputs = inputs_of(recipe, model=False)
