@@ -8,3 +8,5 @@ MAYBE_AN_ANSWER = re.compile(
 )
 ROUTING = ("task", "task_type", "kind", "type", "source", "data_source", "dataset", "domain", "ability")
 """These say which of several tasks a row belongs to."""
+QUESTIONS = ("prompt", "messages", "conversations", "question", "problem", "problem_statement", "query", "instruction")
+"""These hold what a row asks. The first that a row has counts."""

@@ -6,22 +6,23 @@ import math
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
+from envs.cell_types import exact_number
 from envs.delimited import MAX_COLUMNS, column_key, read_delimited, utf8_text
-from envs.stores import local_file
+from envs.sheet_rows import data_rows
+from envs.stores import hub_digests, local_file
 
 MAX_ROWS = 1_000_000
 MAX_CELLS = 100_000_000
 MAX_FILE_BYTES = 2_000_000_000
 
-_FORMATS = {".csv": "csv", ".tsv": "csv", ".json": "json", ".jsonl": "json", ".parquet": "parquet"}
+_FORMATS = {".csv": "csv", ".tsv": "csv", ".json": "json", ".jsonl": "json", ".parquet": "arrow"}
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _JSON_OBJECTS = re.compile(r"\s*(\[\s*)?\{")
 _NOT_SPACE = re.compile(r"\S")
@@ -59,6 +60,11 @@ def load_rows(location: Location, column: str, *, required: bool = True) -> list
     return _kept(rows, [any(map(_filled, row.values())) for row in rows], location.path, "any cell")
 
 
+def format_of(path: str) -> str:
+    """Return `csv`, `json` or, for Parquet and the hub, `arrow`."""
+    return _FORMATS.get(local_file(path, MAX_FILE_BYTES).suffix.lower(), "arrow")
+
+
 def rows_with(rows: list[Row], column: str, path: str) -> list[Row]:
     """The others are reported."""
     return _kept(rows, [cell_of(row, column) is not None for row in rows], path, repr(column))
@@ -76,16 +82,17 @@ def _kept(rows: list[Row], filled: list[bool], path: str, where: str) -> list[Ro
 
 
 @cache
-def stamp_of(path: str | None) -> tuple[int, int] | None:
-    """A file's rows stay as they were first read, until `forget_files`."""
+def stamp_of(path: str | None) -> Hashable:
+    """A source's rows stay as they were first read, until `forget_files`. A hub data set is then loaded anew."""
     file = path and local_file(path, MAX_FILE_BYTES)
-    return (found.st_mtime_ns, found.st_size) if file and os.path.isfile(file) and (found := file.stat()) else None
+    return (found.st_mtime_ns, found.st_size) if file and os.path.isfile(file) and (found := file.stat()) else object()
 
 
 def forget_files() -> None:
     """In a notebook, they change between commands."""
     stamp_of.cache_clear()
     local_file.cache_clear()
+    hub_digests.clear()
 
 
 def cell_of(row: Row, column: str) -> Any:
@@ -98,13 +105,13 @@ def decoded(cell: Any) -> Any:
     """Arrow gives all mappings of a column the same keys, with nulls. Some data sets avoid that by holding JSON."""
     if isinstance(cell, str) and _JSON_OBJECTS.match(cell):
         return json.loads(cell)
-    return _without_nulls(cell)
+    return without_nulls(cell)
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
 def _under_both_names(row: Row, keys: Mapping[str, str]) -> Row:
@@ -136,9 +143,7 @@ def _read(location: Location, column: str, required: bool) -> list[Row]:
     if kind == "json":
         return list(islice(_json_rows(path), MAX_ROWS + 1))
     if kind == "csv":
-        table = read_delimited(path, column, partial(_check_size, location), required=required)
-        columns = [_typed(cells) for cells in zip(*table.rows, strict=True)]
-        return [dict(zip(table.header, cells, strict=True)) for cells in zip(*columns, strict=True)]
+        return _csv_rows(location, path, column, required)
     return _arrow_rows(location, path if kind else None)
 
 
@@ -177,13 +182,20 @@ def _json_rows(path: Path) -> Iterator[Row]:
             yield row
 
 
+def _csv_rows(location: Location, path: Path, column: str, required: bool) -> list[Row]:
+    """An empty row is returned as such, so that it is counted among those that are left out."""
+    table = read_delimited(path, column, partial(_check_size, location), required=required)
+    by_line = data_rows(path, table, header_is_known=column_key(column) in map(column_key, table.header))
+    columns = [_typed(cells) for cells in zip(*by_line.values(), strict=True)]
+    rows = (dict(zip(table.header, cells, strict=True)) for cells in zip(*columns, strict=True))
+    found = dict(zip(by_line, rows, strict=True))
+    return [found.get(line, {}) for line in sorted([*found, *table.empty_lines])] if found else []
+
+
 def _typed(cells: Sequence[str]) -> Sequence[Any]:
     """Numbers only where all would be written back the same, so that 007 stays 007."""
-    with suppress(ValueError):
-        numbers = [int(cell) if cell.lstrip("-").isdecimal() else float(cell) for cell in cells]
-        if all(str(number) == cell and abs(number) < 1e15 for number, cell in zip(numbers, cells, strict=True)):
-            return numbers
-    return cells
+    numbers = list(takewhile(lambda number: number is not None, map(exact_number, cells)))
+    return numbers if len(numbers) == len(cells) else cells
 
 
 def _arrow_rows(location: Location, parquet: Path | None) -> list[Row]:

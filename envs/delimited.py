@@ -3,18 +3,22 @@
 import codecs
 import csv
 import io
+import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import dropwhile, islice
 from pathlib import Path
 from typing import NamedTuple
 
 MAX_COLUMNS = 100_000
 
 _SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\x1f"
 _MOST_TITLE_ROWS = 50
+_COLUMN_NAME = re.compile(r"[^\W\d][\w.()/%#-]*( [\w.()/%#-]+){0,3}(?<!\.)")
+_COMMENT = re.compile("#|sep=.$")
 _LONGEST_CELL = 10_000_000
 _LINE_END = re.compile(r"\r\n?|\n")
 _SPACES = re.compile(" *")
@@ -44,6 +48,8 @@ class Delimited:
     records: list[_Record]
     places: list[int]
     """Of the header's columns among the file's, which may have unused ones."""
+    empty_lines: list[int]
+    """Of rows that were written but hold nothing: `""`, or a gap in a file of one column. They are not in `rows`."""
 
     def edited(self, kept: Mapping[int, Mapping[int, str]], added: Sequence[tuple[int, Mapping[int, str]]]) -> bytes:
         """The file with only the `kept` rows, and copies of rows at its end. Each has its new cells, by column.
@@ -93,11 +99,14 @@ def read_delimited(
         separator, top = _find_header(path, text, column, required)
     except csv.Error as error:
         raise ValueError(f"{path} is not valid CSV ({error}); check its quotes") from None
-    header, records = top.cells, []
+    header, records, empty = top.cells, [], []
     if len(header) > MAX_COLUMNS:
         raise ValueError(f"{path} has {len(header):,} columns, and the limit is {MAX_COLUMNS:,}")
     try:
-        for record in _records(text, separator, after=top, strict=True):
+        for record in _all_records(text, separator, after=top, strict=True):
+            if not _filled(record.cells):
+                empty.append(record)
+                continue
             if _filled(record.cells[len(header) :]):
                 raise ValueError(
                     f"{path}: line {record.line} has {len(record.cells)} cells and the header has {len(header)}; "
@@ -118,7 +127,10 @@ def read_delimited(
     found = (record.cells if spaced else _with_spaces(text, record, separator) for record in records)
     rows = [[cells[index] if index < len(cells) else "" for index in used] for cells in found]
     encoding = "utf-8-sig" if content.startswith(codecs.BOM_UTF8) else "utf-8"
-    return Delimited(names, rows, [record.line for record in records], separator, encoding, text, records, used)
+    lines = [record.line for record in records]
+    last_gap = lines[-1] if lines and len(used) == 1 else 0
+    empty_lines = [one.line for one in empty if one.line < last_gap or '"' in text[one.start : one.end]]
+    return Delimited(names, rows, lines, separator, encoding, text, records, used, empty_lines)
 
 
 def utf8_text(path: Path, content: bytes) -> str:
@@ -139,12 +151,64 @@ def _find_header(path: Path, text: str, column: str, required: bool) -> tuple[st
         raise ValueError(f"{path} is empty")
     naming = [found for found in candidates if column_key(column) in map(column_key, set(found[1].cells))]
     if not naming and not required:
-        return _first_whole_row(candidates)
+        return _unnamed_header(path, text, candidates)
     widest = max(naming or candidates, key=lambda found: _filled(found[1].cells))
     if not naming:
         shown = ", ".join(cell.strip()[:40] for cell in widest[1].cells[:30])
         raise ValueError(f"{path} has no column {column!r}; its header seems to be: {shown}")
-    return widest
+    return widest if len(widest[1].cells) > 1 else _one_column(path, text, widest[1])
+
+
+def _unnamed_header(path: Path, text: str, candidates: list[tuple[str, _Record]]) -> tuple[str, _Record]:
+    """Rows above the header are passed over only where they are plainly a title, and then with a warning."""
+    separator, top = _first_whole_row(candidates)
+    records = [record for other, record in candidates if other == separator]
+    above, below = records[: records.index(top)], records[records.index(top) + 1 :]
+    if wider := [record for record in above if _filled(record.cells) > len(top.cells) > 1]:  # rows may stop short
+        top = wider[0]
+    elif len(top.cells) == 1 or (above and not _is_under_a_title(text, separator, top, above[-1], below)):
+        top = _header_of_one_column(path, text)
+        for other in _SEPARATORS:
+            widths = [_filled(one.cells) for one in islice(_records(text, other, after=top), _MOST_TITLE_ROWS)]
+            if len(widths) > 1 and min(widths) == max(widths) > 1:
+                raise ValueError(
+                    f"{path}: line {top.line} may be a title or the header, since every row below it holds {other!r}; "
+                    "remove the title, or put quotes around the cells"
+                )
+        separator, top = _one_column(path, text, top)
+    if title := next((record for record in records if record.line < top.line), None):
+        message = "%s: line %d is taken as the header, and the rows from line %d up to it as a title."
+        logging.getLogger(__name__).warning(message, path, top.line, title.line)
+    return separator, top
+
+
+def _is_under_a_title(text: str, separator: str, top: _Record, title: _Record, below: Sequence[_Record]) -> bool:
+    """The other reading is a file of one column, in which some rows happen to hold the separator."""
+    if _filled(top.cells) < 2 or 3 * sum(len(record.cells) > 1 for record in below) < 2 * len(below):
+        return False
+    if title.end < top.start or len(title.cells) == len(top.cells) or _COMMENT.match(text[title.start : title.end]):
+        return True
+    like_prose = f"{separator} " in text[top.start : top.end] and " " not in title.cells[0].strip()
+    return not like_prose and all(_COLUMN_NAME.fullmatch(cell.strip()) for cell in top.cells if cell.strip())
+
+
+def _header_of_one_column(path: Path, text: str) -> _Record:
+    """It is the first row, unless that is a comment, or a title with an empty line and a single word below it."""
+    records = list(islice(_records(text, _NO_SEPARATOR), _MOST_TITLE_ROWS))
+    top, *rest = list(dropwhile(lambda record: _COMMENT.match(record.cells[0]), records)) or records
+    if rest and top.end < rest[0].start and " " in top.cells[0].strip() and rest[0].cells[0].strip().isidentifier():
+        return rest[0]
+    if not _COLUMN_NAME.fullmatch(name := top.cells[0].strip()):
+        message = "%s: %r is taken as the column's name. If it is a row, add a header above it."
+        logging.getLogger(__name__).warning(message, path, name[:60])
+    return top
+
+
+def _one_column(path: Path, text: str, top: _Record) -> tuple[str, _Record]:
+    """Each line is a cell. If all split alike, though, the header may lack a name, which the caller then reports."""
+    own = "\t" if path.suffix.lower() == ".tsv" else ","
+    widths = {len(record.cells) for record in islice(_records(text, own, after=top), _MOST_TITLE_ROWS)}
+    return own if len(widths) == 1 and min(widths) > 1 else _NO_SEPARATOR, top
 
 
 def _first_whole_row(candidates: list[tuple[str, _Record]]) -> tuple[str, _Record]:
@@ -160,14 +224,17 @@ def _filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _records(text: str, separator: str, after: _Record | None = None, strict: bool = False) -> Iterator[_Record]:
+def _records(text: str, separator: str, after: _Record | None = None) -> Iterator[_Record]:
+    return (record for record in _all_records(text, separator, after) if _filled(record.cells))
+
+
+def _all_records(text: str, separator: str, after: _Record | None, strict: bool = False) -> Iterator[_Record]:
     first_line, start = (after.line, after.end) if after else (0, 0)
     lines = io.StringIO(text, newline="")
     lines.seek(start)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
     for cells in reader:
-        if any(cell.strip() for cell in cells):
-            yield _Record(first_line + reader.line_num, cells, start, lines.tell())
+        yield _Record(first_line + reader.line_num, cells, start, lines.tell())
         start = lines.tell()
 
 

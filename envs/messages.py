@@ -1,21 +1,89 @@
-"""Messages in the shape that transformers' chat templates take, and their plain-text forms."""
+"""Messages in the shape that transformers' chat templates take, and their plain-text forms.
+
+Every message from outside, whether from an environment, a data file or an API request, is read by `ChatMessage.parse`.
+"""
 
 import json
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 Message = dict[str, Any]
+"""A `ChatMessage` as chat templates take it."""
 
+ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "ai", "model", "bot", "chatbot", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response", "function_response"), "tool"),
+}
+"""From each spelling of a role to the one that chat templates know."""
+ROLE_KEYS = ("role", "from", "speaker")
+THINKING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
+_ROLES_OF_SOME_TEMPLATES = ("environment", "document", "documents", "control", "latest_reminder")
+_CONTENT_KEYS = ("content", "value", "text", "parts")
+_KEYS = frozenset((*ROLE_KEYS, *_CONTENT_KEYS, *THINKING_KEYS, "tool_calls", "function_call"))
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_MEDIA = re.compile("image|audio|video|file|document")
+_OTHER_ARGUMENT_KEYS = ("parameters", "args", "input")
 _THINKING = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 _CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
-def checked_messages(messages: Sequence[Mapping[str, Any]]) -> tuple[Message, ...]:
-    """A copy that holds JSON's types alone, with every `content` as one string."""
-    if isinstance(messages, str | Mapping) or not messages:
+@dataclass(frozen=True)
+class ChatMessage:
+    role: str
+    content: str
+    thinking: str = ""
+    tool_calls: tuple[dict[str, Any], ...] = ()
+    extras: Mapping[str, Any] = field(default_factory=dict)
+    """Other keys, such as `name`, `tool_call_id` and `weight`."""
+
+    @classmethod
+    def parse(cls, given: object, *, own_roles: bool) -> Self:
+        """Read any common spelling of a message, or raise a `ValueError` that names what is wrong with it.
+
+        With `own_roles`, an unknown role is kept, for a chat template that has it.
+        """
+        # Parquet fills in a null for each key that any other message has.
+        items = given.items() if isinstance(given, Mapping) else ()
+        fields = {_known_key(key): value for key, value in items if value is not None}
+        if not any(key in fields for key in ROLE_KEYS) and str(fields.get("type")) in ROLES:
+            fields["role"] = fields.pop("type")  # as LangChain saves it
+        if not isinstance(spelt := _one_of(fields, ROLE_KEYS), str):
+            raise ValueError(f"a message should be a mapping with role and content, not {str(given)[:60]!r}")
+        if not fields.keys() & _KEYS:
+            raise ValueError(f"a message of the {spelt} has no content")
+        role, said = _role(spelt, own_roles), _one_of(fields, _CONTENT_KEYS)
+        content, thought = _read_content("" if said is None else said)
+        if not isinstance(thinking := _one_of(fields, THINKING_KEYS) or thought, str):
+            raise ValueError(f"a message's thinking should be text, not {type(thinking).__name__}")
+        calls, single = fields.pop("tool_calls", None), fields.pop("function_call", None)
+        if spelt == "function_call" and not calls:  # ShareGPT writes the calls as the content
+            single, content = json.loads(content), ""
+        calls = calls or (single if isinstance(single, list) else single and [single]) or ()
+        if not isinstance(calls, list | tuple) or not all(isinstance(call, Mapping) for call in calls):
+            raise ValueError(f"a message's tool_calls should be a list of mappings, not {str(calls)[:60]!r}")
+        if role == "assistant" and fields.get("channel") == "analysis" and not thinking:  # gpt-oss's own format
+            thinking, content, _ = content, "", fields.pop("channel")
+        return cls(role, content, thinking, tuple(map(_read_call, calls)), fields)
+
+    def as_dict(self) -> Message:
+        """Return a copy that holds JSON's types alone."""
+        optional = {"reasoning_content": self.thinking, "tool_calls": self.tool_calls}
+        message = {"role": self.role, **self.extras, "content": self.content}
+        message |= {key: value for key, value in optional.items() if value}
+        return dict(json.loads(json.dumps(message, ensure_ascii=False).encode()))
+
+
+def checked_messages(messages: Sequence[Any], *, own_roles: bool = True) -> tuple[Message, ...]:
+    """Return the messages in the one spelling that chat templates take, with every `content` as one string."""
+    if not isinstance(messages, Sequence) or isinstance(messages, str) or not messages:
         raise ValueError("messages should be a list of mappings with role and content")
-    return tuple(map(_checked, messages))
+    parsed = [ChatMessage.parse(message, own_roles=own_roles) for message in messages]
+    return tuple(message.as_dict() for message in _in_order_of_calls(parsed))
 
 
 def transcript(messages: Sequence[Message]) -> str:
@@ -60,8 +128,8 @@ def read_reply(text: str) -> Message:
 def tool_call(function: object) -> dict[str, Any]:
     if not isinstance(function, dict) or not isinstance(name := function.get("name"), str) or not name:
         raise ValueError("a tool call needs a name")
-    if "parameters" in function and "arguments" not in function:
-        raise ValueError("a tool call has `arguments`, not `parameters`")
+    if "arguments" not in function and (other := function.keys() & _OTHER_ARGUMENT_KEYS):
+        raise ValueError(f"a tool call has `arguments`, not `{min(other)}`")
     arguments = function.get("arguments") or {}
     if not isinstance(arguments := json.loads(arguments) if isinstance(arguments, str) else arguments, dict):
         raise ValueError("a tool call's arguments should be a mapping")
@@ -69,29 +137,75 @@ def tool_call(function: object) -> dict[str, Any]:
     return {"type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _checked(message: Mapping[str, Any]) -> Message:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise ValueError(f"a message should be a mapping with role and content, not {str(message)[:60]!r}")
-    # Parquet fills in a null for each key that any other message has.
-    given = {key: value for key, value in message.items() if value is not None}
-    if "content" not in given and "tool_calls" not in given:
-        raise ValueError(f"a message of the {message['role']} has no content")
-    given["content"] = _text(given.get("content", ""))
-    if calls := given.pop("tool_calls", None):
-        if not isinstance(calls, list | tuple) or not all(isinstance(call, Mapping) for call in calls):
-            raise ValueError(f"a message's tool_calls should be a list of mappings, not {str(calls)[:60]!r}")
-        given["tool_calls"] = [call | tool_call(call.get("function", call)) for call in calls]
-    return dict(json.loads(json.dumps(given, ensure_ascii=False).encode()))
+def _known_key(key: Any) -> Any:
+    return plain if isinstance(key, str) and (plain := key.strip().lower()) in _KEYS else key
 
 
-def _text(content: object) -> str:
+def _one_of(fields: dict[str, Any], keys: Sequence[str]) -> Any:
+    """Take out and return the value of the first of these keys that has one. Later keys may be the user's own."""
+    present = [key for key in keys if key in fields]
+    filled = [key for key in present if fields[key] not in ("", [])]
+    for key in present:
+        if key not in filled:
+            del fields[key]
+    return fields.pop(filled[0]) if filled else None
+
+
+def _role(spelt: str, own_roles: bool) -> str:
+    if role := ROLES.get(spelt.strip().casefold()):
+        return role
+    if own_roles or spelt.partition(" ")[0] in _ROLES_OF_SOME_TEMPLATES:
+        return spelt
+    raise ValueError(f"a message has the unknown role {spelt[:40]!r}; use system, user, assistant or tool")
+
+
+def _read_content(content: object) -> tuple[str, str]:
+    """Return the text and the thinking of a string or a list of parts."""
     if isinstance(content, str):
-        return content
-    if not isinstance(content, list) or not all(isinstance(part, Mapping) for part in content):
+        return content, ""
+    if not isinstance(content, list | tuple) or not all(isinstance(part, Mapping | str) for part in content):
         raise ValueError(f"a message's content should be text, not {type(content).__name__}")
-    for part in content:
-        if (kind := part.get("type", "text")) != "text":
-            raise ValueError(f"a message holds a part of the type {kind!r}; images, audio and video are not supported")
-        if not isinstance(part.get("text"), str):
+    texts, thoughts = [], []
+    for part in ({"text": part} if isinstance(part, str) else part for part in content):
+        kind = part.get("type") or "text"
+        if kind in THINKING_KEYS or part.get("thought") is True:
+            thoughts.append(_read_content(part.get(kind) or part.get("text") or "")[0])
+        elif kind not in _TEXT_PARTS:
+            why = "images, audio and video are not supported" if _MEDIA.search(str(kind)) else "only text is supported"
+            advice = "; write calls as `tool_calls`, and results as messages of the role tool" * ("tool" in str(kind))
+            raise ValueError(f"a message holds a part of the type {kind!r}; {why}{advice}")
+        elif isinstance(part.get("text"), str):
+            texts.append(part["text"])
+        else:
             raise ValueError("a part of a message's content has no `text`")
-    return "".join(part["text"] for part in content)
+    return "".join(texts), "".join(thoughts)
+
+
+def _read_call(call: Mapping[str, Any]) -> dict[str, Any]:
+    """The function may be nested or flat, and its arguments have other names in LangChain and in Anthropic's API."""
+    function = call.get("function") or call
+    if isinstance(function, Mapping):
+        arguments = (function.get(key) for key in ("arguments", *_OTHER_ARGUMENT_KEYS))
+        function = {"name": function.get("name"), "arguments": next(filter(None, arguments), None)}
+    try:
+        return ({} if call.get("id") is None else {"id": call["id"]}) | tool_call(function)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ValueError(f"a tool call's arguments are not valid JSON ({error})") from None
+
+
+def _in_order_of_calls(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
+    """Most templates know no ids, so results get their tool's name, and stand in the order of the calls."""
+    placed: list[tuple[tuple[int, int], ChatMessage]] = []
+    calls: dict[str, tuple[int, str]] = {}
+    block = 0
+    for message in messages:
+        if message.role != "tool":
+            block += 1
+            placed.append(((block, -1), message))
+        elif call := calls.get(str(message.extras.get("tool_call_id"))):
+            placed.append(((block, call[0]), replace(message, extras={**message.extras, "name": call[1]})))
+        else:
+            placed.append(((block, len(calls)), message))
+        numbered = enumerate(message.tool_calls)
+        calls |= {str(one["id"]): (number, one["function"]["name"]) for number, one in numbered if "id" in one}
+    return [message for _, message in sorted(placed, key=lambda pair: pair[0])]

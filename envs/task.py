@@ -17,3 +17,8 @@ class Task:
     index: int = 0
     """Counts up within a stage and split, so finite data can be walked without replacement."""
     params: Mapping[str, Any] = field(default_factory=dict)
+    shuffle_seed: int = 0
+    """Seeds the order in which `index` walks finite data. All of a run's training tasks in a stage have the same.
+
+    It is 0 for held-out tasks, whose order is fixed.
+    """

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from envs.messages import Message, checked_messages, tool_call
+from envs.messages import Message, checked_messages
 from envs.tools import Schema
 
 MODEL = "policy"
@@ -35,7 +35,6 @@ _FOR_BILLING = (
     "user",
 )
 _SHARED = ("tools", "tool_choice", "parallel_tool_calls", "stream", "stream_options", "chat_template_kwargs")
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 
 Body = Mapping[str, Any]
 
@@ -111,8 +110,8 @@ def read_ask(body: Body, sent: list[Any], where: str, limit: str) -> Ask:
         raise invalid(limit, "should be at least 1")
     try:
         messages = _for_a_template(sent)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise invalid(where, f"a message lacks {error}" if isinstance(error, KeyError) else str(error)) from None
+    except ValueError as error:
+        raise invalid(where, str(error)) from None
     return Ask(
         sent=sent,
         messages=messages,
@@ -161,28 +160,20 @@ def _stop_strings(given: Any) -> tuple[str, ...]:
 
 
 def _for_a_template(sent: Sequence[Any]) -> tuple[Message, ...]:
-    """A template knows no ids, so results get their tool's name, and stand in the order of the calls."""
-    placed: list[tuple[tuple[int, int], Message]] = []
-    calls: dict[str, tuple[int, str]] = {}
-    block = 0
-    for given in sent:
-        if not isinstance(given, dict) or given.get("role") not in _ROLES:
-            raise ValueError(f"each message needs a role among {', '.join(_ROLES)}")
-        role, order, name = _ROLES[given["role"]], -1, given.get("name")
-        if role == "tool":
-            order, name = calls.get(given.get("tool_call_id", ""), (len(sent), name))
-        else:
-            block += 1
-        asked = given.get("tool_calls") or ()
-        calls |= {call.get("id"): (number, call["function"]["name"]) for number, call in enumerate(asked)}
-        message = {
-            "role": role,
-            "name": None if role == "assistant" else name,
-            "content": given.get("content") or "",
-            "reasoning_content": given.get("reasoning_content") or given.get("reasoning") or None,
-            "tool_calls": [tool_call(call["function"]) for call in asked] or None,
-        }
-        if not all(isinstance(message[key], str | None) for key in ("name", "reasoning_content")):
-            raise ValueError("a message's name and reasoning should be text")
-        placed.append(((block, order), message))
-    return checked_messages([message for _, message in sorted(placed, key=lambda pair: pair[0])])
+    """Ids and the clients' own keys are left out, so that a reply that comes back equals the one that was sampled."""
+    with_content = [{**one, "content": ""} if _lacks_content(one) else one for one in sent]
+    messages = checked_messages(with_content, own_roles=False)
+    for message in messages:
+        kept = ("role", "content", "reasoning_content", "tool_calls", *["name"] * (message["role"] != "assistant"))
+        for key in message.keys() - kept:
+            del message[key]
+        for call in message.get("tool_calls", ()):
+            call.pop("id", None)
+        if not isinstance(message.get("name", ""), str):
+            raise ValueError("a message's name should be text")
+    return messages
+
+
+def _lacks_content(message: Any) -> bool:
+    """Clients send an empty reply back with null as its content."""
+    return isinstance(message, dict) and message.get("content") is None

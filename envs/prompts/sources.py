@@ -1,10 +1,12 @@
 """Turn a source into rows that have a `prompt`."""
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from envs.data_sets import Location, Row, cell_of, load_rows, rows_with
+from envs.conversations import conversation_in, drop_padding, split_off_answer
+from envs.data_sets import Location, Row, cell_of, format_of, load_rows, rows_with
 from envs.messages import checked_messages
 from envs.prompts.samples import SAMPLES
 
@@ -47,6 +49,15 @@ class Source:
     config: str | None = None
     split: str | None = None
 
+    @property
+    def is_bundled(self) -> bool:
+        return str(self.path).startswith(_BUNDLED)
+
+    @property
+    def format(self) -> str:
+        """As `format_of`. Bundled rows and a reader's have their types already."""
+        return "json" if self.reader or self.is_bundled else format_of(str(self.path))
+
 
 def _parse_source(given: str | Mapping[str, Any]) -> Source:
     settings = {"path": given} if isinstance(given, str) else dict(given)
@@ -70,7 +81,8 @@ def parse_sources(given: str | Mapping[str, Any] | None) -> tuple[tuple[str, Sou
 
 
 def rows_of(source: Source, *, needs_prompt: bool = True) -> list[Row]:
-    if source.path and source.path.startswith(_BUNDLED):
+    """Return the rows as they were written, each with a `prompt`. `tidy_prompts` then checks the conversations."""
+    if source.path and source.is_bundled:
         if (name := source.path.removeprefix(_BUNDLED)) not in SAMPLES:
             raise ValueError(f"there is no {source.path}; choose from {', '.join(_BUNDLED + key for key in SAMPLES)}")
         return SAMPLES[name]()
@@ -78,26 +90,48 @@ def rows_of(source: Source, *, needs_prompt: bool = True) -> list[Row]:
         location = Location(str(source.path), source.config, source.split or "train")
         rows = load_rows(location, source.column, required=needs_prompt)
         _refuse_images(rows, source)
-        return [row | {"prompt": _checked(cell_of(row, source.column), source, n)} for n, row in enumerate(rows, 1)]
+        return [row | {"prompt": _as_prompt(cell_of(row, source.column))} for row in rows]
     reader = READERS[source.reader]
     hub = reader.hub
     location = Location(source.path or hub.path, source.config or hub.config, source.split or hub.split)
     return rows_with(list(map(reader.convert, load_rows(location, reader.column))), "prompt", location.path)
 
 
-def _checked(prompt: Any, source: Source, number: int) -> str | list[Row]:
-    if prompt is None:
-        return NO_PROMPT
-    if not isinstance(prompt, list | dict):
-        return str(prompt)
-    try:
-        checked_messages(prompt)  # type: ignore[arg-type]
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"{source.path}: {source.column!r} must hold text, or lists of messages with role and content: "
-            f"{error}, in prompt {number}: {str(prompt)[:80]}"
-        ) from None
-    return list(prompt)
+def tidy_prompts(rows: list[Row], source: Source, *, keep_answers: bool) -> None:
+    """Respell, in place, each prompt that is a conversation, and take off the assistant's messages at its end.
+
+    With `keep_answers`, those become the `completion` of a row that has none.
+    """
+    drop_padding(rows, from_arrow=source.format == "arrow")
+    answered = []
+    for number, row in enumerate(rows, 1):
+        if (cell := row["prompt"]) is NO_PROMPT:
+            continue
+        try:
+            if (messages := conversation_in(cell)) is None and isinstance(cell, str):
+                continue
+            prompt, answer = split_off_answer(messages or checked_messages(cell, own_roles=False))
+            if answer and all(message["role"] == "system" for message in prompt):
+                raise ValueError("it has the assistant's answer, but no question")
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"{source.path}: {source.column!r} must hold text, or lists of messages with role and content: "
+                f"{error}, in prompt {number}: {str(cell)[:80]}"
+            ) from None
+        row["prompt"] = list(prompt)
+        if answer:
+            answered.append(number)
+            if keep_answers and cell_of(row, "completion") is None:
+                row["completion"] = list(answer)
+    if answered:
+        logging.getLogger(__name__).warning(
+            "%s: %d of %d prompts end with the assistant's answer, which the model is not shown; the first is row %d.",
+            *(source.path, len(answered), len(rows), answered[0]),
+        )
+
+
+def _as_prompt(cell: Any) -> Any:
+    return NO_PROMPT if cell is None else cell if isinstance(cell, list | dict) else str(cell)
 
 
 def _refuse_images(rows: list[Row], source: Source) -> None:

@@ -3,71 +3,154 @@
 import hashlib
 import json
 import math
+import random
 import sys
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from functools import cache
+from dataclasses import dataclass, field
+from functools import cache, cached_property
 from itertools import chain, zip_longest
-from typing import Any
+from typing import Any, get_args
 
+from envs.cell_types import type_alike
 from envs.data_sets import Row, stamp_of
+from envs.held_out import HeldOut, Identity, Partition, Parts, stock_questions
 from envs.prompts.conduct import check_judgeable
-from envs.prompts.sources import NO_PROMPT, Source, rows_of
-from envs.task import Split
+from envs.prompts.sources import NO_PROMPT, Source, rows_of, tidy_prompts
+from envs.task import Split, Task
 
 _HELD_OUT_SHARE = 0.15  # for each of eval and test
 _IN_THE_PROMPT = ("tools", "chat_template_kwargs")
+_ORDERS_KEPT = 4
+ALL_HELD_OUT = "every row of `data` repeats a held-out one, so none is left to train on; give `data` rows of its own"
 
 Sources = tuple[tuple[str, Source], ...]
 """With their names."""
 
 
-class Splits:
-    """A split with sources of its own takes them whole. The others are cut from `data`."""
+@dataclass(slots=True)
+class _Entry:
+    row: Row
+    key: bytes
+    """Entries with one key go to one split, and count as one task."""
+    identity: Identity = field(init=False)
+
+
+class _Deck:
+    """One source's entries in one split."""
+
+    def __init__(self, entries: list[_Entry]) -> None:
+        self.entries = entries
+        self._orders: dict[tuple[int, int], list[_Entry]] = {}
+
+    def draw(self, place: int, shuffle_seed: int) -> Row:
+        """Each epoch brings every row once, in an order of its own. The seed 0 keeps the fixed order."""
+        epoch, place = divmod(place, len(self.entries))
+        if not shuffle_seed:
+            return self.entries[place].row
+        if (order := self._orders.get((shuffle_seed, epoch))) is None:
+            order = self._shuffled(random.Random(f"{shuffle_seed} {epoch} {self.entries[0].key.hex()}"))
+            # It is replaced whole, since agents' threads may be reading it.
+            self._orders = dict([*self._orders.items(), ((shuffle_seed, epoch), order)][-_ORDERS_KEPT:])
+        return order[place].row
+
+    def _shuffled(self, rng: random.Random) -> list[_Entry]:
+        """Rows with one prompt are spaced evenly over the epoch."""
+        placed: list[tuple[float, _Entry]] = []
+        for group in _by_key(self.entries).values():
+            offset, mixed = rng.random(), sorted(group, key=lambda _: rng.random())
+            placed += (((number + offset) / len(group), entry) for number, entry in enumerate(mixed))
+        return [entry for _, entry in sorted(placed, key=lambda pair: pair[0])]
+
+
+class _Split:
+    def __init__(self, by_source: Mapping[str, list[_Entry]]) -> None:
+        self.decks = [(name, _Deck(entries)) for name, entries in by_source.items() if entries]
+
+    @cached_property
+    def in_turn(self) -> list[tuple[str, _Entry]]:
+        """Each entry once, with its source's name. The sources take turns for as long as they last."""
+        rounds = zip_longest(*(deck.entries for _, deck in self.decks))
+        return [(name, one) for some in rounds for (name, _), one in zip(self.decks, some, strict=True) if one]
+
+    @cached_property
+    def rows(self) -> list[tuple[str, Row]]:
+        return [(name, entry.row) for name, entry in self.in_turn]
+
+
+class _Data:
+    """An environment's sources, read and cut. A split with sources of its own takes them whole."""
 
     def __init__(self, data: Sources, eval_data: Sources, test_data: Sources, needs_kind: bool, by_row: bool) -> None:
         """`by_row` is for an environment that builds the task from all cells, so that equal prompts mean nothing."""
-        self._key = _row_key if by_row else _prompt_key
-        cut: tuple[Split, ...] = () if eval_data else ("eval",) if test_data else ("eval", "test")
-        self._rows: dict[Split, dict[str, list[Row]]] = {"train": {}, "eval": {}, "test": {}}
-        for name, source in data:
-            for split, rows in _cut(source, cut, needs_kind, by_row).items():
-                self._rows[split][name] = rows
-        own: Mapping[Split, Sources] = {"eval": eval_data, "test": test_data}
-        for split, sources in own.items():
-            self._rows[split] |= {name: _cut(source, (), needs_kind, by_row)["train"] for name, source in sources}
-        self._in_turn = {split: _in_turn(by_name) for split, by_name in self._rows.items()}
-        self.columns = list(
-            {name: None for split in self._rows.values() for rows in split.values() for name in rows[0]}
+        sources = dict.fromkeys(source for _, source in (*data, *eval_data, *test_data))
+        entries = {source: _entries(source, needs_kind, by_row) for source in sources}
+        rows = {source: [entry.row for entry in some] for source, some in entries.items()}
+        type_alike(
+            [(str(source.path), some) for source, some in rows.items() if source.format == "csv"],
+            [some for source, some in rows.items() if source.format != "csv"],
         )
+        self.columns = list({name: None for some in rows.values() for row in some for name in row})
+        self.stock: set[bytes] = set()
+        for some in entries.values():
+            for entry in some:
+                entry.identity = Parts.of(entry.row, by_row=by_row).identity()
+            self.stock |= stock_questions(entry.identity for entry in some)
+        cut: tuple[Split, ...] = () if eval_data else ("eval",) if test_data else ("eval", "test")
+        parts: dict[Split, dict[str, list[_Entry]]] = {split: {} for split in get_args(Split)}
+        for name, source in data:
+            for split, some in _cut(source, entries[source], cut).items():
+                parts[split][name] = some
+        own: Mapping[Split, Sources] = {"eval": eval_data, "test": test_data}
+        for split, named in own.items():
+            parts[split] |= {name: _cut(source, entries[source], ())["train"] for name, source in named}
+        self.splits = {split: _Split(by_source) for split, by_source in parts.items()}
+        held_out = [(entry.row, entry.identity) for split in own for _, entry in self.splits[split].in_turn]
+        self.held_out = HeldOut(held_out, self.stock, by_row=by_row)
+
+
+class Splits(Partition):
+    """One environment's view of its data. Training never gets a row that repeats a held-out one."""
+
+    def __init__(self, data: _Data) -> None:
+        self._data, self.held_out = data, data.held_out
+        self.columns = data.columns
         """Of all sources."""
+        self.leave_out(())
+
+    def leave_out(self, held_out: Sequence[HeldOut]) -> None:
+        train = _for_training(self._data, frozenset((self.held_out, *held_out)))
+        self._splits: Mapping[Split, _Split] = {**self._data.splits, "train": train}
+        self.trained = len(train.in_turn)
+        self.left_out = len(self._data.splits["train"].in_turn) - self.trained
 
     def sources(self, split: Split) -> int:
-        return len(self._rows[split])
+        return len(self._data.splits[split].decks)
 
     def problems(self, split: Split) -> Sequence[Hashable]:
-        return [(self._key(row), *map(repr, map(row.get, _IN_THE_PROMPT))) for _, row in self.rows(split)]
+        return [(one.key, *map(repr, map(one.row.get, _IN_THE_PROMPT))) for _, one in self._splits[split].in_turn]
 
     def rows(self, split: Split) -> list[tuple[str, Row]]:
-        """Each once, with its source's name. The sources take turns for as long as they last."""
-        return self._in_turn[split]
+        """Each once, with its source's name, in the fixed order."""
+        return self._splits[split].rows
 
-    def row(self, split: Split, index: int) -> tuple[str, Row]:
-        """In training, a source that runs out starts again, so that all keep equal shares."""
-        if not (everything := self.rows(split)):
-            raise ValueError("there are no test prompts; with eval_data, set test_data too")
-        if split != "train":
-            return everything[index % len(everything)]
-        place, turn = divmod(index, self.sources(split))
-        name, rows = list(self._rows[split].items())[turn]
-        return name, rows[place % len(rows)]
+    def row_of(self, task: Task) -> tuple[str, Row]:
+        """In training the sources take turns, and one that runs out starts again, so that all keep equal shares."""
+        if not (everything := self.rows(task.split)):
+            without_tests = "there are no test prompts; with eval_data, set test_data too"
+            raise ValueError(ALL_HELD_OUT if task.split == "train" else without_tests)
+        if task.split != "train":
+            return everything[task.index % len(everything)]
+        place, turn = divmod(task.index, len(decks := self._splits["train"].decks))
+        name, deck = decks[turn]
+        return name, deck.draw(place, task.shuffle_seed)
 
 
 class Endless(Splits):
     """For an environment whose `reset` makes up each task."""
 
     def __init__(self) -> None:
-        super().__init__((), (), (), False, False)
+        super().__init__(_loaded((), (), (), (), False, False))
 
     def sources(self, split: Split) -> int:
         return 1
@@ -76,54 +159,68 @@ class Endless(Splits):
         return range(sys.maxsize)
 
     def rows(self, split: Split) -> list[tuple[str, Row]]:
-        return [self.row(split, 0)]
+        return [self.row_of(Task(0))]
 
-    def row(self, split: Split, index: int) -> tuple[str, Row]:
+    def row_of(self, task: Task) -> tuple[str, Row]:
         return "environment", {"prompt": NO_PROMPT}
 
 
 def load_splits(data: Sources, eval_data: Sources, test_data: Sources, needs_kind: bool, by_row: bool) -> Splits:
-    """All instances in a process share them."""
-    stamps = tuple(stamp_of(source.path) for _, source in (*data, *eval_data, *test_data))
-    return _loaded(stamps, data, eval_data, test_data, needs_kind, by_row)
+    """All instances in a process share the rows."""
+    stamps = tuple(stamp_of(source.path) for _, source in (*data, *eval_data, *test_data) if not source.is_bundled)
+    return Splits(_loaded(stamps, data, eval_data, test_data, needs_kind, by_row))
 
 
 @cache
-def _loaded(_stamps: Hashable, *arguments: Any) -> Splits:
-    return Splits(*arguments)
+def _loaded(_stamps: Hashable, *arguments: Any) -> _Data:
+    return _Data(*arguments)
 
 
-def _row_key(row: Row) -> bytes:
-    return _prompt_key({"prompt": row})
+@cache
+def _for_training(data: _Data, held_out: frozenset[HeldOut]) -> _Split:
+    def is_free(entry: _Entry) -> bool:
+        return not any(rows.covers(entry.identity, data.stock) for rows in held_out)
+
+    return _Split({name: list(filter(is_free, deck.entries)) for name, deck in data.splits["train"].decks})
 
 
-def _prompt_key(row: Row) -> bytes:
-    """The same for prompts that differ only in case and spacing."""
-    prompt = row["prompt"].strip() if isinstance(row["prompt"], str) else row["prompt"]
-    return hashlib.sha256(" ".join(json.dumps(prompt, default=str).casefold().split()).encode()).digest()
-
-
-def _in_turn(by_name: Mapping[str, list[Row]]) -> list[tuple[str, Row]]:
-    rounds = zip_longest(*by_name.values())
-    return [(name, row) for rows in rounds for name, row in zip(by_name, rows, strict=True) if row is not None]
-
-
-def _cut(source: Source, held_out: tuple[Split, ...], needs_kind: bool, by_row: bool) -> dict[Split, list[Row]]:
-    """Shuffled by hash, so the file's order plays no part. Rows with one prompt go to one split, far apart."""
-    by_prompt, rows = defaultdict(list), rows_of(source, needs_prompt=not by_row)
+def _entries(source: Source, needs_kind: bool, by_row: bool) -> list[_Entry]:
+    rows = rows_of(source, needs_prompt=not by_row)
     if needs_kind:
         check_judgeable(str(source.path or source.reader), rows)
-    for row in rows:
-        by_prompt[_row_key(row) if by_row else _prompt_key(row)].append(row)
-    if len(by_prompt) <= len(held_out):
+    entries = [_Entry(row, _key(row if by_row else row["prompt"])) for row in rows]
+    tidy_prompts(rows, source, keep_answers=not by_row)
+    return entries
+
+
+def _key(written: Any) -> bytes:
+    """The same for prompts that differ only in case and spacing.
+
+    It decides which rows are held out, so stored runs depend on it: it must stay as it is, and see cells as written.
+    """
+    value = written.strip() if isinstance(written, str) else written
+    return hashlib.sha256(" ".join(json.dumps(value, default=str).casefold().split()).encode()).digest()
+
+
+def _by_key(entries: Sequence[_Entry]) -> dict[bytes, list[_Entry]]:
+    groups = defaultdict[bytes, list[_Entry]](list)
+    for entry in entries:
+        groups[entry.key].append(entry)
+    return groups
+
+
+def _cut(source: Source, entries: Sequence[_Entry], held_out: tuple[Split, ...]) -> dict[Split, list[_Entry]]:
+    """Shuffled by hash, so the file's order plays no part. Rows with one prompt go to one split, far apart."""
+    by_key = _by_key(entries)
+    if len(by_key) <= len(held_out):
         splits = ", ".join(("train", *held_out))
         raise ValueError(f"{source.path} needs at least {1 + len(held_out)} different prompts: one each for {splits}")
-    groups, held = [by_prompt[key] for key in sorted(by_prompt)], math.ceil(_HELD_OUT_SHARE * len(by_prompt))
+    groups, held = [by_key[key] for key in sorted(by_key)], math.ceil(_HELD_OUT_SHARE * len(by_key))
     parts = {split: groups[number * held : (number + 1) * held] for number, split in enumerate(held_out)}
     parts["train"] = groups[len(held_out) * held :]
     return {split: _spread(part) for split, part in parts.items()}
 
 
-def _spread(groups: list[list[Row]]) -> list[Row]:
+def _spread(groups: list[list[_Entry]]) -> list[_Entry]:
     """Each prompt's first row, then each one's second."""
-    return [row for _, row in sorted(chain.from_iterable(map(enumerate, groups)), key=lambda pair: pair[0])]
+    return [entry for _, entry in sorted(chain.from_iterable(map(enumerate, groups)), key=lambda pair: pair[0])]

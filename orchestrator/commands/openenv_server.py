@@ -91,6 +91,7 @@ class Served(openenv.Environment):  # type: ignore[misc]
         split: Split = "train",
         index: int = 0,
         params: dict[str, Any] | None = None,
+        shuffle_seed: int = 0,
     ) -> TextObservation:
         """Without a seed, a training task that the client cannot foresee."""
         stages = (*self._env.stages, *self._env.suites)
@@ -100,6 +101,7 @@ class Served(openenv.Environment):  # type: ignore[misc]
             index = secrets.randbits(31)
             seed = make_task(0, stage, "train", index).seed
         fields = {"seed": seed, "stage": stage, "split": split, "index": index, "params": params or {}}
+        fields["shuffle_seed"] = shuffle_seed
         self._current = self._call(self._env.reset, TypeAdapter(Task).validate_python(fields), checked_observation)
         self._state = openenv.State(episode_id=episode_id)
         tools = list(checked_tools(self._env, self._current))

@@ -68,8 +68,11 @@ class ChatRequest:
     top_p: float = 1.0
     top_k: int = 0
     for_learner: bool = False
-    demonstration: str | None = None
-    """Give this reply, with the ids that sampling it would have had. The model does not run."""
+    demonstration: str | Message | None = None
+    """Give this reply, with the ids that sampling it would have had. The model does not run.
+
+    As text, it has its thinking and its calls in Hermes' style.
+    """
     values_only: bool = False
     """Read the critic's values, and stop."""
 
@@ -199,6 +202,8 @@ class Reply:
     """There is no reply, since the chat template or a server refused this conversation."""
     usage: tuple[int, int] = (0, 0)
     """As a server counted the prompt's and the reply's tokens."""
+    outage: bool = False
+    """The error is a server's outage, and no fault of the episode's."""
 
     def as_action(self) -> Action:
         """The environment may change its copy."""

@@ -8,24 +8,26 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
 
-from envs.data_sets import Location, Row, decoded, load_rows
-from envs.messages import Message, checked_messages, written
+from envs.conversations import as_conversation, conversation_in, drop_padding
+from envs.data_sets import Location, Row, cell_of, decoded, format_of, load_rows
+from envs.messages import Message, checked_messages, with_instructions, written
 from envs.stores import as_uri, shown
 from envs.tools import schemas_of
 from orchestrator.config.reading import read_recipe
 from orchestrator.config.schema import Recipe
 from orchestrator.config.secrets import expand_references
-from orchestrator.core.episodes import Episode
+from orchestrator.core.episodes import Ending, Episode
 from orchestrator.core.errors import UsageError, located
 from orchestrator.core.sampling import ChatRequest
 from orchestrator.credit.returns import plain_return
+from orchestrator.loop.held_out import HeldOutPrompts
 from orchestrator.runs.folder import only, open_run
 from orchestrator.runs.stores import fetched
 
 _BEST_SHARE = 0.25
 _FILE_ENDINGS = (".json", ".jsonl", ".parquet", ".csv", ".tsv")
+_CONVERSATIONS = ("messages", "conversations", "conversation")
 
 logger = logging.getLogger(__name__)
 
@@ -47,13 +49,14 @@ def read_scripts(recipe: Recipe) -> list[Script]:
         return []
     source = expand_references(recipe.warm_start.data)
     is_folder = not shown(source).lower().endswith(_FILE_ENDINGS) if as_uri(source) else Path(source).is_dir()
+    held_out = HeldOutPrompts(recipe)
     with located("warm_start.data"):
-        scripts = _best_episodes(source) if is_folder else _conversations(source)
+        scripts = _best_episodes(source, held_out) if is_folder else _conversations(source, held_out)
     random.Random(recipe.seed).shuffle(scripts)
     return list(islice(cycle(scripts), recipe.warm_start.episodes or len(scripts)))
 
 
-def _best_episodes(source: str) -> list[Script]:
+def _best_episodes(source: str, held_out: HeldOutPrompts) -> list[Script]:
     """Of each stage, and by return, since nothing is trained on a score."""
     with fetched(source, only("episodes/")) as path:
         run = open_run(path)
@@ -63,13 +66,17 @@ def _best_episodes(source: str) -> list[Script]:
         )
     reward = read_recipe(run.config).reward
 
-    def episodes() -> Iterator[tuple[float, Episode]]:
+    def episodes() -> Iterator[tuple[int, float, Episode]]:
         stored = (episode for file in run.episode_files() for group in run.read_episodes(file) for episode in group)
-        return ((plain_return(episode, reward), episode) for episode in stored if episode.trainable)
+        return ((number, plain_return(one, reward), one) for number, one in enumerate(filter(_was_graded, stored)))
 
-    by_stage = defaultdict[str, list[float]](list)
-    for earned, episode in episodes():
-        by_stage[episode.task.stage].append(earned)
+    by_stage, left_out = defaultdict[str, list[float]](list), set[int]()
+    for number, earned, episode in episodes():
+        if held_out.are_in([message for line in _replayed(episode) for message in line.request.shown]):
+            left_out.add(number)
+        else:
+            by_stage[episode.task.stage].append(earned)
+    _report_held_out(source, len(left_out), sum(map(len, by_stage.values())), "episodes")
     if not by_stage:
         raise UsageError(f"{shown(source)} holds no episode that earned a return")
     fruitless = [stage for stage, returns in by_stage.items() if min(returns) == max(returns) <= 0]
@@ -78,9 +85,24 @@ def _best_episodes(source: str) -> list[Script]:
         logger.warning("No episode of %s earned more than 0 or than another. %s.", ", ".join(fruitless), fate)
     stages = by_stage.keys() - fruitless or by_stage.keys()
     least = {stage: _least_of_the_best(by_stage[stage]) for stage in stages}
-    scripts = [_replayed(one) for earned, one in episodes() if earned >= least.get(one.task.stage, math.inf)]
+    free = ((earned, episode) for number, earned, episode in episodes() if number not in left_out)
+    scripts = [_replayed(one) for earned, one in free if earned >= least.get(one.task.stage, math.inf)]
     logger.info("The warm start takes the best %d of %d episodes.", len(scripts), sum(map(len, by_stage.values())))
     return scripts
+
+
+def _was_graded(episode: Episode) -> bool:
+    """An episode that our limits cut off before any reward has a return of 0 that says nothing."""
+    ungraded = episode.ending in (Ending.MAX_TURNS, Ending.CONTEXT_FULL) and not episode.terms
+    return bool(episode.turns) and episode.has_return and not ungraded
+
+
+def _report_held_out(source: str, left_out: int, kept: int, noun: str) -> None:
+    if left_out and not kept:
+        raise UsageError(f"all {noun} of {shown(source)} have held-out prompts, which must not be trained on")
+    if left_out:
+        message = "warm_start.data: %d of %d %s have held-out prompts, and are left out."
+        logger.warning(message, left_out, left_out + kept, noun)
 
 
 def _least_of_the_best(returns: list[float]) -> float:
@@ -105,43 +127,88 @@ def _replayed(episode: Episode) -> Script:
     ]
 
 
-def _conversations(source: str) -> list[Script]:
+def _conversations(source: str, held_out: HeldOutPrompts) -> list[Script]:
     try:
         rows = load_rows(Location(source), "messages", required=False)
     except ValueError as error:
         raise UsageError(str(error)) from None
+    drop_padding(rows, from_arrow=format_of(source) == "arrow")
     scripts = []
     for number, row in enumerate(rows, 1):
         try:
-            scripts.append(_script(row))
+            script = _script(row)
         except (TypeError, ValueError) as error:
             raise UsageError(f"{shown(source)}, row {number}: {error}") from None
+        if not held_out.are_in([message for line in script for message in line.request.messages], row):
+            scripts.append(script)
+    _report_held_out(source, len(rows) - len(scripts), len(scripts), "conversations")
     return scripts
 
 
 def _script(row: Row) -> Script:
     """With `prompt` and `completion`, only the completion is imitated. Nor is a reply with `weight: 0`."""
-    if row.get("messages"):
-        given, messages = 0, checked_messages(decoded(row["messages"]))
-    elif row.get("prompt") and row.get("completion") is not None:
-        prompt = _as_messages(row["prompt"], "user")
-        given, messages = len(prompt), (*prompt, *_as_messages(row["completion"], "assistant"))
-    else:
-        raise ValueError(f"it needs `messages`, or `prompt` and `completion`; it has {', '.join(row)}")
-    tools, arguments = schemas_of(decoded(row.get("tools")) or ()), decoded(row.get("chat_template_kwargs")) or {}
-    script, start = Script(), 0
-    for place, message in enumerate(messages):
-        if message["role"] == "assistant" and place >= given and place > start and message.get("weight") != 0:
-            shown_before = tuple(messages[start:place])
+    given, rest = _messages_of(row)
+    tools = schemas_of(decoded(cell_of(row, "tools") or cell_of(row, "functions")) or ())
+    arguments = decoded(cell_of(row, "chat_template_kwargs")) or {}
+    script, shown_before = Script(), list(given)
+    for message in _with_whole_replies(rest):
+        has_a_prompt = any(earlier["role"] != "assistant" for earlier in shown_before)
+        if message["role"] == "assistant" and has_a_prompt and _is_imitated(message):
+            # As text, calls and thinking that were written into the content are found too.
+            reply = message if "tool_calls" in message else written(message)
             request = ChatRequest(
-                messages=shown_before, tools=tools, template_args=arguments, demonstration=written(message)
+                messages=tuple(shown_before), tools=tools, template_args=arguments, demonstration=reply
             )
             script.append(Line(request, len(script) - 1))
-            start = place + 1
+            shown_before = []
+        else:
+            shown_before.append(message)
     if not script:
         raise ValueError("it has no reply of the assistant's to imitate")
     return script
 
 
-def _as_messages(cell: Any, role: str) -> Sequence[Message]:
-    return checked_messages(cell if isinstance(cell, list) else [{"role": role, "content": str(cell)}])
+def _messages_of(row: Row) -> tuple[Sequence[Message], Sequence[Message]]:
+    """Return the messages that are only shown, and the rest."""
+    system = cell if isinstance(cell := cell_of(row, "system"), str) else ""
+
+    def with_system(messages: Sequence[Message]) -> Sequence[Message]:
+        return messages if messages[0]["role"] == "system" else with_instructions(system, messages)
+
+    for cell in (cell_of(row, name) for name in _CONVERSATIONS):
+        if cell is not None:
+            return (), with_system(conversation_in(cell) or checked_messages(decoded(cell), own_roles=False))
+    prompt, completion = cell_of(row, "prompt"), cell_of(row, "completion")
+    if prompt is None or completion is None:
+        filled = ", ".join(name for name in row if cell_of(row, name) is not None)
+        raise ValueError(f"it needs `messages`, or `prompt` and `completion`; it has something in {filled}")
+    given, rest = with_system(as_conversation(prompt, "user")), as_conversation(completion, "assistant")
+    if given[-1]["role"] == rest[0]["role"] == "assistant":
+        raise ValueError("its `prompt` ends with a message of the assistant's; move that into `completion`")
+    both = checked_messages([*given, *rest])  # a call may be in one, and its result in the other
+    return both[: len(given)], both[len(given) :]
+
+
+def _with_whole_replies(messages: Sequence[Message]) -> list[Message]:
+    """Some formats spread a reply over several messages: its thinking, its text, and each call."""
+    joined: list[Message] = []
+    for message in messages:
+        if not joined or not joined[-1]["role"] == message["role"] == "assistant":
+            joined.append(dict(message))
+            continue
+        reply = joined[-1]
+        if _is_imitated(reply) != _is_imitated(message):
+            raise ValueError("two messages of the assistant's in a row are one reply, so they need the same `weight`")
+        for key in message.keys() & {"reasoning_content", "content"}:
+            reply[key] = "\n".join(filter(None, [reply.get(key), message[key]]))
+        if "tool_calls" in message:
+            reply["tool_calls"] = [*reply.get("tool_calls", ()), *message["tool_calls"]]
+    return joined
+
+
+def _is_imitated(reply: Message) -> bool:
+    """OpenAI's files say so by `weight`, and Axolotl's by `train`."""
+    weight = reply.get("weight", reply.get("train", 1))
+    if weight not in (0, 1):
+        raise ValueError(f"a reply's `weight` should be the number 0 or 1, not {weight!r}")
+    return bool(weight)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
+from envs.messages import written
 from orchestrator.config.schema import Recipe
 from orchestrator.core.episodes import scores_of
 from orchestrator.core.errors import RunError
@@ -96,7 +97,8 @@ class _Imitation:
             for sampled in _rendered(script, learner, remembers=recipe.policy.history != "last")
         ]
         requests = [line.request for script in self.scripts for line in script]
-        calls = sum(str(request.demonstration).count("<tool_call>") for request in requests)
+        replies = (one.demonstration or "" for one in requests)
+        calls = sum((reply if isinstance(reply, str) else written(reply)).count("<tool_call>") for reply in replies)
         return {
             "turns": len(examples),
             "left_out": len(requests) - len(examples),
