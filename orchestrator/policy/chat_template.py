@@ -4,12 +4,13 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
+from itertools import product
 from pathlib import Path
 from typing import Any, Literal
 
 from jinja2 import TemplateError
 
-from envs.messages import Message, tool_call
+from envs.messages import THINKING_KEYS, Message, tool_call
 from envs.tools import Schema
 from orchestrator.core.errors import RunError
 from orchestrator.core.sampling import Tokens, shared_length
@@ -28,6 +29,7 @@ _RAW_TEMPLATE = (
 )
 _ASKED, REPLY, _RESULT = mark("asked"), mark("reply"), mark("result")
 QUESTION: Message = {"role": "user", "content": _ASKED}
+_SYSTEM: Message = {"role": "system", "content": "Be brief."}
 _ANSWER: Message = {"role": "assistant", "content": REPLY}
 PROBE_TOOL: Schema = {
     "type": "function",
@@ -42,6 +44,8 @@ PROBE_TOOL: Schema = {
     },
 }
 _NO_ARGUMENTS: Mapping[str, Any] = {}
+_OPEN_THINKING = re.compile(r"<(\w+:)?think(ing)?>\s*\Z")
+_BOS_UNLESS_GIVEN = "{% if not messages[0].content.startswith(bos_token) %}{{ bos_token }}{% endif %}"
 
 End = Literal["prompt", "choice", "closed"]
 """Where a rendering stops: for the model to go on, at the place of an answer, or after the last message."""
@@ -54,7 +58,7 @@ class Unrenderable(RunError):
 def raw_template(tokenizer: Any) -> str:
     """The text as the tokenizer alone would encode it, for the model to continue."""
     opens = tokenizer.bos_token_id is not None and tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
-    return "{{ bos_token }}" * opens + _RAW_TEMPLATE
+    return _BOS_UNLESS_GIVEN * opens + _RAW_TEMPLATE
 
 
 def calling(*names: str) -> Message:
@@ -77,8 +81,11 @@ class ChatTemplate:
                 raise RunError(f"policy.template_args.{name}: the chat template does not read it; leave it out")
         self.stop_strings = ("\nUser:",) if _PLAIN_TEMPLATE in self.source else ()
         self.knows_thinking = bool(re.search("think|reasoning_content", self.source))
-        self._parts = self._json_arguments = False
-        self._parts = _ASKED not in self._tried([QUESTION]) or REPLY not in self._tried([QUESTION, _ANSWER])
+        self.is_raw = self.source.endswith(_RAW_TEMPLATE)
+        self._json_arguments, self._thinking_key, self._thinks_beside_calls = False, THINKING_KEYS[0], True
+        self._find_shape()
+        shown_under = [key for key in THINKING_KEYS if _RESULT in self._tried([QUESTION, _ANSWER | {key: _RESULT}])]
+        self._shows_thinking, self._thinking_key = bool(shown_under), (*shown_under, *THINKING_KEYS)[0]
         self._system_role = REPLY in self._tried([{"role": "system", "content": REPLY}, QUESTION])
         exchange = [QUESTION, calling("probe"), {"role": "tool", "name": "probe", "content": _RESULT}]
         self._json_arguments = not self._tried(exchange, [PROBE_TOOL])
@@ -86,6 +93,10 @@ class ChatTemplate:
         self.has_tools = REPLY in with_call and _RESULT in with_call
         self.lists_tools = not self.has_tools or PROBE_TOOL["function"]["description"] in with_call
         self._json_arguments &= self.has_tools
+        wordy = calling("probe") | {"content": "So.", "reasoning_content": "Hmm."}
+        self._thinks_beside_calls = not self.has_tools or bool(self._tried([QUESTION, wordy], [PROBE_TOOL]))
+        two_calls = self._tried([QUESTION, calling("probe", "other")], [PROBE_TOOL])
+        self._drops_later_calls = self.has_tools and two_calls.count(REPLY) == 1
         self._openings = lru_cache(64)(self._find_openings)
         self._read_endings(model_stop_ids, with_call)
         # "Assistant:" is followed by " even", while "assistant\n" is followed by "even".
@@ -103,7 +114,10 @@ class ChatTemplate:
     ) -> str:
         about_tools = tools or any(message["role"] == "tool" or "tool_calls" in message for message in messages)
         source = self.with_tools if about_tools and not self.has_tools else None
-        text = self._apply(messages if self._system_role else _without_system(messages), tools, arguments, end, source)
+        if self._drops_later_calls and any(len(message.get("tool_calls", ())) > 1 for message in messages):
+            raise Unrenderable("the chat template passes over all but the first of a message's tool calls")
+        messages = messages if self._system_role else _without_system(messages)
+        text = self._apply(self._all_shown(messages, tools, arguments, source), tools, arguments, end, source)
         if end != "choice":
             return text
         of_prompt, of_answer = self.openings(arguments)
@@ -137,10 +151,20 @@ class ChatTemplate:
     ) -> str:
         """As a reply to the prompt as it stands: without thinking, where the prompt has closed that."""
         opening, text = self.as_reply(message, tools, arguments)
-        if "reasoning_content" in message and opening != self.render([QUESTION], tools, arguments):
+        prompt, thinking = self.render([QUESTION], tools, arguments), message.get("reasoning_content", "")
+        if thinking and opening != prompt:
             silent = {key: value for key, value in message.items() if key != "reasoning_content"}
-            return self.as_reply(silent, tools, arguments)[1]
-        return text
+            text = self.as_reply(silent, tools, arguments)[1]
+        elif thinking and "tool_calls" not in message and self.has_tools and not self._shows_thinking:
+            return self._thinking_before_a_call(thinking, arguments) + text
+        # Some templates open the thinking in the prompt, but never show it in a reply.
+        closing = self.opened_thinking(prompt).strip().replace("<", "</")
+        return text if closing in text else f"{thinking}\n{closing}\n\n{text}"
+
+    def opened_thinking(self, prompt: str) -> str:
+        """Return the tag with which this prompt has opened the reply's thinking, if any. It belongs to the reply."""
+        found = _OPEN_THINKING.search(prompt) if self.knows_thinking else None
+        return found[0] if found else ""
 
     def choice_ids(self, choice: str) -> Tokens:
         return self.codec.alone(self.reply_prefix + choice, True) + self._closing_ids
@@ -163,6 +187,37 @@ class ChatTemplate:
             "template_args": self._arguments,
             "before_a_choice": dict(zip(("remove", "add"), self.openings(), strict=True)),
         }
+
+    def _find_shape(self) -> None:
+        """Some templates demand a system message, and some take content only as a list of parts."""
+        for self._needs_system, self._parts in product((False, True), repeat=2):
+            if _ASKED in self._tried([QUESTION]) and REPLY in self._tried([QUESTION, _ANSWER]):
+                return
+        self._needs_system, self._parts = False, True
+
+    def _thinking_before_a_call(self, thinking: str, arguments: Mapping[str, Any]) -> str:
+        """Gemma's template shows thinking only there, though the model thinks before any reply."""
+        call, thought = calling("probe"), {"reasoning_content": thinking}
+        bare, whole = (self.as_reply(one, [PROBE_TOOL], arguments)[1] for one in (call, call | thought))
+        return whole.removesuffix(bare) if whole.endswith(bare) else ""
+
+    def _all_shown(
+        self, messages: Sequence[Message], tools: Sequence[Schema], arguments: Mapping[str, Any], source: str | None
+    ) -> Sequence[Message]:
+        """Templates pass over roles that they do not expect. A later system message then joins the user's next."""
+        unusual = {
+            place: message | {"content": mark(f"role{place}")}
+            for place, message in enumerate(messages)
+            if message["role"] not in ("user", "assistant", "tool") and (place or message["role"] != "system")
+        }
+        if not unusual:
+            return messages
+        marked = [unusual.get(place, message) for place, message in enumerate(messages)]
+        text = self._apply(marked, tools, arguments, "prompt", source)
+        dropped = {message["role"] for message in unusual.values() if message["content"] not in text}
+        if lost := dropped - {"system"}:
+            raise Unrenderable(f"the chat template passes over messages of the role {min(lost)!r}; use another role")
+        return [messages[0], *_without_system(messages[1:])] if dropped else messages
 
     def _read_endings(self, declared: int | Sequence[int] | None, with_call: str) -> None:
         def after_reply(*messages: Message) -> Tokens:
@@ -218,6 +273,8 @@ class ChatTemplate:
         end: End,
         source: str | None = None,
     ) -> str:
+        if self._needs_system and messages[0] == QUESTION:  # only probes begin with it
+            messages = [_SYSTEM, *messages]
         try:
             text: str = self.tokenizer.apply_chat_template(
                 list(map(self._in_its_dialect, messages)),
@@ -232,6 +289,12 @@ class ChatTemplate:
         return text
 
     def _in_its_dialect(self, message: Message) -> Message:
+        if thinking := message.get("reasoning_content"):
+            message = {key: value for key, value in message.items() if key != "reasoning_content"}
+            if "tool_calls" in message and message["content"] and not self._thinks_beside_calls:
+                message["content"] = f"{thinking}\n{message['content']}"  # gpt-oss shows either as thinking
+            else:
+                message[self._thinking_key] = thinking
         if self._parts:
             message = message | {"content": [{"type": "text", "text": message["content"]}]}
         if self._json_arguments and "tool_calls" in message:

@@ -4,23 +4,37 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import accumulate, chain
+from itertools import accumulate, chain, takewhile
 
 from envs.messages import Message
+from envs.notices import warn_once
 from orchestrator.core.errors import RunError
 from orchestrator.core.sampling import ChatRequest, Exchange, Tokens, shared_length
 from orchestrator.policy.chat_template import QUESTION, REPLY, ChatTemplate, calling
 from orchestrator.policy.codec import mark
 
 _ANCHOR = re.compile(mark("at([0-9]+[.][0-9]+)"))
+_RENDERED_BEFORE = (
+    "A prompt seems to have been through the chat template already, and is put through it again, with its special "
+    "tokens as text. To continue it as it stands, set policy.chat_template: raw."
+)
+
+
+class _TooLong(Exception):
+    pass
 
 
 class Prompter:
-    def __init__(self, template: ChatTemplate, *, append_only: bool) -> None:
+    def __init__(self, template: ChatTemplate, max_context: int, *, append_only: bool) -> None:
         self._template, self._codec, self._append_only = template, template.codec, append_only
+        self._max_context = max_context
 
-    def prompt(self, request: ChatRequest) -> Tokens:
-        ids = self._ids(request)
+    def prompt(self, request: ChatRequest) -> Tokens | None:
+        """Return the prompt's ids, or None where it is so far beyond the context that it is not worth encoding."""
+        try:
+            ids = self._ids(request)
+        except _TooLong:
+            return None
         return self._codec.leading_to(ids, self._template.choice_ids(request.choices[0])) if request.choices else ids
 
     def _ids(self, request: ChatRequest) -> Tokens:
@@ -29,7 +43,8 @@ class Prompter:
             return tokens + self._bridge(request)
         text = self._text(request, self._conversation(exchanges, request.shown), bool(request.choices))
         if not exchanges:
-            return self._codec.encode(text)
+            self._warn_if_rendered_before(request)
+            return self._encode(text)
         if not tokens:
             return self._rewritten(request, text)
         last = exchanges[-1]
@@ -37,16 +52,34 @@ class Prompter:
         before = self._text(request, self._conversation(exchanges[:-1], last.shown), last.chosen)
         if text.startswith(known := before + self._codec.exact_text(said)):
             kept = self._codec.leading_to(tokens[: -len(last.action)], said) + said
-            return kept + self._codec.encode(text[len(known) :], continued=True)
+            return kept + self._encode(text[len(known) :], continued=True)
         thinking_stays = last.reply.get("reasoning_content", "") in text[len(before) :]
         if request.keeps_calls and text.startswith(before) and thinking_stays:
             with suppress(RunError):  # this template cannot be appended to
                 return tokens + self._bridge(request)
         return self._rewritten(request, text)
 
+    def _encode(self, text: str, *, continued: bool = False) -> Tokens:
+        if self._codec.is_surely_over(text, self._max_context):
+            raise _TooLong
+        return self._codec.encode(text, continued=continued)
+
     def _conversation(self, exchanges: Sequence[Exchange], shown: Sequence[Message]) -> list[Message]:
-        earlier = chain.from_iterable((*exchange.shown, exchange.reply) for exchange in exchanges)
-        return list(self._codec.hidden([*earlier, *shown]))
+        """Text that looks like a special token is hidden, but for the opening of a conversation under `raw`.
+
+        There the author writes those tokens. What follows the model's first reply may quote it, and stays text.
+        """
+        messages = [*chain.from_iterable((*exchange.shown, exchange.reply) for exchange in exchanges), *shown]
+        opening = takewhile(lambda message: self._template.is_raw and message["role"] in ("system", "user"), messages)
+        trusted = [message | {"content": self._codec.unmarked(message["content"])} for message in opening]
+        return [*trusted, *self._codec.hidden(messages[len(trusted) :])]
+
+    def _warn_if_rendered_before(self, request: ChatRequest) -> None:
+        text = request.shown[-1]["content"]
+        if not self._template.is_raw and self._codec.has_special(text):
+            ending = self._template.render([QUESTION]).partition(QUESTION["content"])[2].strip()
+            if ending and text.rstrip().endswith(ending):
+                warn_once(__name__, _RENDERED_BEFORE)
 
     def _text(self, request: ChatRequest, messages: Sequence[Message], chosen: bool) -> str:
         tools, arguments = map(self._codec.hidden, (request.tools, dict(request.template_args)))
@@ -57,17 +90,18 @@ class Prompter:
         done = 0
         for start, stop, sampled in self._kept_runs(request, text):
             if start >= done:
-                ids += self._codec.leading_to(self._codec.encode(text[done:start], continued=done > 0), sampled)
+                ids += self._codec.leading_to(self._encode(text[done:start], continued=done > 0), sampled)
                 ids += sampled
                 done = stop
-        return (*ids, *self._codec.encode(text[done:], continued=done > 0))
+        return (*ids, *self._encode(text[done:], continued=done > 0))
 
     def _kept_runs(self, request: ChatRequest, text: str) -> Iterator[tuple[int, int, Tokens]]:
         """A second rendering marks where each part of a reply ends. From there, its text is followed both ways."""
-        exchanges, marked = request.history.exchanges, []
-        for number, exchange in enumerate(exchanges):
-            marked += [*self._codec.hidden(exchange.shown), _anchored(self._codec.hidden(exchange.reply), number)]
-        pieces = _ANCHOR.split(self._text(request, marked + self._codec.hidden(request.shown), bool(request.choices)))
+        exchanges = request.history.exchanges
+        marked = self._conversation(exchanges, request.shown)
+        for number, end in enumerate(accumulate(len(exchange.shown) + 1 for exchange in exchanges)):
+            marked[end - 1] = _anchored(marked[end - 1], number)
+        pieces = _ANCHOR.split(self._text(request, marked, bool(request.choices)))
         if "".join(pieces[::2]) != text:
             return
         places = dict(reversed(list(zip(pieces[1::2], accumulate(map(len, pieces[::2])), strict=False))))
@@ -110,7 +144,7 @@ class Prompter:
             if not (stop := template.stops.search(rest)):
                 raise RunError("policy.history: no stop token ends this chat template's tool calls; set template")
             rest = rest[stop.start() :]
-        bridge = self._codec.encode(rest, continued=True)
+        bridge = self._encode(rest, continued=True)
         if last.action[-1] in template.stop_ids:
             for end in (last.action[-1], *template.turn_ends):
                 if end in bridge[:2]:

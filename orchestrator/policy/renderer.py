@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, Self
 
-from envs.messages import read_reply, tool_call
+from envs.messages import Message, read_reply, tool_call, written
 from orchestrator.config.schema import PolicyConfig
 from orchestrator.core.errors import RunError
 from orchestrator.core.sampling import ChatRequest, Choices, Reply, Sampled, SampleRequest, Tokens, shared_length
@@ -14,8 +14,6 @@ from orchestrator.policy.chat_template import ChatTemplate
 from orchestrator.policy.prompting import Prompter
 from orchestrator.policy.reply_parser import ReplyParser
 
-# No tokenizer packs more than this into a token on average, so longer text is refused unread.
-_MAX_CHARACTERS_PER_TOKEN = 64
 # Enough of a prompt's end to hold the opening of the model's turn.
 _OPENING_TOKENS = 128
 # Templates drop thinking from earlier turns, and with it the tags that ended their prompts.
@@ -26,7 +24,7 @@ class Renderer:
     def __init__(self, template: ChatTemplate, config: PolicyConfig, max_context: int) -> None:
         self.template, self.parser = template, ReplyParser(template)
         self.stop_strings = (*config.stop, *template.stop_strings)
-        self._prompter = Prompter(template, append_only=config.history == "full")
+        self._prompter = Prompter(template, max_context, append_only=config.history == "full")
         self._rewrites = config.history == "template" and template.knows_thinking
         self.max_context, self._max_new_tokens = max_context, config.max_new_tokens
         self._choices = lru_cache(1024)(self._encode_choices)
@@ -41,11 +39,11 @@ class Renderer:
 
     def render(self, request: ChatRequest) -> SampleRequest | None:
         """None where the prompt leaves no room for a reply."""
-        if sum(len(message["content"]) for message in request.shown) > _MAX_CHARACTERS_PER_TOKEN * self.max_context:
-            return None
         if request.tools:
             self.parser.check_tools()
-        prompt, stops = self._prompter.prompt(request) + self._opening(request), self.stop_strings + request.stop
+        if (prompt := self._prompter.prompt(request)) is None:
+            return None
+        prompt, stops = prompt + self._opening(request), self.stop_strings + request.stop
         choices = self._choices(request.choices)[0] if request.choices else None
         room = self.max_context - len(prompt)
         if room < (choices.longest if choices else 1):
@@ -84,6 +82,7 @@ class Renderer:
         content = plain.removeprefix(self.template.reply_prefix)
         message, malformed = self.parser.parse(before, kept, ending, content, request.tools)
         cut_off = not stop and kept == raw
+        plain = self.template.opened_thinking(before) + plain
         return Reply(plain.strip(), sampled, cut_off, message, raw, plain, malformed)
 
     def demonstrated(self, request: ChatRequest, ids: SampleRequest) -> Reply | None:
@@ -101,11 +100,11 @@ class Renderer:
         allowed = tuple(ids.choices.after(action[:length]) for length in range(len(action))) if ids.choices else None
         return self.parse(request, Sampled(ids.prompt, action, (0.0,) * len(action), allowed))
 
-    def _spoken(self, request: ChatRequest, text: str) -> Tokens:
+    def _spoken(self, request: ChatRequest, given: str | Message) -> Tokens:
         """A script's reply, with its thinking and calls in this model's own format."""
-        template, message = self.template, read_reply(text)
-        as_it_is = {"role": "assistant", "content": text}
-        if "tool_calls" in message and not request.tools:
+        template, text = self.template, given if isinstance(given, str) else written(given)
+        message, as_it_is = read_reply(text), {"role": "assistant", "content": text}
+        if "tool_calls" in message and not request.tools and isinstance(given, str):
             message = as_it_is
         elif "reasoning_content" in message and not template.knows_thinking:
             thinking = f"<think>{message.pop('reasoning_content')}</think>\n"
