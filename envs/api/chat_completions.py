@@ -55,7 +55,7 @@ def _message(answer: Answer) -> dict[str, Any]:
 
 
 def _finish_reason(answer: Answer) -> str:
-    return "tool_calls" if answer.calls else "length" if answer.cut_off else "stop"
+    return "length" if answer.cut_off else "tool_calls" if answer.calls else "stop"
 
 
 def _usage(answer: Answer) -> dict[str, int]:

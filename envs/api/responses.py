@@ -78,8 +78,8 @@ def _text(content: str | list[_Item] | None) -> str:
 
 
 def _response(body: Body, answer: Answer) -> _Item:
-    # Clients raise on an incomplete response, so a cut by the recipe's limit, which they never set, is not one.
-    cut_off = answer.cut_off and answer.reply_tokens >= (body.get("max_output_tokens") or float("inf"))
+    # The Agents SDK raises on an incomplete response, so a client that named no limit is told by the item alone.
+    cut_off = answer.cut_off and body.get("max_output_tokens") is not None
     fields: _Item = {
         "id": f"resp_{uuid4().hex}",
         "object": "response",
@@ -110,7 +110,8 @@ def _output(answer: Answer) -> Iterator[_Item]:
         yield {"type": "reasoning", "id": f"rs_{turn}", "summary": [], "content": content}
     if message["content"] or not answer.calls:
         part = {"type": "output_text", "text": message["content"], "annotations": []}
-        yield {"type": "message", "id": f"msg_{turn}", "role": "assistant", "status": "completed", "content": [part]}
+        status = "incomplete" if answer.cut_off else "completed"
+        yield {"type": "message", "id": f"msg_{turn}", "role": "assistant", "status": status, "content": [part]}
     for call_id, name, arguments in answer.calls:
         function = {"call_id": call_id, "name": name, "arguments": arguments}
         yield {"type": "function_call", "id": f"fc_{call_id}", "status": "completed"} | function
