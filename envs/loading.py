@@ -1,16 +1,22 @@
 """Import the user's code, from a file or an installed module."""
 
+import ast
 import hashlib
 import importlib
+import importlib.machinery
 import importlib.util
+import os
 import pkgutil
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 _PROJECTS: set[str] = set()
+_FILES: dict[Path, str] = {}
+"""The name of each imported file's module."""
 
 
 def import_source(source: str) -> ModuleType:
@@ -33,22 +39,79 @@ def find_function(reference: str) -> Callable[..., Any]:
     return function
 
 
+def imported_files() -> list[Path]:
+    """Return the files that were imported by their paths."""
+    return list(_FILES)
+
+
+def code_folder(file: Path) -> Path:
+    """Return the folder that holds a file's own code: its package's if it has relative imports, and else its own."""
+    return _package_of(file) or file.parent
+
+
 def _import_file(path: Path) -> ModuleType:
-    # A name of its own, so that a file called `envs.py` or `random.py` replaces nothing.
-    name = f"drillyard_env_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
-    if name not in sys.modules:
-        _make_importable(path.parent)
+    if path not in _FILES or _FILES[path] not in sys.modules:
+        package = _package_of(path)
+        for folder in (package.parent, path.parent) if package else (path.parent,):
+            _make_importable(folder)
         _prefer_neighbours(path.parent)
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec is not None
-        assert spec.loader is not None
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(sys.modules[name])
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
+        _FILES[path] = _name_in(package, path) if package else _own_name(path)
+        _execute(_FILES[path], path)
+    return sys.modules[_FILES[path]]
+
+
+def _own_name(path: Path) -> str:
+    """A name that nothing else has, so that a file called `envs.py` or `random.py` replaces nothing."""
+    return f"drillyard_env_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+
+
+def _package_of(file: Path) -> Path | None:
+    """Return the top folder of the package that a file's relative imports need. It may lack `__init__.py`."""
+    try:
+        nodes = ast.walk(ast.parse(file.read_bytes()))
+    except (OSError, SyntaxError, ValueError):  # importing it says what is wrong
+        return None
+    if not (level := max((node.level for node in nodes if isinstance(node, ast.ImportFrom)), default=0)):
+        return None
+    folders = Path(os.path.abspath(file)).parents
+    top = folders[min(level, len(folders)) - 1]
+    while top != top.parent and (top.parent / "__init__.py").is_file():
+        top = top.parent
+    return top
+
+
+def _name_in(package: Path, file: Path) -> str:
+    """Import the packages above a file, and return its module's name.
+
+    The top one keeps its name where that finds it, so that absolute and relative imports give the same modules.
+    """
+    found = None
+    with suppress(ValueError):  # the module that has this name has no spec
+        found = importlib.util.find_spec(package.name) if package.name.isidentifier() else None
+    name = package.name
+    if not (found and package in map(Path, found.submodule_search_locations or ())):
+        if (initialiser := package / "__init__.py").is_file():
+            _execute(name := _own_name(package), initialiser)
+        else:
+            spec = importlib.machinery.ModuleSpec(name := _own_name(package), None, is_package=True)
+            spec.submodule_search_locations = [str(package)]
+            sys.modules.setdefault(name, importlib.util.module_from_spec(spec))
+    parent = importlib.import_module(".".join([name, *Path(os.path.abspath(file)).parent.relative_to(package).parts]))
+    return parent.__name__ if file.stem == "__init__" else f"{parent.__name__}.{file.stem.replace('.', '_')}"
+
+
+def _execute(name: str, path: Path) -> None:
+    if name in sys.modules:
+        return
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(sys.modules[name])
+    except BaseException:
+        del sys.modules[name]
+        raise
 
 
 def _make_importable(folder: Path) -> None:
