@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.cluster.roles import Roles
@@ -11,6 +12,20 @@ from orchestrator.core.needs import Needs, Workload
 
 Estimator = Callable[[Recipe, str, Workload, bool], Needs]
 """From a recipe with the same models, a role (`learner`, `sampler` or `reward models`), and whether it has a GPU."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversion:
+    """What `drillyard export` was asked for, and what it knows of the run."""
+
+    merge: bool
+    precision: str | None
+    destination: str
+    """Where the folder will be once it is whole; `.` if that is on no disk."""
+    trained_in: str
+    """The run's precision, or `auto` if it has not recorded one."""
+    checkpoint: Callable[[], Path]
+    """Fetches the checkpoint that the export was made from, whose weights are not rounded."""
 
 
 class Backend(ABC):
@@ -47,8 +62,8 @@ class Backend(ABC):
         """Into an empty folder, as the run would have if it had ended there."""
 
     @abstractmethod
-    def convert(self, trained: PolicyConfig, model: Path, out: Path, *, merge: bool, precision: str | None) -> None:
-        """An export, merged or in another precision, into an empty folder."""
+    def convert(self, trained: PolicyConfig, model: Path, out: Path, asked: Conversion) -> None:
+        """Write an export into an empty folder: as it is, merged, or in another precision."""
 
     @abstractmethod
     def estimator(self, recipe: Recipe) -> Estimator: ...

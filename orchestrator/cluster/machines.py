@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import math
-import os
-import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from orchestrator.cluster.startup import MAX_CPUS_PER_CORE, connect
+from orchestrator.cluster.startup import MAX_CPUS_PER_CORE, connect, joins_a_cluster
 from orchestrator.core.errors import UsageError
 from orchestrator.core.machine import total_memory, usable_cores
 
@@ -24,6 +22,8 @@ class Machine:
     gpus: int = 0
     gpu_memory: float = 0
     """Of each."""
+    gpu_fault: str | None = None
+    """Why torch cannot use the GPU that it has."""
 
 
 def described_machines(
@@ -36,14 +36,9 @@ def described_machines(
     return [Machine(cpus or math.inf, size, gpus or 0, _bytes("--gpu-memory", gpu_memory or "0B"))] * (nodes or 1)
 
 
-def joins_a_cluster() -> bool:
-    connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
-    return connected or os.environ.get("RAY_ADDRESS", "") not in ("", "local")
-
-
 def present_machines() -> list[Machine]:
     if not joins_a_cluster():
-        return [Machine(MAX_CPUS_PER_CORE * usable_cores(), *_look_around())]
+        return [_look_around(reserved=False)]
     with connect(1):
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -52,18 +47,24 @@ def present_machines() -> list[Machine]:
         every_gpu = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
         look = ray.remote(num_cpus=0, runtime_env=every_gpu)(_look_around)
         places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
-        found = ray.get([look.options(scheduling_strategy=place).remote() for place in places], timeout=_PATIENCE_S)
+        gpus = [int(node["Resources"].get("GPU", 0)) for node in nodes]
+        calls = [look.options(scheduling_strategy=at).remote(n > 0) for at, n in zip(places, gpus, strict=True)]
+        found = ray.get(calls, timeout=_PATIENCE_S)
     return [
-        Machine(node["Resources"].get("CPU", 0), memory, int(node["Resources"].get("GPU", 0)) if gpus else 0, each)
-        for node, (memory, gpus, each) in zip(nodes, found, strict=True)
+        replace(one, cpus=node["Resources"].get("CPU", 0), gpus=one.gpus and n, gpu_fault=one.gpu_fault if n else None)
+        for node, n, one in zip(nodes, gpus, found, strict=True)
     ]
 
 
-def _look_around() -> tuple[int, int, int]:
+def _look_around(reserved: bool) -> Machine:
+    """`reserved` says that Ray hands out GPUs on this machine."""
     import torch
 
-    sizes = [torch.cuda.get_device_properties(index).total_memory for index in range(torch.cuda.device_count())]
-    return total_memory(), len(sizes), min(sizes, default=0)
+    from orchestrator.policy.devices import gpu_fault
+
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    each = min((torch.cuda.get_device_properties(index).total_memory for index in range(count)), default=0)
+    return Machine(MAX_CPUS_PER_CORE * usable_cores(), total_memory(), count, each, gpu_fault(reserved=reserved))
 
 
 def _bytes(flag: str, text: str) -> int:

@@ -109,7 +109,7 @@ class RemoteModel:
             await asyncio.sleep(_RETRY_S)
 
     async def _sampler_life(self, index: int, faults: Counter[str], on_ready: Callable[[], None]) -> None:
-        seat = Seat(learns=False, index=index)
+        seat = Seat(learns=False, index=index, gpu="GPU" in self._sampler_needs)
         async with self._supervisor.actor("sampler", ModelActor, self._sampler_needs, seat, self._sharers) as actor:
             on_ready()
             self.samplers.append(actor)
@@ -128,7 +128,7 @@ class RemoteModel:
                     group = ray.util.placement_group([self._needs] * size, "PACK")
                     stack.callback(ray.util.remove_placement_group, group)
                 start = partial(supervisor.actor, "learner", ModelActor, self._needs, group=group)
-                seats = [Seat(index=index) for index in range(size)]
+                seats = [Seat(index=index, gpu="GPU" in self._needs) for index in range(size)]
                 actors = await all_of([stack.enter_async_context(start(seat, self._sharers)) for seat in seats])
                 if size > 1:
                     await _introduce(actors, self._cluster.actor_timeout_s)

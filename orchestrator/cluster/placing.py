@@ -51,6 +51,8 @@ def place(recipe: Recipe, roles: Roles, machines: Sequence[Machine], needs_of: C
             node = min(free, key=lambda one: one.cpus) if role == "env worker" else free[0]
             placed.actors.append(_put(role, index, needs, bundle, nodes, node, placed.problems))
     for number, node in enumerate(nodes):
+        if node.machine.gpu_fault and roles.host and recipe.cluster.device != "cpu":
+            placed.problems.append(f"Machine {number}: {node.machine.gpu_fault}.")
         if node.memory > node.machine.memory:
             needed, has = gigabytes(node.memory), gigabytes(node.machine.memory)
             placed.problems.append(f"Machine {number} would need {needed} of memory, and has {has}.")

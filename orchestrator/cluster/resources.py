@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import re
 from dataclasses import dataclass
 
@@ -82,6 +83,14 @@ def read_capacity() -> Capacity:
     most = {name: max(amount, growth.get(name, 0)) for name, amount in now.items()}
     largest = max(node["Resources"].get("GPU", 0) for node in ray.nodes())
     return Capacity(now, most, math.inf if growth else largest)
+
+
+def hide_unreserved_gpus() -> None:
+    """For an actor as it starts. Ray shows all of a node's GPUs to one that reserved none, the learners' included."""
+    import ray
+
+    if not ray.get_gpu_ids() and os.environ.get("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO") != "0":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def total(bundles: list[Bundle]) -> Bundle:

@@ -49,6 +49,8 @@ class Seat:
     index: int = 0
     """Among the hosts of its kind."""
     peers: Any = None
+    gpu: bool = False
+    """Ray has reserved a GPU for it."""
 
 
 class DriverModel(Protocol):

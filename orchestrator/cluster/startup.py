@@ -13,16 +13,16 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from orchestrator.cluster.ray_internals import forget_token, stay_on_loopback
-from orchestrator.cluster.resources import Capacity, total
+from orchestrator.cluster.resources import Capacity, read_capacity, total
 from orchestrator.cluster.roles import Roles
 from orchestrator.config.schema import Recipe
-from orchestrator.core.errors import UsageError
-from orchestrator.core.machine import usable_cores
+from orchestrator.core.errors import RunError, UsageError
+from orchestrator.core.machine import has_nvidia_gpu, usable_cores
 
 QUIET_SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this keeps Ray on 127.0.0.1 on Linux too
@@ -34,11 +34,24 @@ _MAX_TEMP_PATH = 32
 MAX_CPUS_PER_CORE = 4
 
 
-def connect_for(runs: Sequence[tuple[Recipe, Roles]], *, spare: float = 0) -> AbstractContextManager[None]:
+def joins_a_cluster() -> bool:
+    connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    return connected or os.environ.get("RAY_ADDRESS", "") not in ("", "local")
+
+
+@contextmanager
+def connect_for(runs: Sequence[tuple[Recipe, Roles]], *, spare: float = 0) -> Iterator[None]:
     """A cluster that we start is made large enough for any one of the runs, within reason."""
     cores = usable_cores()
     needs = max(total(Capacity({}, {}).bundles(recipe, roles))["CPU"] for recipe, roles in runs)
-    return connect(min(max(cores, math.ceil(needs + spare)), MAX_CPUS_PER_CORE * cores))
+    wants_gpu = not joins_a_cluster() and any(roles.host and recipe.cluster.device != "cpu" for recipe, roles in runs)
+    with connect(min(max(cores, math.ceil(needs + spare)), MAX_CPUS_PER_CORE * cores)):
+        if wants_gpu and has_nvidia_gpu() and not read_capacity().now["GPU"]:
+            raise RunError(
+                "cluster.device: the machine has a GPU, but its driver does not answer Ray. "
+                "See what `nvidia-smi` says, or set cluster.device=cpu"
+            )
+        yield
 
 
 @contextmanager

@@ -11,8 +11,9 @@ from itertools import combinations, islice
 from typing import Any
 
 from orchestrator.backends.selection import backend_for
-from orchestrator.cluster.machines import Machine, joins_a_cluster, present_machines
+from orchestrator.cluster.machines import Machine, present_machines
 from orchestrator.cluster.placing import Placed, gigabytes, place
+from orchestrator.cluster.startup import joins_a_cluster
 from orchestrator.commands.workload import workload_of
 from orchestrator.config.model_source import ModelSource
 from orchestrator.config.reading import with_overrides
@@ -119,7 +120,7 @@ class _Planner:
             layouts.append(f"cluster.shard=fsdp cluster.learners={places - samplers} cluster.samplers={samplers}")
         if cluster.learners + cluster.samplers > places:
             layouts.append(f"cluster.shard=none cluster.learners={places} cluster.samplers=0")
-        if cluster.device == "cuda" and not gpus:
+        if (cluster.device == "cuda" and not gpus) or any(machine.gpu_fault for machine in self._machines):
             layouts.append("cluster.device=cpu")
         return layouts + ["cluster.env_workers=2"] * (cluster.env_workers > 2)
 

@@ -2,16 +2,18 @@
 
 import ctypes
 import gc
+import math
 import os
 import platform
+import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
 _JOB_COPIES = "working_dir_files"
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_CGROUPS, _OWN_CGROUPS, _DEVICES = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"), Path("/dev")
 # For mallopt: M_TRIM_THRESHOLD; M_TOP_PAD, above the size of a thread's heap; M_MMAP_THRESHOLD, at its most.
 _KEEPING = {-1: 2**31 - 1, -2: 2**27, -3: 2**25}
 
@@ -23,7 +25,13 @@ def in_job_copy(path: str | Path) -> Path | None:
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """A container sees all of the machine's cores, but more threads than its CPU quota would only be throttled."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for group in _control_groups("cpu"):
+        quota = _numbers_in(group / "cpu.max", group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
+        if len(quota) == 2:  # without a limit, only the period is a number
+            cores = min(cores, math.ceil(quota[0] / quota[1]))
+    return cores
 
 
 def free_memory() -> int:
@@ -32,9 +40,38 @@ def free_memory() -> int:
 
 
 def total_memory() -> int:
-    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.is_file() else ""
-    whole: int = psutil.virtual_memory().total
-    return min(whole, int(limit)) if limit.isdigit() else whole
+    files = [group / name for group in _control_groups("memory") for name in ("memory.max", "memory.limit_in_bytes")]
+    return min([int(psutil.virtual_memory().total), *_numbers_in(*files)])
+
+
+def has_nvidia_gpu() -> bool:
+    """Whether this process is meant to have one, whatever torch makes of it."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles"):
+        return False
+    if any(_DEVICES.glob("nvidia[0-9]*")):
+        return True
+    try:  # Under WSL there are no such device files.
+        return b"GPU " in subprocess.run(["nvidia-smi", "-L"], capture_output=True, check=True, timeout=30).stdout
+    except (OSError, subprocess.SubprocessError):
+        return False
+
+
+def _control_groups(controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and of those above it, in version 1 or 2. A limit on any of them applies."""
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own, root = Path(path.lstrip("/")), _CGROUPS / controller if controllers else _CGROUPS
+            yield from (root / group for group in (own, *own.parents))
+
+
+def _numbers_in(*files: Path) -> list[int]:
+    """Files that are missing are passed over, and so are `max` and `-1`, which stand for no limit."""
+    words: list[str] = []
+    for file in files:
+        with suppress(OSError):
+            words += file.read_text().split()
+    return [int(word) for word in words if word.isdecimal()]
 
 
 def keep_freed_memory() -> None:

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as distributed
 from torch import Tensor
 
-from orchestrator.core.errors import LearnerLost
+from orchestrator.core.errors import LearnerLost, RunError
 
 _MEETING = timedelta(minutes=5)
 # A peer may have far more to compute. One that hangs is found by the driver, which ends them all.
@@ -29,6 +29,7 @@ class LearnerGroup:
 
     def listen(self, address: str, size: int) -> int:
         """For rank 0: open the meeting point, and return its port. torch by itself would listen on every interface."""
+        address = _resolved(address)
         server = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
         port: int = server.getsockname()[1]
         self._store = distributed.TCPStore(  # type: ignore[attr-defined]
@@ -37,7 +38,7 @@ class LearnerGroup:
         return port
 
     def join(self, address: str, port: int, rank: int, size: int) -> None:
-        if ip_address(address).is_loopback:
+        if ip_address(address := _resolved(address)).is_loopback:
             for library in ("GLOO", "NCCL"):
                 os.environ.setdefault(f"{library}_SOCKET_IFNAME", socket.if_indextoname(1))
         with _as_a_loss():
@@ -78,6 +79,15 @@ class LearnerGroup:
             name: (max if name == "logprob_gap" else sum)([figures.get(name, 0) for figures in everyone])
             for name in names
         }
+
+
+def _resolved(address: str) -> str:
+    """Ray may know a node by its host name. IPv4 is preferred, so that all learners choose alike."""
+    try:
+        found = socket.getaddrinfo(address, None, type=socket.SOCK_STREAM)
+    except socket.gaierror as error:
+        raise RunError(f"cluster.learners: cannot look up the first learner's node, {address}: {error}") from None
+    return str(min(found, key=lambda one: one[0] != socket.AF_INET)[4][0])
 
 
 @contextmanager

@@ -28,6 +28,8 @@ _EMBEDDINGS = re.compile(
 )
 # peft only warns of these. It also writes stray copies of other weights, which do no harm.
 _MISFIT = r"(?s).*(missing adapter keys|unexpected adapter keys.*\.lora_)"
+# It warns that merging such an adapter goes wrong. `merge_adapter` sees to that.
+_TIED = "Model has `tie_word_embeddings=True` and a tied layer"
 
 
 class SavedAdapter:
@@ -48,6 +50,7 @@ class SavedAdapter:
         name, revision = self._source.name, self._source.revision
         try:
             with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", f"{_TIED}|fan_in_fan_out|Found unexpected adapter keys")
                 warnings.filterwarnings("error", _MISFIT)
                 return PeftModel.from_pretrained(network, name, revision=revision, is_trainable=True)
         except (RuntimeError, UserWarning) as error:
@@ -74,6 +77,7 @@ def add_lora(network: Any, lora: Lora) -> Any:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects this by itself for GPT-2
         warnings.filterwarnings("ignore", "You have passed exclude_modules")  # no other part has such layers
+        warnings.filterwarnings("ignore", _TIED)
         return get_peft_model(network, settings)
 
 

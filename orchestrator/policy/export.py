@@ -5,38 +5,60 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from torch import nn
 from transformers import GenerationConfig
+from transformers.dynamic_module_utils import custom_object_save
 
 from orchestrator.core.files import os_errors_of_libraries
-from orchestrator.policy.loading import is_in_4_bits
+from orchestrator.policy.export_files import PROMPT_FORMAT, length_limits
+from orchestrator.policy.loading import dtype_for, is_in_4_bits
 from orchestrator.policy.model import PolicyModel
+from orchestrator.policy.read_back import Answers, answers_of, check_export
 from orchestrator.policy.text_model import is_multimodal
 from orchestrator.policy.weight_pieces import as_in_a_checkpoint, in_pieces, stored_weights
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
-def export(model: PolicyModel, folder: Path, *, tools: bool = False, dtype: torch.dtype | None = None) -> None:
-    """With `tools`, the tokenizer gets the format that they had in training. Sharded learners must all call it."""
+def export(
+    model: PolicyModel,
+    folder: Path,
+    *,
+    tools: bool = False,
+    dtype: torch.dtype | None = None,
+    trained: Answers | None = None,
+) -> None:
+    """Write the model, read it back, and raise `ExportMismatch` unless it answers as `trained`, by default itself.
+
+    With `tools`, the tokenizer gets the format that they had in training. Sharded learners must all call it.
+    """
+    trained, dtype, config = trained or answers_of(model), dtype or model.placement.dtype, model.config
     if model.layout.split:
         with os_errors_of_libraries():
-            _write_in_pieces(model, folder)
-    if not model.layout.first:
-        return
+            _write_in_pieces(model, folder, dtype)
+    if model.layout.first:
+        _write(model, folder, tools, dtype)
+        coarser = max(dtype, model.placement.dtype, key=lambda one: torch.finfo(one).eps)
+        config = config if config.lora else config.model_copy(update={"quantize": None})
+        loaded = () if model.layout.sharded else model.network.parameters()
+        check_export(folder, trained, config, replace(model.placement, dtype=coarser), loaded)
+
+
+def _write(model: PolicyModel, folder: Path, tools: bool, dtype: torch.dtype) -> None:
     config, template, loaded = model.config, model.renderer.template, model.loaded
-    # The model's bundled defaults (top-k, repetition penalty) took no part in training.
+    # The model's bundled defaults (top-k, repetition penalty) took no part in training. Only its limits are kept.
     decoding = GenerationConfig(
         do_sample=True,
         temperature=config.temperature,
         top_k=0,
-        max_new_tokens=config.max_new_tokens,
         eos_token_id=list(template.stop_ids),
         pad_token_id=template.stop_ids[0],
+        **length_limits(loaded.base),
     )
     with os_errors_of_libraries():
         if config.lora:
@@ -45,7 +67,7 @@ def export(model: PolicyModel, folder: Path, *, tools: bool = False, dtype: torc
         else:
             model.network.generation_config = decoding
             if not model.layout.split:
-                with _rounded(model.network, dtype or model.placement.dtype):
+                with _rounded(model.network, dtype):
                     model.network.save_pretrained(folder)
             for name in _PROCESSOR_FILES if is_multimodal(model.network.config) else ():
                 if path := loaded.base.find(name):
@@ -64,13 +86,13 @@ def export(model: PolicyModel, folder: Path, *, tools: bool = False, dtype: torc
         "stop": model.renderer.stop_strings,
         **template.describe(),
     }
-    (folder / "prompt_format.json").write_text(json.dumps(prompting, indent=2))
+    (folder / PROMPT_FORMAT).write_text(json.dumps(prompting, indent=2))
 
 
-def _write_in_pieces(model: PolicyModel, folder: Path) -> None:
+def _write_in_pieces(model: PolicyModel, folder: Path, dtype: torch.dtype) -> None:
     pieces, places, size = list(in_pieces(model.layout.sizes(stored_weights(model)))), dict[str, str](), 0
     for number, names in enumerate(pieces, 1):
-        tensors, file = as_in_a_checkpoint(model, names), f"model-{number:05d}-of-{len(pieces):05d}.safetensors"
+        tensors, file = as_in_a_checkpoint(model, names, dtype), f"model-{number:05d}-of-{len(pieces):05d}.safetensors"
         places, size = places | dict.fromkeys(tensors, file), size + sum(one.nbytes for one in tensors.values())
         if model.layout.first:
             save_file(tensors, folder / file, {"format": "pt"})
@@ -78,18 +100,20 @@ def _write_in_pieces(model: PolicyModel, folder: Path) -> None:
         index = {"metadata": {"total_size": size}, "weight_map": places}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
         architecture = copy(model.network.config)
-        architecture.dtype, architecture.architectures = model.placement.dtype, [type(model.network).__name__]
+        architecture.dtype, architecture.architectures = dtype, [type(model.network).__name__]
+        if model.network.is_remote_code():
+            custom_object_save(model.network, folder, config=architecture)
         architecture.save_pretrained(folder)
 
 
 @contextmanager
-def _rounded(network: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+def _rounded(network: Any, dtype: torch.dtype) -> Iterator[None]:
     """Trainable weights are kept in fp32 only so that small updates add up."""
-    exact = [(weight, weight.data) for weight in network.parameters()]
+    exact = [(name, weight, weight.data) for name, weight in network.named_parameters()]
     try:
-        for weight, values in exact:
-            weight.data = values.to("cpu", dtype)
+        for name, weight, values in exact:
+            weight.data = values.to("cpu", dtype_for(network, name, dtype))
         yield
     finally:
-        for weight, values in exact:
+        for _, weight, values in exact:
             weight.data = values

@@ -7,11 +7,13 @@ from torch import Tensor, nn
 
 from orchestrator.core.sampling import Tokens
 from orchestrator.policy.devices import to_device
+from orchestrator.policy.loading import Placement
+from orchestrator.policy.mixed_precision import in_mixed_precision
 
 
 class Head:
-    def __init__(self, layer: nn.Module, config: Any = None) -> None:
-        self._layer = layer
+    def __init__(self, layer: nn.Module, placement: Placement, config: Any = None) -> None:
+        self._layer, self._products = layer, in_mixed_precision(self._multiply, placement)
         self._scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         self._softcap = getattr(config, "final_logit_softcapping", None)
 
@@ -21,6 +23,12 @@ class Head:
         return (logits if temperature == 1 else logits / temperature).log_softmax(dim=-1)
 
     def logits(self, hidden: Tensor, allowed: Tokens | None = None) -> Tensor:
+        """In fp32, whatever the precision of the product."""
+        logits: Tensor = self._products(hidden, allowed).float()
+        logits = logits if self._scale == 1 else logits * self._scale
+        return self._softcap * torch.tanh(logits / self._softcap) if self._softcap else logits
+
+    def _multiply(self, hidden: Tensor, allowed: Tokens | None) -> Tensor:
         layer = self._layer
         hidden = hidden.to(getattr(layer, "weight", hidden).dtype)
         logits: Tensor
@@ -31,5 +39,4 @@ class Head:
             logits = nn.functional.linear(hidden, layer.weight[rows], None if layer.bias is None else layer.bias[rows])
         else:
             logits = layer(hidden)[:, to_device(allowed, hidden.device)]
-        logits = logits.float() if self._scale == 1 else logits.float() * self._scale
-        return self._softcap * torch.tanh(logits / self._softcap) if self._softcap else logits
+        return logits

@@ -1,10 +1,11 @@
 """Load a checkpoint as a language model, with or without LoRA, ready to train."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import transformers
@@ -17,7 +18,9 @@ from orchestrator.config.schema import RAW, PolicyConfig
 from orchestrator.core.errors import RunError
 from orchestrator.policy.adapters import SavedAdapter, add_lora
 from orchestrator.policy.chat_template import raw_template
+from orchestrator.policy.export_files import trained_in_4_bits
 from orchestrator.policy.layout import Layout
+from orchestrator.policy.merging import dequantize, merge_adapter
 from orchestrator.policy.text_model import freeze_other_senses, is_multimodal
 
 
@@ -45,18 +48,34 @@ class Loaded:
 
 
 def load_network(config: PolicyConfig, seed: int, placement: Placement) -> Loaded:
-    logging.disable_progress_bar()
     torch.manual_seed(seed)
     with loading_errors(config):
-        loaded = _load(config, placement)
+        loaded = _load(config, placement, placement.dtype if config.lora else torch.float32, merge=not config.lora)
+        network = loaded.network
+        if config.lora:
+            network = network if isinstance(network, PeftModel) else add_lora(network, config.lora)
+            network.active_peft_config.revision = loaded.base.commit()
+    freeze_other_senses(network.get_base_model() if config.lora else network)
     # It plans anew for every shape, and a step has hundreds.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    # Dropout stays off for good: with it, sampler and learner would disagree.
-    network = loaded.network.eval()
     placement.layout.place(network, placement.device)
-    if is_in_4_bits(network):
-        _prepare_4_bit_layers(network, placement.dtype)
-    return loaded
+    return replace(loaded, network=_without_dropout(network, placement.dtype))
+
+
+def load_as_saved(
+    config: PolicyConfig, placement: Placement, dtype: torch.dtype | Literal["auto"], *, with_adapter: bool = True
+) -> Loaded:
+    """Load for inference under the model's own code, on the CPU unless it is quantized. Nothing is added or merged."""
+    with loading_errors(config), torch.random.fork_rng([]):
+        loaded = _load(config, placement, dtype, with_adapter=with_adapter)
+    return replace(loaded, network=_without_dropout(loaded.network, placement.dtype))
+
+
+def dtype_for(network: Any, name: str, dtype: torch.dtype) -> torch.dtype:
+    """The type of a weight in a model that is rounded to `dtype`. Some architectures need a few kept in fp32."""
+    exact = [*(network._keep_in_fp32_modules_strict or ())]
+    exact += (network._keep_in_fp32_modules or ()) if dtype == torch.float16 else ()
+    return torch.float32 if any(re.search(pattern.replace("*", ".*"), name) for pattern in exact) else dtype
 
 
 def is_in_4_bits(network: Any) -> bool:
@@ -70,7 +89,9 @@ def loading_errors(config: PolicyConfig) -> Iterator[None]:
     except (ImportError, OSError, ValueError) as error:
         if "trust_remote_code" in str(error):
             raise RunError(
-                f"policy.model: {config.model} brings code of its own; read it, and set policy.trust_remote_code=true"
+                f"policy.model: {config.model} brings code of its own; read it, and set policy.trust_remote_code=true "
+                "in your recipe or as an override (for export, --trust-remote-code; for load_policy, "
+                "trust_remote_code=True). A run's own config.yaml cannot grant it"
             ) from error
         cause = str(error).splitlines()[0]
         raise RunError(f"policy.model: cannot load {config.model} as a causal language model: {cause}") from error
@@ -95,21 +116,26 @@ def load_tokenizer(config: PolicyConfig, placement: Placement) -> Any:
     return tokenizer
 
 
-def _load(config: PolicyConfig, placement: Placement) -> Loaded:
+def _load(
+    config: PolicyConfig, placement: Placement, dtype: Any, *, merge: bool = False, with_adapter: bool = True
+) -> Loaded:
+    """`merge` asks for ordinary weights, all of which can be trained."""
+    logging.disable_progress_bar()
     (source, base), tokenizer = sources_of(config, placement), load_tokenizer(config, placement)
     adapter = SavedAdapter(source) if (named := source.adapter_base()) else None
+    if merge and adapter and trained_in_4_bits(source):
+        config = config.model_copy(update={"quantize": "4bit"})
+    if merge and base.is_quantized() and not (adapter and config.quantize):
+        raise RunError(f"policy.lora: {config.model} is saved quantized, so its weights cannot be trained; set it")
     with placement.layout.loading():
-        network = _load_base(base, config, placement, text_only=bool(adapter and not adapter.names_a_language_model))
+        text_only = bool(adapter and not adapter.names_a_language_model)
+        network = _load_base(base, config, placement, dtype, text_only=text_only)
     network.name_or_path = named.name if named else config.model  # an exported adapter names it
-    if adapter:
+    if merge and is_in_4_bits(network):
+        dequantize(network)
+    if adapter and with_adapter:
         network = adapter.put_on(network, len(tokenizer))
-        if config.lora is None:
-            network = network.merge_and_unload().requires_grad_(True)
-    elif config.lora:
-        network = add_lora(network, config.lora)
-    if isinstance(network, PeftModel):
-        network.active_peft_config.revision = base.commit()
-    freeze_other_senses(network.get_base_model() if isinstance(network, PeftModel) else network)
+        network = merge_adapter(network).requires_grad_(True) if merge else network
     return Loaded(network, tokenizer, base, own_embeddings=bool(adapter and adapter.embeddings))
 
 
@@ -118,7 +144,7 @@ def hub_arguments(source: ModelSource, config: PolicyConfig) -> dict[str, Any]:
     return {"revision": source.revision or "main", "trust_remote_code": config.trust_remote_code}
 
 
-def _load_base(base: ModelSource, config: PolicyConfig, placement: Placement, *, text_only: bool) -> Any:
+def _load_base(base: ModelSource, config: PolicyConfig, placement: Placement, dtype: Any, *, text_only: bool) -> Any:
     """A multimodal checkpoint keeps the class that it names, so that what is exported acts on that class."""
     settings = hub_arguments(base, config)
     architecture, kind = AutoConfig.from_pretrained(base.name, **settings), AutoModelForCausalLM
@@ -126,15 +152,28 @@ def _load_base(base: ModelSource, config: PolicyConfig, placement: Placement, *,
     if is_multimodal(architecture) and architecture.architectures and (only_as_named or not text_only):
         kind = getattr(transformers, architecture.architectures[0], kind)
     if stored := getattr(architecture, "quantization_config", None):
-        if config.lora is None:
-            raise RunError(f"policy.lora: {config.model} is saved quantized, so its weights cannot be trained; set it")
         if config.quantize and not stored.get("load_in_4bit"):
             raise RunError(f"policy.quantize: {config.model} is saved quantized in another way; leave it out")
         settings["device_map"] = placement.device
     elif config.quantize:
         nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=placement.dtype)
         settings |= {"quantization_config": nf4, "device_map": placement.device}
-    return kind.from_pretrained(base.name, dtype=placement.dtype if config.lora else torch.float32, **settings)
+        if dtype not in ("auto", torch.float32, architecture.dtype):
+            # Rounded first, the weights would get other 4-bit values than they do in any other precision.
+            network = kind.from_pretrained(base.name, dtype="auto", **settings)
+            for name, weight in network.named_parameters():
+                if weight.is_floating_point():
+                    weight.data = weight.data.to(dtype_for(network, name, dtype))
+            return network
+    return kind.from_pretrained(base.name, dtype=dtype, **settings)
+
+
+def _without_dropout(network: Any, dtype: torch.dtype) -> Any:
+    """It stays off for good: with it, sampler and learner would disagree."""
+    network.eval()
+    if is_in_4_bits(network):
+        _prepare_4_bit_layers(network, dtype)
+    return network
 
 
 def _prepare_4_bit_layers(network: Any, dtype: torch.dtype) -> None:

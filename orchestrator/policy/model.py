@@ -6,7 +6,7 @@ forward pass.
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ from orchestrator.policy.fused import fuse_layers
 from orchestrator.policy.head import Head
 from orchestrator.policy.loading import Placement, load_network
 from orchestrator.policy.lora import streamline_lora
+from orchestrator.policy.mixed_precision import WorkingCopies, in_mixed_precision
 from orchestrator.policy.paths import ComputePath, PaddedPath
 from orchestrator.policy.renderer import Renderer
 from orchestrator.policy.rounding import Comparison, agrees, close_rows, shifted
@@ -60,9 +61,9 @@ class PolicyModel:
             streamline_lora(self._text)
             if config.prefix_tree:
                 fuse_layers(self._text, self._frozen)
-        if self.placement.dtype != torch.float32:
-            for module in (self._model, self._text):
-                module.forward = _in_mixed_precision(module.forward, self.placement)
+        self._copies = WorkingCopies(self._model, self.placement.dtype)
+        for module in (self._model, self._text):
+            module.forward = in_mixed_precision(module.forward, self.placement)
         self.renderer = Renderer.of(self.tokenizer, self._architecture, self._model.generation_config, config)
         self.max_context = self.renderer.max_context
         on_cpu = self.placement.device == "cpu"
@@ -99,6 +100,7 @@ class PolicyModel:
     def weights_changed(self) -> None:
         self.version += 1
         self.tape.clear()
+        self._copies.expire()
 
     def passes(self, probe: Comparison) -> bool:
         return agrees(probe, self.placement.dtype, self._architecture.vocab_size)
@@ -132,6 +134,7 @@ class PolicyModel:
                 self.trainable[name].data.copy_(value)
             else:
                 self.trainable[name].data = value
+        self._copies.expire()
 
     @torch.no_grad()
     def _split_off_head(self) -> tuple[Head, Body]:
@@ -140,11 +143,11 @@ class PolicyModel:
         expected = self._model(input_ids=ids, use_cache=False).logits[0]
         layer, body = self._model.get_output_embeddings(), self._text
         hidden = body(input_ids=ids, use_cache=False)[0][0]
-        head = Head(layer, self._architecture)
+        head = Head(layer, self.placement, self._architecture)
         if hidden.shape[-1] == layer.weight.shape[-1] and close_rows(head.logits(hidden), expected, dtype).all():
             FrozenLayers(layer)
             return head, Body(body, self._frozen, self.layout)
-        return Head(nn.Identity()), Body(self._model, self._frozen, self.layout)
+        return Head(nn.Identity(), self.placement), Body(self._model, self._frozen, self.layout)
 
     def _tree_if_exact(self) -> TreePath | None:
         architecture, original = self._architecture, self._architecture._attn_implementation
@@ -186,16 +189,6 @@ class PolicyModel:
             raise RunError(f"policy.gradient_checkpointing: {self.config.model} has no layers that support it")
         for layer in layers:
             layer.forward = _recomputed(layer.forward)
-
-
-def _in_mixed_precision(forward: Callable[..., Any], placement: Placement) -> Callable[..., Any]:
-    @wraps(forward)
-    def run(*args: Any, **kwargs: Any) -> Any:
-        # Without its cache, which would outlive a change of the weights.
-        with torch.autocast(placement.device, placement.dtype, cache_enabled=False):
-            return forward(*args, **kwargs)
-
-    return run
 
 
 def _recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:

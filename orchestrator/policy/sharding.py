@@ -14,7 +14,7 @@ import torch.distributed as distributed
 from peft import PeftModel
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -29,7 +29,9 @@ _DONE, _BACKWARD, _FORWARD = range(3)
 class Sharded(Layout):
     sharded = True
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, dtype: torch.dtype) -> None:
+        """Weights are gathered in `dtype`, the precision of the arithmetic."""
+        self._dtype = dtype
         self._rank, self._size, self._device = distributed.get_rank(), distributed.get_world_size(), device
         self.first = self._rank == 0
         self._loaded_rows: dict[nn.Parameter, Tensor] = {}
@@ -76,8 +78,11 @@ class Sharded(Layout):
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
         settings: dict[str, Any] = {"mesh": init_device_mesh(device, (self._size,)), "ignored_params": set(kept)}
+        # An adapter's frozen weights have that precision already. Gradients are summed in fp32.
+        mixed = not adapted and self._dtype != torch.float32
+        precision = MixedPrecisionPolicy(self._dtype, torch.float32) if mixed else MixedPrecisionPolicy()
         for block in blocks:
-            self._shard(block, settings)
+            self._shard(block, settings | {"mp_policy": precision})
         fully_shard(text, reshard_after_forward=True, **settings)
         self._spread = {name: one for name, one in network.named_parameters() if isinstance(one, DTensor)}
         self._own = {

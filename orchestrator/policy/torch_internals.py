@@ -1,6 +1,7 @@
-"""Every private call into torch: CPU kernels that have no public form."""
+"""Every private call into torch: CPU kernels and a setting of the compiler that have no public form."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +20,20 @@ def cpu_attention_backward(
     """The gradients of query, key and value, from the results of `cpu_attention`."""
     kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
     return tuple(kernel(gradient, *inputs, output, logsumexp, 0.0, False, attn_mask=mask, scale=scale))
+
+
+def compiled_for_all_sizes(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Where torch would run it uncompiled instead, as it does after eight compilations, this raises."""
+    from torch.fx.experimental import _config
+
+    compiled = torch.compile(function, dynamic=True, fullgraph=True)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        # By default, sizes that happen to be equal in the first call are taken to be equal for good.
+        with _config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+            return compiled(*args, **kwargs)
+
+    return run
 
 
 def blocked_linear(weight: Tensor, bias: Tensor | None, rows: int) -> Callable[[Tensor], Tensor]:

@@ -3,8 +3,10 @@
 Queries go in tiles, and a tile sees only its own ancestors, so the cost grows with the tree and not its square.
 """
 
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,12 +14,14 @@ from torch import Tensor, nn
 
 from orchestrator.policy.attention import Scoring, additive_mask, by_key_head, by_token, masked_attention
 from orchestrator.policy.devices import to_device
+from orchestrator.policy.flex import FLEX
 from orchestrator.policy.torch_internals import cpu_attention, cpu_attention_backward
 from orchestrator.policy.tree import DepthFirst, Indices
-from orchestrator.policy.tree_mask import TreeMask, flex_attention_under, suits_flex
+from orchestrator.policy.tree_mask import TreeMask
 
 # A larger tile computes more that its mask then hides, but launches fewer kernels.
 _CPU_TILE, _TILE = 128, 512
+_Kernel = Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]
 
 
 class KeyStack:
@@ -33,17 +37,19 @@ class KeyStack:
         return self._tensors[layer, name]
 
 
-class _Kernel(Protocol):
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, scoring: Scoring, /) -> Tensor: ...
-
-
 @dataclass(frozen=True)
 class _Tile:
     rows: slice
     columns: Tensor | slice
     """In the stack."""
     mask: Any
-    kernel: _Kernel = masked_attention
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        return masked_attention(query, key, value, self.mask, scoring)
+
+    def computed(self, work: Callable[[_Kernel], Sequence[Tensor]], kind: Hashable) -> Sequence[Tensor]:
+        """Do a forward or a backward pass of some `kind` with this tile's kernel."""
+        return work(self.attend)
 
     def seen(self, stacked: Tensor) -> Tensor:
         return stacked[self.columns] if isinstance(self.columns, slice) else stacked.index_select(0, self.columns)
@@ -53,6 +59,23 @@ class _Tile:
             stacked[self.columns] += gradient
         else:
             stacked.index_add_(0, self.columns, gradient.to(stacked.dtype))
+
+
+@dataclass(frozen=True)
+class _FlexTile(_Tile):
+    """A whole pass in one call of FlexAttention."""
+
+    plain: Callable[[], list[_Tile]]
+    """The tiles that check it, and stand in if it fails."""
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        return FLEX.attend(query, key, value, self.mask, scoring)
+
+    def computed(self, work: Callable[[_Kernel], Sequence[Tensor]], kind: Hashable) -> Sequence[Tensor]:
+        return FLEX.or_tiles(kind, partial(work, self.attend), partial(work, self._in_tiles))
+
+    def _in_tiles(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        return torch.cat([one.attend(query[one.rows], one.seen(key), one.seen(value), scoring) for one in self.plain()])
 
 
 class TreeAttention:
@@ -66,29 +89,27 @@ class TreeAttention:
         self._tiles: dict[tuple[int | None, bool], list[_Tile]] = {}
 
     def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        kind = scoring.window, suits_flex(query, value, len(self._stacked), scoring)
+        kind = scoring.window, FLEX.suits(query, value, len(self._stacked), scoring)
         if kind not in self._tiles:
-            self._tiles[kind] = (
-                self._flex_tile(scoring.window) if kind[1] else self._masked_tiles(scoring.window, query)
-            )
+            self._tiles[kind] = (self._flex_tile if kind[1] else self._masked_tiles)(scoring.window, query.dtype)
         call = self, layer, self._tiles[kind], scoring
         output: Tensor = _OnTheStack.apply(call, query, key, value, scoring.sinks)  # type: ignore[no-untyped-call]
         return output
 
-    def _masked_tiles(self, window: int | None, query: Tensor) -> list[_Tile]:
-        tiles, size = [], _CPU_TILE if query.is_cpu else _TILE
+    def _masked_tiles(self, window: int | None, dtype: torch.dtype) -> list[_Tile]:
+        tiles, size = [], _CPU_TILE if self._device.type == "cpu" else _TILE
         for start in range(0, len(self._nodes), size):
             mask = TreeMask(self._subtree, self._nodes[start : start + size], self._stacked, window)
             columns = np.flatnonzero(mask.seen_by_any())
             visible = replace(mask, keys=self._stacked[columns]).dense(self._device)
             unbroken = columns[-1] - columns[0] + 1 == len(columns)
             where = slice(int(columns[0]), int(columns[-1]) + 1) if unbroken else to_device(columns, self._device)
-            tiles.append(_Tile(slice(start, start + size), where, additive_mask(visible, query.dtype)))
+            tiles.append(_Tile(slice(start, start + size), where, additive_mask(visible, dtype)))
         return tiles
 
-    def _flex_tile(self, window: int | None) -> list[_Tile]:
+    def _flex_tile(self, window: int | None, dtype: torch.dtype) -> list[_Tile]:
         mask = TreeMask(self._subtree, self._nodes, self._stacked, window).blocks(self._device)
-        return [_Tile(slice(None), slice(self.place.stop), mask, flex_attention_under)]
+        return [_FlexTile(slice(None), slice(self.place.stop), mask, partial(self._masked_tiles, window, dtype))]
 
 
 class _OnTheStack(torch.autograd.Function):
@@ -101,14 +122,16 @@ class _OnTheStack(torch.autograd.Function):
         keys[attention.place], values[attention.place] = key, value
         # The CPU's kernel can go backward from its own results. Others run again for it.
         ctx.keys, ctx.values = keys, values
-        ctx.fused = query.is_cpu and scoring.plain and key.shape == value.shape and tiles[0].kernel is masked_attention
+        ctx.fused = query.is_cpu and scoring.plain and key.shape == value.shape and type(tiles[0]) is _Tile
         outputs, logsumexps = [], []
         for tile in tiles:
             inputs = query[tile.rows], tile.seen(keys), tile.seen(values)
             if ctx.fused:
                 output, logsumexp = cpu_attention(*by_key_head(*inputs), tile.mask, scoring.scale)
                 logsumexps.append(logsumexp)
-            outputs.append(by_token(output) if ctx.fused else tile.kernel(*inputs, tile.mask, scoring))
+                outputs.append(by_token(output))
+            else:
+                outputs += tile.computed(partial(_forward, inputs, scoring), _kind("forward", inputs, scoring))
         output = torch.cat(outputs)
         ctx.save_for_backward(query, output, *logsumexps)
         return output
@@ -126,7 +149,8 @@ class _OnTheStack(torch.autograd.Function):
                 known = output[tile.rows], logsumexps[number]
                 found = _from_results(gradients[0][tile.rows], inputs, *known, tile.mask, scoring.scale)
             else:
-                found = _by_running_again(gradients[0][tile.rows], inputs, tile, scoring)
+                work = partial(_by_running_again, gradients[0][tile.rows], inputs, scoring)
+                found = tuple(tile.computed(work, _kind("backward", inputs, scoring)))
             of_queries.append(found[0])
             tile.add(left[0], found[1])
             tile.add(left[1], found[2])
@@ -135,6 +159,14 @@ class _OnTheStack(torch.autograd.Function):
         for total in left:
             total[attention.place] = 0
         return None, torch.cat(of_queries), of_key, of_value, torch.stack(of_sinks).sum(dim=0) if of_sinks else None
+
+
+def _kind(direction: str, inputs: Sequence[Tensor], scoring: Scoring) -> Hashable:
+    return direction, scoring.window, *((part.dtype, part.shape[1:]) for part in inputs)
+
+
+def _forward(inputs: tuple[Tensor, Tensor, Tensor], scoring: Scoring, kernel: _Kernel) -> tuple[Tensor]:
+    return (kernel(*inputs, scoring),)
 
 
 def _from_results(
@@ -152,9 +184,9 @@ def _from_results(
 
 @torch.enable_grad()
 def _by_running_again(
-    gradient: Tensor, inputs: tuple[Tensor, ...], tile: _Tile, scoring: Scoring
+    gradient: Tensor, inputs: tuple[Tensor, ...], scoring: Scoring, kernel: _Kernel
 ) -> tuple[Tensor, ...]:
     leaves = [part.detach().requires_grad_() for part in (*inputs, scoring.sinks) if part is not None]
     query, key, value, *sinks = leaves
-    output = tile.kernel(query, key, value, tile.mask, replace(scoring, sinks=sinks[0]) if sinks else scoring)
+    output = kernel(query, key, value, replace(scoring, sinks=sinks[0]) if sinks else scoring)
     return torch.autograd.grad(output, leaves, gradient)

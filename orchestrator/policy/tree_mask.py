@@ -2,23 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask
 
-from orchestrator.policy.attention import Scoring
 from orchestrator.policy.devices import to_device
 from orchestrator.policy.tree import DepthFirst, Indices
 
 _BLOCK = 128
-# Below this many pairs of query and key, the tiles are few and compiling would not pay.
-_FLEX_PAIRS = 2**21
-_FLEX_WIDTHS = (16, 32, 64, 128, 256)
 
 
 @dataclass(frozen=True)
@@ -42,25 +37,27 @@ class TreeMask:
         return self._rule(device)(None, None, rows[:, None], columns)
 
     def blocks(self, device: torch.device) -> BlockMask:
-        """Built from the tree's shape, without a mask of every pair."""
-        starts = np.arange(0, len(self.keys), _BLOCK)
-        tiles = (self.queries[start : start + _BLOCK] for start in range(0, len(self.queries), _BLOCK))
-        needed = np.array([np.logical_or.reduceat(replace(self, queries=tile).seen_by_any(), starts) for tile in tiles])
+        """Built from the tree's shape, without a mask of every pair. No query sees the keys that pad its last block."""
+        queries, keys = _in_whole_blocks(self.queries), _in_whole_blocks(self.keys)
+        starts, padded = np.arange(0, len(keys), _BLOCK), replace(self, keys=keys)
+        tiles = (replace(padded, queries=tile) for tile in queries.reshape(-1, _BLOCK))
+        needed = np.array([np.logical_or.reduceat(tile.seen_by_any(), starts) for tile in tiles])
         counts, order = needed.sum(axis=1), np.argsort(~needed, axis=1, kind="stable")
         return BlockMask.from_kv_blocks(
             to_device(counts, device, np.int32)[None, None],
             to_device(order, device, np.int32)[None, None],
             BLOCK_SIZE=_BLOCK,
             mask_mod=self._rule(device),
-            seq_lengths=(len(self.queries), len(self.keys)),
+            seq_lengths=(len(queries), len(keys)),
         )
 
     def _rule(self, device: torch.device) -> Callable[[Any, Any, Tensor, Tensor], Tensor]:
         def whole_blocks(values: Indices) -> Tensor:
-            return to_device(np.pad(values, (0, -len(values) % _BLOCK), mode="edge"), device, np.int32)
+            return to_device(_in_whole_blocks(values), device, np.int32)
 
         subtree = self.subtree
-        queries, keys, ends = map(whole_blocks, (self.queries, self.keys, subtree.ends[self.keys]))
+        queries, keys = whole_blocks(self.queries), whole_blocks(self.keys)
+        ends = whole_blocks(np.pad(subtree.ends[self.keys], (0, len(keys) - len(self.keys)), constant_values=-1))
         oldest = whole_blocks(subtree.positions[self.queries] - min(self.window or len(subtree), len(subtree)))
         positions = whole_blocks(subtree.positions[self.keys])
 
@@ -70,18 +67,6 @@ class TreeMask:
         return visible
 
 
-def suits_flex(query: Tensor, value: Tensor, keys: int, scoring: Scoring) -> bool:
-    """It has no backward pass on a CPU."""
-    widths_fit = query.shape[-1] == value.shape[-1] and query.shape[-1] in _FLEX_WIDTHS
-    return query.is_cuda and scoring.plain and widths_fit and len(query) * keys >= _FLEX_PAIRS
-
-
-def flex_attention_under(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scoring: Scoring) -> Tensor:
-    inputs = (part.transpose(0, 1).contiguous()[None] for part in (query, key, value))
-    output: Tensor = _compiled_flex()(*inputs, block_mask=mask, scale=scoring.scale, enable_gqa=True)
-    return output[0].transpose(0, 1)
-
-
-@cache
-def _compiled_flex() -> Callable[..., Any]:
-    return torch.compile(flex_attention, dynamic=True)
+def _in_whole_blocks(nodes: Indices) -> Indices:
+    """The last node is repeated. There are at least two blocks, since torch compiles anew for a size of 1."""
+    return np.pad(nodes, (0, max(-len(nodes) % _BLOCK, 2 * _BLOCK - len(nodes))), mode="edge")

@@ -15,12 +15,12 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from orchestrator.core.sampling import Piece, Tokens
+from orchestrator.policy.loading import dtype_for
 from orchestrator.policy.model import PolicyModel
+from orchestrator.policy.read_back import answers_of
 
 PIECE_BYTES = 2**27
 PROBE_FILE = "probe.json"
-_PROBE_TEXT = "Twelve boats left the harbour at dawn, and 7 of them came back. Why? Nobody knows, said the keeper."
-_PROBE_TOKENS = 32
 _BLOCK = re.compile(r".*?\.\d+\.|.*")
 
 
@@ -29,6 +29,15 @@ class Probe:
     tokens: Tokens
     logprobs: Sequence[float]
     """Of each but the first."""
+    whose: str
+    """The weights that it was computed with, for messages."""
+
+    @classmethod
+    def of(cls, tokens: Tokens, distributions: Tensor, whose: str) -> Self:
+        return cls(tokens, distributions[range(len(tokens) - 1), tokens[1:]].tolist(), whose)
+
+    def as_file(self) -> Piece:
+        return {PROBE_FILE: json.dumps(asdict(self)).encode()}
 
     @classmethod
     def parse(cls, content: bytes) -> Self:
@@ -63,9 +72,10 @@ class CheckpointPieces:
     def __getitem__(self, number: int) -> Piece:
         model = self._model
         if number < len(self) - 1:
-            tensors = as_in_a_checkpoint(model, self._names[number])
+            tensors = as_in_a_checkpoint(model, self._names[number], model.placement.dtype)
             return {f"model-{number:05d}.safetensors": save(tensors, {"format": "pt"})} if model.layout.first else {}
-        files = {PROBE_FILE: json.dumps(asdict(_probe(model))).encode()}
+        answers = answers_of(model)
+        files = dict(Probe.of(answers.tokens, answers.logprobs, "the learner's").as_file())
         if model.config.lora and model.layout.first:
             with tempfile.TemporaryDirectory() as folder:
                 model.network.save_pretrained(folder, save_embedding_layers=model.loaded.own_embeddings)
@@ -80,12 +90,12 @@ def stored_weights(model: PolicyModel) -> dict[str, Tensor]:
     return {name: model.trainable.get(name, unique[name]) for name in network.state_dict() if name in unique}
 
 
-def as_in_a_checkpoint(model: PolicyModel, names: Sequence[str]) -> dict[str, Tensor]:
+def as_in_a_checkpoint(model: PolicyModel, names: Sequence[str], dtype: torch.dtype) -> dict[str, Tensor]:
     weights, tensors = stored_weights(model), {}
     for name in names:
         whole = model.layout.whole(name, weights[name])
         rounded = isinstance(weights[name], torch.nn.Parameter) and whole.is_floating_point()
-        tensors[name] = whole.to("cpu", model.placement.dtype if rounded else whole.dtype)
+        tensors[name] = whole.to("cpu", dtype_for(model.network, name, dtype) if rounded else whole.dtype)
     return {name: value.contiguous() for name, value in revert_weight_conversion(model.network, tensors).items()}
 
 
@@ -100,13 +110,3 @@ def in_pieces(sizes: Mapping[str, int]) -> Iterator[list[str]]:
         piece += names
         size += sum(sizes[name] for name in names)
     yield piece
-
-
-@torch.no_grad()
-def _probe(model: PolicyModel) -> Probe:
-    tokens = model.renderer.template.codec.alone(_PROBE_TEXT)[: min(_PROBE_TOKENS, model.max_context - 1)]
-    counted = model.body.tokens_computed
-    hidden = model.path.read([tokens[:length] for length in range(1, len(tokens))])
-    model.body.tokens_computed = counted
-    logprobs = model.head.logprobs(hidden, None, 1.0).cpu()[range(len(hidden)), tokens[1:]]
-    return Probe(tokens, logprobs.tolist())

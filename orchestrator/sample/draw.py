@@ -56,6 +56,12 @@ def draw(model: PolicyModel, hidden: Tensor, draws: Sequence[Draw], *, invariant
     return [Drawn(int(token), logprob, tuple(values)) for token, logprob, *values in found]
 
 
+def draw_among(logits: Sequence[float], one: Draw) -> tuple[int, float]:
+    """For logits that another engine computed: the index that is drawn, and its log-probability."""
+    column, logprob = _choose(torch.tensor([logits]), [one])
+    return int(column), float(logprob)
+
+
 def _results(model: PolicyModel, hidden: Tensor, draws: list[Draw], *, merge: bool) -> Tensor:
     """A row for each draw: its token, the log-probability, and any values. Either all have options, or none."""
     device, rows, kinds = hidden.device, [one.row for one in draws], {one.options or () for one in draws}

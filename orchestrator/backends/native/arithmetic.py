@@ -5,6 +5,7 @@ import torch
 from orchestrator.cluster.roles import Seat
 from orchestrator.config.schema import ClusterConfig
 from orchestrator.core.errors import RunError
+from orchestrator.policy.devices import gpu_fault
 from orchestrator.policy.loading import Placement
 
 PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -13,6 +14,8 @@ _FIRST_CARDS_WITH_BF16 = (8, 0)
 
 
 def placement_for(cluster: ClusterConfig, seat: Seat) -> Placement:
+    if cluster.device != "cpu" and (fault := gpu_fault(reserved=seat.gpu)):
+        raise RunError(f"cluster.device: {fault}")
     if cluster.device == "cuda" and not torch.cuda.is_available():
         raise RunError("cluster.device: torch finds no CUDA device; install a CUDA build of torch, or set cpu")
     device, best = "cpu", "fp32"

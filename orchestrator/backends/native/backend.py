@@ -1,10 +1,10 @@
 """A language model, trained by our own learner."""
 
-import logging
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from orchestrator.backends.base import Backend, Estimator
+from orchestrator.backends.base import Backend, Conversion, Estimator
 from orchestrator.backends.native.combinations import check_engine, check_sharded_model, check_sharding
 from orchestrator.backends.native.defaults import with_learning_defaults
 from orchestrator.backends.native.methods import check_method, try_own_functions
@@ -12,9 +12,10 @@ from orchestrator.backends.refusals import check_shared_settings, refuse_mlp_set
 from orchestrator.cluster.roles import Host, Peers, Roles, Seat
 from orchestrator.config.model_source import ModelSource
 from orchestrator.config.schema import RAW, Lora, PolicyConfig, Recipe
-from orchestrator.core.errors import UsageError, require_extra
+from orchestrator.core.errors import UsageError, located, require_extra
 from orchestrator.core.loaded_policy import Policy
 from orchestrator.core.machine import importing_much
+from orchestrator.policy.export_files import length_limits, set_length_limits, trained_in_4_bits
 
 # A trained model is prompted as it was in training, whatever recipe it is evaluated on.
 _FROM_THE_RUN = ("history", "max_new_tokens", "max_context", "quantize", "chat_template", "template_args", "stop")
@@ -32,6 +33,9 @@ class NativeBackend(Backend):
 
     def resolve_model(self, recipe: Recipe) -> Recipe:
         policy = _resolve_policy(recipe.policy)
+        if policy.quantize != recipe.policy.quantize:
+            with located(f"the adapter {policy.model} was trained on 4-bit weights"):
+                self.fit(recipe.model_copy(update={"policy": policy}))
         check_sharded_model(recipe)
         try_own_functions(recipe.algorithm)
         return self._with_defaults(recipe.model_copy(update={"policy": policy}))
@@ -62,6 +66,8 @@ class NativeBackend(Backend):
         trained = _exported(trained, model)
         kept = {key: getattr(trained, key) for key in _FROM_THE_RUN if f"policy.{key}" not in overridden}
         policy = recipe.policy.model_copy(update={"model": str(model), "revision": None, "lora": trained.lora, **kept})
+        if policy.quantize and recipe.cluster.engine == "vllm":
+            raise UsageError("cluster.engine: the run trained on 4-bit weights, which vLLM does not have; set native")
         return recipe.model_copy(update={"policy": policy}), self.playing_roles(recipe)
 
     def load_policy(self, trained: PolicyConfig, model: Path, device: str) -> Policy:
@@ -76,18 +82,16 @@ class NativeBackend(Backend):
 
         export_checkpoint(recipe.policy, checkpoint, out, tools)
 
-    def convert(self, trained: PolicyConfig, model: Path, out: Path, *, merge: bool, precision: str | None) -> None:
-        (source := ModelSource(str(model))).check()
-        if merge and source.is_quantized():
-            raise UsageError("--merge: the base model is saved quantized, so nothing can be added to its weights")
-        if merge and trained.quantize:
-            logging.getLogger(__name__).warning("The adapter was trained on 4-bit weights, and joins the exact ones.")
-        from orchestrator.backends.native import exports
-
-        if trained.lora and not merge:
-            exports.export_adapter(model, out, precision or "fp32")
+    def convert(self, trained: PolicyConfig, model: Path, out: Path, asked: Conversion) -> None:
+        source, began = ModelSource(str(model)), ModelSource(trained.model, trained.revision)
+        if asked.merge or asked.precision or trained.quantize:
+            source.check()
+            _convert(_exported(trained, model), source.adapter_base() or began.adapter_base() or began, out, asked)
         else:
-            exports.export_whole(_exported(trained, model), out, precision or "fp32")
+            shutil.copytree(model, out, dirs_exist_ok=True)
+        # Earlier releases exported the run's own limit.
+        if length_limits(ModelSource(str(out))).get("max_new_tokens") == trained.max_new_tokens:
+            set_length_limits(out, length_limits(began.adapter_base() or began))
 
     def _with_defaults(self, recipe: Recipe) -> Recipe:
         return with_learning_defaults(recipe)
@@ -96,6 +100,24 @@ class NativeBackend(Backend):
 def _exported(trained: PolicyConfig, model: Path) -> PolicyConfig:
     """The export holds its own chat template."""
     return trained.model_copy(update={"model": str(model), "revision": None, "chat_template": None})
+
+
+def _convert(policy: PolicyConfig, base: ModelSource, out: Path, asked: Conversion) -> None:
+    source = ModelSource(policy.model)
+    if asked.merge and source.is_quantized() and not trained_in_4_bits(source):
+        raise UsageError("--merge: the base model is saved quantized, and only bitsandbytes' 4 bits can be merged into")
+    if policy.quantize:
+        require_extra("policy.quantize", "bitsandbytes", "quantize")
+    from orchestrator.backends.native.exports import export_adapter, export_whole
+    from orchestrator.policy.read_back import ExportMismatch
+
+    try:
+        if policy.lora and not asked.merge:
+            export_adapter(policy, out, asked)
+        else:
+            export_whole(policy, base, out, asked)
+    except ExportMismatch as error:
+        raise UsageError(f"{error}. Try it without {'--dtype' if asked.precision else '--merge'}") from None
 
 
 def _load_host(recipe: Recipe, seat: Seat) -> Host:
@@ -119,16 +141,18 @@ def _new_peers(recipe: Recipe) -> Peers:
 
 
 def _resolve_policy(policy: PolicyConfig) -> PolicyConfig:
-    """An adapter goes on training in its own shape."""
+    """An adapter goes on training in its own shape, and on the weights that it knows."""
     if policy.quantize and policy.lora is None:
         raise UsageError("policy.quantize: 4-bit weights cannot be trained; keep policy.lora, or set this to null")
-    if policy.quantize:
-        require_extra("policy.quantize", "bitsandbytes", "quantize")
     if policy.chat_template not in (None, RAW) and not Path(str(policy.chat_template)).is_file():
         raise UsageError(f"policy.chat_template: there is no file {policy.chat_template}; give a Jinja file, or {RAW}")
     source = ModelSource(policy.model, policy.revision)
     source.check()
     adapter = source.adapter_settings()
+    if adapter and policy.lora and "quantize" not in policy.model_fields_set and trained_in_4_bits(source):
+        policy = policy if source.is_quantized() else policy.model_copy(update={"quantize": "4bit"})
+    if policy.quantize:
+        require_extra("policy.quantize", "bitsandbytes", "quantize")
     if adapter is None or policy.lora is None:
         return policy
     targets, layers = adapter["target_modules"], adapter.get("layers_to_transform")

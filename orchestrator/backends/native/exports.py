@@ -1,4 +1,4 @@
-"""Make model folders outside a run, on this machine's CPU."""
+"""Make model folders outside a run, on this machine's CPU. Each is read back, and refused if it is another model."""
 
 import shutil
 from pathlib import Path
@@ -6,11 +6,22 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from orchestrator.backends.native.arithmetic import DTYPES
+from orchestrator.backends.base import Conversion
+from orchestrator.backends.native.arithmetic import DTYPES, PRECISIONS
+from orchestrator.config.model_source import MODELS_RECORD, ModelSource
 from orchestrator.config.schema import PolicyConfig
+from orchestrator.core.errors import UsageError
+from orchestrator.core.files import os_errors_of_libraries
+from orchestrator.core.machine import memory_returned
 from orchestrator.learn.checkpoint_files import check_revision, read_weights
 from orchestrator.policy.export import export
+from orchestrator.policy.export_files import change_settings
+from orchestrator.policy.loading import Placement, load_as_saved
 from orchestrator.policy.model import PolicyModel
+from orchestrator.policy.read_back import Answers, answers_of, check_export
+
+_BASE_FOLDER = "base"
+_LEAST_KEPT = 0.8
 
 
 def export_checkpoint(policy: PolicyConfig, checkpoint: Path, out: Path, tools: bool) -> None:
@@ -20,15 +31,64 @@ def export_checkpoint(policy: PolicyConfig, checkpoint: Path, out: Path, tools: 
     export(model, out, tools=tools)
 
 
-def export_whole(policy: PolicyConfig, out: Path, precision: str) -> None:
-    """`policy` names an export. An adapter is merged into its base, in fp32."""
-    export(_load(policy.model_copy(update={"lora": None, "quantize": None})), out, dtype=DTYPES[precision])
+def export_whole(policy: PolicyConfig, base: ModelSource, out: Path, asked: Conversion) -> None:
+    """`policy` names an export, and `base` the weights that its run began with. An adapter is merged, in fp32."""
+    dtype, stored = DTYPES[asked.precision or "fp32"], ModelSource(policy.model).architecture().get("dtype")
+    trained = _answers(policy) if policy.lora else None
+    model = _load(policy.model_copy(update={"lora": None}))
+    if not policy.lora and stored in ("bfloat16", "float16") and getattr(torch, stored) != dtype:
+        model.set_weights(read_weights(asked.checkpoint(), model.weights, model.layout))
+    # A whole model that was trained in this precision has been sampled with these very roundings.
+    newly_rounded = torch.finfo(dtype).eps > torch.finfo(DTYPES.get(asked.trained_in, dtype)).eps
+    if dtype != torch.float32 and (policy.lora or newly_rounded) and not (policy.quantize or base.is_quantized()):
+        _check_rounding(model, base, dtype)
+    export(model, out, dtype=dtype, trained=trained)
 
 
-def export_adapter(model: Path, out: Path, precision: str) -> None:
-    shutil.copytree(model, out, dirs_exist_ok=True)
-    weights = load_file(model / (name := "adapter_model.safetensors"))
-    save_file({key: one.to(DTYPES[precision]) for key, one in weights.items()}, out / name, {"format": "pt"})
+def export_adapter(policy: PolicyConfig, out: Path, asked: Conversion) -> None:
+    """After QLoRA, the adapter is the trained model only on 4-bit weights, so those go with it."""
+    source, dtype, trained = ModelSource(policy.model), DTYPES[asked.precision or "fp32"], _answers(policy)
+    shutil.copytree(policy.model, out, dirs_exist_ok=True)
+    weights, settings = load_file(Path(policy.model, name := "adapter_model.safetensors")), out / "adapter_config.json"
+    with os_errors_of_libraries():
+        save_file({key: one.to(dtype) for key, one in weights.items()}, out / name, {"format": "pt"})
+        if with_base := policy.quantize and not source.is_quantized():
+            _write_in_4_bits(policy, out / _BASE_FOLDER, DTYPES.get(asked.trained_in, torch.float32))
+            change_settings(settings, {"base_model_name_or_path": str(out / _BASE_FOLDER), "revision": None})
+            (out / MODELS_RECORD).unlink(missing_ok=True)  # It identifies the exact weights.
+    check_export(out, trained, policy.model_copy(update={"quantize": None}), Placement(dtype=dtype))
+    if with_base:
+        change_settings(settings, {"base_model_name_or_path": f"{asked.destination}/{_BASE_FOLDER}"})
+
+
+def _write_in_4_bits(policy: PolicyConfig, folder: Path, computes_in: torch.dtype) -> None:
+    base = load_as_saved(policy, Placement(dtype=computes_in), "auto", with_adapter=False)
+    for part in (base.network, base.tokenizer):
+        part.save_pretrained(folder)
+
+
+@torch.no_grad()
+def _check_rounding(model: PolicyModel, base: ModelSource, dtype: torch.dtype) -> None:
+    """A weight that training moved only a little rounds back to its start, and no probe could tell that from noise."""
+    if not base.find("config.json"):  # A whole model outlives its base.
+        return
+    config = model.config.model_copy(update={"model": base.name, "revision": base.revision})
+    start = dict(load_as_saved(config, Placement(), "auto").network.named_parameters(remove_duplicate=False))
+    kept = learned = 0.0
+    for name, weight in model.trainable.items():
+        if name in start and start[name].shape == weight.shape:
+            change, rounded = weight - start[name], weight.to(dtype).float() - start[name].to(dtype).float()
+            kept, learned = kept + float((rounded * change).sum()), learned + float(change.square().sum())
+    if kept < _LEAST_KEPT * learned:
+        raise UsageError(
+            f"--dtype: rounding to {PRECISIONS[dtype]} would keep only {kept / learned:.0%} of what training changed "
+            f"in the weights; give {'fp16 or ' * (dtype == torch.bfloat16)}fp32"
+        )
+
+
+def _answers(policy: PolicyConfig) -> Answers:
+    with memory_returned():
+        return answers_of(_load(policy))
 
 
 def _load(policy: PolicyConfig) -> PolicyModel:

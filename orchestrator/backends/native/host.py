@@ -10,6 +10,7 @@ from typing import NoReturn
 import torch
 
 from orchestrator.backends.native.arithmetic import PRECISIONS, placement_for
+from orchestrator.backends.native.memory import learner_bytes
 from orchestrator.backends.native.vllm_hosts import BesideLearner
 from orchestrator.cluster.roles import Seat
 from orchestrator.config.schema import Recipe
@@ -38,7 +39,7 @@ class ModelHost:
         if cluster.shard == "fsdp" and self._peers.size > 1:
             from orchestrator.policy.sharding import Sharded
 
-            placement = replace(placement, layout=Sharded(placement.device))
+            placement = replace(placement, layout=Sharded(placement.device, placement.dtype))
         if placement.device == "cpu" and not placement.layout.sharded:
             keep_freed_memory()
         # The learner could not read the sampler's work, or which part it could read would depend on timing.
@@ -48,14 +49,13 @@ class ModelHost:
         self._model = PolicyModel(policy, recipe.seed, placement, values)
         self._pieces = (CheckpointPieces if by_vllm else OwnPieces)(self._model)
         self._learns = seat.learns
-        # Gradients, two moments and the KL reference, none of which exists yet.
-        copies = (3 + bool(recipe.algorithm.kl)) * seat.learns
+        reserved = learner_bytes(recipe, self._model) if seat.learns else 0
         self._new_sampler: Callable[[], Sampler] = partial(
             NativeSampler,
             self._model,
             invariant=cluster.deterministic,
             sharers=max(1, cluster.samplers or cluster.learners),
-            reserved=copies * sum(weight.nbytes for weight in self._model.weights.values()),
+            reserved=reserved,
         )
         self._sampler: Sampler = _NoSampler()
         if not (seat.learns and cluster.samplers):

@@ -12,7 +12,7 @@ from orchestrator.config.vllm import CPU_CACHE_BYTES, gpus_of
 from orchestrator.core.needs import Needs, Workload
 from orchestrator.policy.dimensions import Dimensions, classifier_dimensions, policy_dimensions
 from orchestrator.policy.frozen import MAX_PACKED_WEIGHTS
-from orchestrator.policy.model import CPU_PASS_TOKENS
+from orchestrator.policy.model import CPU_PASS_TOKENS, PolicyModel
 from orchestrator.policy.packed import can_pack
 from orchestrator.rollout.env_factory import reward_models_of
 
@@ -40,14 +40,18 @@ def estimator_for(first: Recipe) -> Estimator:
     return estimate
 
 
+def learner_bytes(recipe: Recipe, model: PolicyModel) -> int:
+    """What a learner will add to its model, and a sampler beside it must leave free."""
+    return _learners_copies(recipe) * sum(weight.nbytes for weight in model.weights.values())
+
+
 def learner_needs(recipe: Recipe, model: Dimensions, work: Workload, *, on_gpu: bool) -> Needs:
     policy, cluster, size = recipe.policy, recipe.cluster, _bytes_each(recipe, on_gpu)
     parts = cluster.learners if cluster.shard == "fsdp" else 1
     trained = model.adapter or model.weights - model.in_blocks * (1 - 1 / parts)
-    copies = 1 + (1 if recipe.algorithm.optimizer == "muon" else 2) + bool(recipe.algorithm.kl)
     # Gradients of whole weights are summed in one more copy; FSDP gathers two blocks at a time.
     summed = (model.adapter or model.weights - model.in_blocks * (parts > 1)) * (cluster.learners > 1)
-    gathered = 2 * model.in_blocks / model.layers * (size if policy.lora else 8) * (parts > 1)
+    gathered = 2 * model.in_blocks / model.layers * (size if policy.lora else size + 4) * (parts > 1)
 
     tokens = math.ceil(work.distinct / cluster.learners)
     each_pass = min(tokens, _pass_tokens(recipe, on_gpu))
@@ -59,11 +63,12 @@ def learner_needs(recipe: Recipe, model: Dimensions, work: Workload, *, on_gpu: 
     else:
         activations = held * layers * per_layer
     activations += held * model.keys_and_values * (size + 4) + _LOGITS * model.vocabulary
-    activations += 0 if policy.lora else 4 * model.vocabulary * model.width  # a slice's gradient of the output layer
+    if not policy.lora:  # A slice's gradient of the output layer is made in 16 bits, and then widened.
+        activations += (4 + 2 * (size == 2)) * model.vocabulary * model.width
 
     needs = Needs(
         weights=_weights(recipe, model, on_gpu, parts, learns=True) + gathered,
-        optimizer=4 * (copies * trained + summed),
+        optimizer=4 * (_learners_copies(recipe) * trained + summed),
         activations=activations,
         process=_TORCH_PROCESS,
     )
@@ -116,6 +121,11 @@ def reward_needs(models: list[Dimensions], work: Workload, *, on_gpu: bool) -> N
     )
 
 
+def _learners_copies(recipe: Recipe) -> int:
+    """Of each trained weight, in fp32: its gradient, two more for the optimizer, and the KL reference."""
+    return 3 + bool(recipe.algorithm.kl or recipe.algorithm.trl.get("beta"))
+
+
 def _bytes_each(recipe: Recipe, on_gpu: bool) -> int:
     return 4 if recipe.cluster.precision == "fp32" or (recipe.cluster.precision == "auto" and not on_gpu) else 2
 
@@ -138,6 +148,9 @@ def _weights(recipe: Recipe, model: Dimensions, on_gpu: bool, parts: int, *, lea
     size = _bytes_each(recipe, on_gpu) if recipe.policy.lora else 4
     in_a_block = _NF4_BYTES if recipe.policy.quantize else model.stored_bits / 8 if model.stored_bits < 16 else size
     weights = (model.weights - model.in_blocks) * size + model.in_blocks * in_a_block / parts + 4 * model.adapter
+    if not recipe.policy.lora and _bytes_each(recipe, on_gpu) == 2:
+        # Each matrix has a 16-bit working copy. FSDP gathers a block's in its place.
+        weights += 2 * (model.vocabulary * model.width + model.in_blocks * (parts == 1))
     packed = recipe.policy.lora and in_a_block == 4 and parts == 1 and not on_gpu and can_pack()
     if packed and model.in_blocks <= MAX_PACKED_WEIGHTS:
         below_adapter = model.in_blocks * (1 - _trained_layers(recipe, model) / model.layers)

@@ -1,20 +1,23 @@
 """vLLM as a host's sampler: alone in a sampler's actor, or beside a learner, with whose GPU it takes turns."""
 
-import logging
 from collections.abc import Collection, Hashable, Iterable, Mapping
 
 import torch
 
+from orchestrator.backends.native.memory import learner_bytes
 from orchestrator.cluster.roles import Seat
 from orchestrator.config.model_source import ModelSource
 from orchestrator.config.schema import Recipe
 from orchestrator.config.vllm import alters_arithmetic
 from orchestrator.core.errors import RunError
+from orchestrator.core.machine import memory_returned
 from orchestrator.core.sampling import ChatRequest, Piece, Reply, Sampled, SampleRequest
 from orchestrator.policy.chat_engine import ChatEngine
-from orchestrator.policy.loading import Placement, sources_of
+from orchestrator.policy.loading import Placement, load_as_saved, sources_of
 from orchestrator.policy.model import PolicyModel
-from orchestrator.policy.weight_pieces import CheckpointPieces
+from orchestrator.policy.read_back import logprobs_in_fp32, probe_tokens
+from orchestrator.policy.renderer import Renderer
+from orchestrator.policy.weight_pieces import CheckpointPieces, Probe
 from orchestrator.policy.without_weights import renderer_for
 from orchestrator.sample.vllm.launch import server_arguments, share_beside_learner
 from orchestrator.sample.vllm.sampler import VllmSampler
@@ -23,20 +26,27 @@ _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 
 class VllmHost:
-    """A `Host` that loads no weights itself."""
+    """A `Host` that holds no weights itself."""
 
     def __init__(self, recipe: Recipe, seat: Seat, placement: Placement) -> None:
-        renderer, (source, base) = renderer_for(recipe.policy, placement), sources_of(recipe.policy, placement)
+        renderer, source = renderer_for(recipe.policy, placement), sources_of(recipe.policy, placement)[0]
         adapter, lora, learned = source.adapter_settings(), recipe.policy.lora, recipe.cluster.learners > 0
         rank = (lora.rank if lora else 0) if learned else adapter["r"] if adapter else 0
+        files: dict[str, bytes] = {}
+        # There is no learner to send an adapter and a probe. Only a whole model on our own server needs neither.
+        if not learned and (adapter or recipe.cluster.vllm.urls):
+            files = {name: _content(source, name) for name in _ADAPTER_FILES if adapter}
+            with memory_returned():
+                files |= _probe(recipe, placement, renderer).as_file()
         self._sampler = _start(recipe, seat, placement, renderer.max_context, rank, None)
         self._engine = ChatEngine(renderer, self._sampler)
         self.load_weights, self.close = self._sampler.load_weights, self._sampler.close
-        if not learned and recipe.cluster.vllm.urls:
-            message = "With no learner to probe them, the weights at cluster.vllm.urls are taken for %s. They list %s."
-            logging.getLogger(__name__).warning(message, base.name, ", ".join(self._sampler.listed_models()))
-        if adapter and not learned:
-            self.load_weights([{name: _content(source, name) for name in _ADAPTER_FILES}])
+        try:
+            if files:
+                self.load_weights([files])
+        except BaseException:
+            self.close()
+            raise
 
     @property
     def progress(self) -> int:
@@ -54,7 +64,7 @@ class BesideLearner:
     invariant = False
 
     def __init__(self, recipe: Recipe, seat: Seat, model: PolicyModel) -> None:
-        share = share_beside_learner(model.placement, sum(one.nbytes for one in model.trainable.values()))
+        share = share_beside_learner(model.placement, learner_bytes(recipe, model))
         rank = recipe.policy.lora.rank if recipe.policy.lora else 0
         self._sampler = _start(recipe, seat, model.placement, model.max_context, rank, share)
         self._model, self._pieces, self._ours = model, CheckpointPieces(model), not recipe.cluster.vllm.urls
@@ -87,6 +97,19 @@ class BesideLearner:
     def _files(self) -> Iterable[Piece]:
         yield from (self._pieces[number] for number in range(len(self._pieces)))
         torch.cuda.empty_cache()  # the server is about to wake
+
+
+def _probe(recipe: Recipe, placement: Placement, renderer: Renderer) -> Probe:
+    """One pass on the CPU. Weights in their stored precision are mapped from their files, and take no memory."""
+    policy, urls, tokens = recipe.policy, recipe.cluster.vllm.urls, probe_tokens(renderer)
+    try:
+        network = load_as_saved(policy, placement, "auto" if urls else placement.dtype).network
+    except RunError as error:
+        raise RunError(
+            f"{error}. Its weights are read to check those that vLLM serves. To score whatever a server holds, "
+            "give --policy URL#MODEL instead"
+        ) from error
+    return Probe.of(tokens, logprobs_in_fp32(network, tokens), f"{policy.model}'s")
 
 
 def _content(source: ModelSource, name: str) -> bytes:

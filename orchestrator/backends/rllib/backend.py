@@ -1,12 +1,13 @@
 """An mlp: RLlib's runners play it in the env workers, and RLlib's learner trains it in the driver."""
 
+import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
-from orchestrator.backends.base import Backend, Estimator
+from orchestrator.backends.base import Backend, Conversion, Estimator
 from orchestrator.backends.refusals import (
     FOR_ACTORS,
     FOR_OUR_LEARNER,
@@ -94,8 +95,10 @@ class RllibBackend(Backend):
         learner.begin_from(checkpoint)
         learner.export(out)
 
-    def convert(self, trained: PolicyConfig, model: Path, out: Path, *, merge: bool, precision: str | None) -> None:
-        raise UsageError("--merge and --dtype are for language models, and the run's policy is an mlp")
+    def convert(self, trained: PolicyConfig, model: Path, out: Path, asked: Conversion) -> None:
+        if asked.merge or asked.precision:
+            raise UsageError("--merge and --dtype are for language models, and the run's policy is an mlp")
+        shutil.copytree(model, out, dirs_exist_ok=True)
 
     def estimator(self, recipe: Recipe) -> Estimator:
         weights = 4 * sum(first * second for first, second in pairwise(recipe.policy.hidden))

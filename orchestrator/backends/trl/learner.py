@@ -26,6 +26,13 @@ from orchestrator.policy.model import PolicyModel
 _FIGURES = {name: name for name in ("loss", "grad_norm", "entropy", "kl")} | {"clip_ratio/region_mean": "clipped_share"}
 
 
+class _OnOneDevice(GRPOConfig):  # type: ignore[misc]
+    @property
+    def n_gpu(self) -> int:
+        """With more in sight, the trainer would wrap the model in `DataParallel` and multiply the batch size."""
+        return min(int(super().n_gpu), 1)
+
+
 class _Trainer(GRPOTrainer):  # type: ignore[misc]
     batch: Sequence[Transcript]
     gap: float | None
@@ -83,7 +90,7 @@ class TrlLearner(NativeLearner):
         _point_at(network, dict(model.network.named_parameters()))
         _without_dropout(network)
         self._scratch = tempfile.TemporaryDirectory()
-        config = GRPOConfig(
+        config = _OnOneDevice(
             output_dir=self._scratch.name,
             use_cpu=placement.device == "cpu",
             bf16=placement.dtype == torch.bfloat16,

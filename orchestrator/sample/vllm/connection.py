@@ -61,6 +61,13 @@ class Connection:
     async def healthy(self) -> bool:
         return await self._read("/health") is not None
 
+    async def is_open(self) -> bool:
+        """Whether its dev routes answer without the key. This one changes nothing."""
+        with suppress(aiohttp.ClientError, OSError):
+            async with aiohttp.request("GET", self.url + "/is_sleeping", timeout=_QUICK) as response:
+                return response.ok
+        return False
+
     async def tokens_done(self) -> float:
         return sum(map(float, _TOKENS_DONE.findall(await self._read("/metrics") or "")))
 

@@ -13,6 +13,7 @@ from orchestrator.core.errors import RunError
 from orchestrator.policy.weight_pieces import Probe
 from orchestrator.sample.vllm.connection import Connection, ServerFault
 from orchestrator.sample.vllm.probe import ProbeWatch
+from orchestrator.sample.vllm.process import GUARD, GUARD_FILE
 
 _MOST_FAULTS_IN_A_ROW = 4
 
@@ -28,14 +29,19 @@ class Served:
     def is_adapter(self) -> bool:
         return (self.folder / "adapter_config.json").exists()
 
+    @property
+    def has_weights(self) -> bool:
+        """Without any, the server keeps its own, and is only probed."""
+        return any(self.folder.glob("*.safetensors"))
+
 
 class Engine:
     def __init__(self, connection: Connection, *, exact: bool) -> None:
         """`exact` says that it computes in fp32, as the learner does."""
         self.connection, self._watch = connection, ProbeWatch(exact=exact)
         self._ready, self._changing = asyncio.Event(), asyncio.Lock()
-        self._base = self.origin = ""
-        """The name that the server has for its model, and where it says that it loaded that from."""
+        self._base = ""
+        """The name that the server has for its model."""
         self._adapter: str | None = None
         self._served: Served | None = None
         self._asleep = False
@@ -46,6 +52,13 @@ class Engine:
     async def start(self) -> None:
         await self.connection.bring_up()
         await self._change(self._get_acquainted)
+        if await self.connection.is_open():
+            logger.warning(
+                "Whoever can reach %s can replace its weights and call into its workers, without its key. To close "
+                "those routes, copy %s to drillyard_guard.py in a folder on the server's PYTHONPATH, and start it with "
+                "VLLM_API_KEY set and --middleware %s.",
+                *(self.connection.url, GUARD_FILE, GUARD),
+            )
         self._spawn(self._watch_for_a_hang())
 
     async def complete(self, fields: dict[str, Any]) -> dict[str, Any]:
@@ -134,8 +147,7 @@ class Engine:
     async def _get_acquainted(self) -> None:
         """vLLM ignores a field that it does not know, so see that ours act."""
         models = (await self.connection.post("/v1/models", method="GET"))["data"]
-        base = next(model for model in models if not model.get("parent"))
-        self._base, self.origin = base["id"], base.get("root") or base["id"]
+        self._base = next(model for model in models if not model.get("parent"))["id"]
         choice = await self._completion({"prompt": [1], "max_tokens": 1, "allowed_token_ids": [2], "logprobs": 0})
         if choice.get("token_ids") != [2] or abs(choice["logprobs"]["token_logprobs"][0]) > 1e-6:
             raise RunError(
@@ -144,12 +156,18 @@ class Engine:
             )
 
     async def _take_weights(self) -> None:
-        post, served = self.connection.post, self._served
         if self._asleep:
-            await post("/wake_up")
+            await self.connection.post("/wake_up")
             self._asleep = False
-        if served is None:
-            return
+        if self._served and self._served.has_weights:
+            await self._replace_weights(self._served)
+        if probe := self._served and self._served.probe:
+            choice = await self._completion({"prompt": probe.tokens, "max_tokens": 1, "prompt_logprobs": 0})
+            pairs = list(zip(probe.tokens, choice["prompt_logprobs"], strict=True))[1:]
+            self._watch.check(probe, [found[str(token)]["logprob"] for token, found in pairs], self.connection.url)
+
+    async def _replace_weights(self, served: Served) -> None:
+        post = self.connection.post
         if paused := self._in_flight:
             await post("/pause?mode=abort")  # each reply comes back as far as it is, and is continued
         if served.is_adapter:
@@ -163,10 +181,6 @@ class Engine:
                 raise ServerFault("it kept the cache of its old weights")
         if paused or self._faults:
             await post("/resume")
-        if probe := served.probe:
-            choice = await self._completion({"prompt": probe.tokens, "max_tokens": 1, "prompt_logprobs": 0})
-            pairs = list(zip(probe.tokens, choice["prompt_logprobs"], strict=True))[1:]
-            self._watch.check(probe, [found[str(token)]["logprob"] for token, found in pairs], self.connection.url)
 
     async def _unload(self) -> None:
         name, self._adapter = self._adapter, None

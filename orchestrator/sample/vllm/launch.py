@@ -4,6 +4,7 @@ import torch
 
 from orchestrator.config.model_source import ModelSource
 from orchestrator.config.schema import Recipe
+from orchestrator.config.secrets import expand_references
 from orchestrator.config.vllm import CPU_CACHE_BYTES, flag_value
 from orchestrator.core.errors import RunError
 from orchestrator.core.machine import free_memory
@@ -16,17 +17,23 @@ def server_arguments(
     recipe: Recipe, base: ModelSource, placement: Placement, *, context: int, rank: int, gpu_share: float | None
 ) -> list[str]:
     """`rank` is LoRA's, or 0. `gpu_share` is what a learner leaves of its GPU. The user's arguments win."""
-    policy, given = recipe.policy, recipe.cluster.vllm.args
+    policy, given = recipe.policy, expand_references(list(recipe.cluster.vllm.args))
     words = [base.name, "--served-model-name", "base", "--max-model-len", str(context)]
     words += ["--dtype", str(placement.dtype).removeprefix("torch."), "--generation-config", "vllm"]
     words += ["--logprobs-mode", "processed_logprobs", "--enable-prefix-caching", "--disable-uvicorn-access-log"]
+    # With data parallelism it would start several, which refuse to load adapters.
+    words += ["--api-server-count", "1"]
     words += ["--revision", base.revision] if base.revision else []
     words += ["--trust-remote-code"] if policy.trust_remote_code else []
     if rank > _RANKS[-1]:
         raise RunError(f"policy.lora.rank: vLLM takes at most {_RANKS[-1]}")
+    on_cpu, dtype = placement.device == "cpu", flag_value([*words, *given], "--dtype")
+    if rank and not on_cpu and dtype in ("float32", "float"):
+        raise RunError(
+            "cluster.precision: vLLM's LoRA kernels take no fp32 on a GPU; set bf16 or fp16, or engine=native"
+        )
     if rank:
         words += ["--enable-lora", "--max-lora-rank", str(min(one for one in _RANKS if one >= rank))]
-    on_cpu = placement.device == "cpu"
     if cache := policy.cache_bytes or on_cpu * min(CPU_CACHE_BYTES, free_memory() // 4):
         words += ["--kv-cache-memory-bytes", str(int(cache))]
     if on_cpu and flag_value(given, "--no-enforce-eager") is None:
@@ -36,10 +43,10 @@ def server_arguments(
     return [*words, *given]
 
 
-def share_beside_learner(placement: Placement, trainable_bytes: int) -> float:
-    """The learner's gradients and moments are still to come. Its activations exist only while the server sleeps."""
+def share_beside_learner(placement: Placement, reserved: int) -> float:
+    """The learner will take `reserved` bytes more. Its activations exist only while the server sleeps."""
     if placement.device == "cpu":
         return 1.0
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
-    return max(0.05, min(0.9, (free - 3 * trainable_bytes) / total - 0.05))
+    return max(0.05, min(0.9, (free - reserved) / total - 0.05))

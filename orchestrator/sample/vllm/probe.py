@@ -30,7 +30,7 @@ class ProbeWatch:
             )
         if not (gap := fmean(_differences(probe.logprobs, served))) <= _TOLERANCE[self._exact]:
             raise RunError(
-                f"vLLM at {url} does not have the learner's weights: on a probe their log-probabilities differ by "
+                f"vLLM at {url} does not have {probe.whose} weights: on a probe their log-probabilities differ by "
                 f"{gap:.3g}. It may serve another model, revision or quantization, may not have loaded the new "
                 "weights, or may not support these policy.lora.targets"
             )

@@ -1,9 +1,10 @@
-"""A vLLM server that we start: on loopback, with a key, and never outliving us."""
+"""A vLLM server that we start: on loopback, with a key on every route, and never outliving us."""
 
 import os
 import re
 import secrets
 import shlex
+import shutil
 import socket
 import subprocess
 from collections.abc import Sequence
@@ -14,7 +15,9 @@ from envs.process_group import process_group
 from orchestrator.core.errors import RunError
 
 _HOST = "127.0.0.1"
+GUARD_FILE, GUARD = Path(__file__).with_name("guard.py"), "drillyard_guard.Guard"
 _SETTINGS = {
+    "VLLM_USE_RUST_FRONTEND": "0",  # which would not run the guard
     "VLLM_SERVER_DEV_MODE": "1",  # for the routes that reload, pause and sleep
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
     "VLLM_NO_USAGE_STATS": "1",
@@ -29,7 +32,9 @@ _CAUSES_SHOWN, _LINES_SHOWN = 4, 6
 class ServerProcess:
     def __init__(self, command: str, arguments: Sequence[str], threads: int, scratch: Path) -> None:
         self._command, self._arguments, self._threads = command, arguments, threads
-        self._log = scratch / "server.log"
+        self._log, self._modules = scratch / "server.log", scratch / "modules"
+        self._modules.mkdir()
+        shutil.copyfile(GUARD_FILE, self._modules / f"{GUARD.partition('.')[0]}.py")
         self._running = ExitStack()
         self.url, self.key = "", secrets.token_hex()
 
@@ -39,10 +44,12 @@ class ServerProcess:
             port = free.getsockname()[1]
         self.url = f"http://{_HOST}:{port}"
         words = [*shlex.split(self._command), "serve", *self._arguments, "--host", _HOST, "--port", str(port)]
+        words += ["--middleware", GUARD]
         loopback = {f"{library}_SOCKET_IFNAME": socket.if_indextoname(1) for library in ("GLOO", "NCCL")}
         own = {"VLLM_API_KEY": self.key, "OMP_NUM_THREADS": str(self._threads)}
         # Its libraries are not ours, and it must not join our cluster.
-        inherited = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "RAY_ADDRESS")}
+        own |= {"PYTHONPATH": str(self._modules), "PATH": _path_for(words[0])}
+        inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
         group = self._running.enter_context(process_group())
         try:
             with self._log.open("wb") as log:
@@ -83,3 +90,10 @@ class ServerProcess:
         grave = (line for line in lines if "WARNING" not in line)
         causes = dict.fromkeys(line[found.start() :] for line in grave if (found := _CAUSE.search(line)))
         return "\n".join(line[:600] for line in list(causes)[:_CAUSES_SHOWN] or lines[-_LINES_SHOWN:])
+
+
+def _path_for(program: str) -> str:
+    """As if its environment were activated, also through a link: vLLM builds kernels with the `ninja` beside it."""
+    found = shutil.which(program)
+    beside = [str(Path(path).parent) for path in (os.path.abspath(found), os.path.realpath(found))] if found else []
+    return os.pathsep.join(dict.fromkeys([*beside, *os.get_exec_path()]))

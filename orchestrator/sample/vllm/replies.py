@@ -1,14 +1,18 @@
 """Draw a reply from a server, in as many requests as it takes."""
 
+import asyncio
+import random
 from typing import Any
 
 from orchestrator.core.sampling import Choices, Sampled, SampleRequest, Tokens
 from orchestrator.core.seeds import derive_seed
+from orchestrator.sample.draw import Draw, draw_among
 from orchestrator.sample.vllm.engine import Engine
 
 # A server that we did not start may have taken other defaults from its model.
 _PLAIN_SAMPLING = {"min_p": 0, "repetition_penalty": 1, "ignore_eos": True, "logprobs": 0}
-_MOST_STOP_STRINGS = 4  # that vLLM takes
+# The most that vLLM takes in a request.
+_MOST_STOP_STRINGS, _MOST_ALLOWED, _MOST_SCORED = 4, 1024, 128
 
 
 async def draw_reply(engine: Engine, request: SampleRequest) -> Sampled:
@@ -35,11 +39,28 @@ async def _choice(engine: Engine, request: SampleRequest, choices: Choices) -> S
     action, logprobs, allowed = Tokens(), list[float](), list[Tokens]()
     while options := choices.after(action):
         forced = [(options[0], 0.0)] if len(options) == 1 else []
-        for token, logprob in forced or await _draw(engine, request, action, max_tokens=1, allowed_token_ids=options):
+        for token, logprob in forced or await _fork(engine, request, action, options):
             action += (token,)
             logprobs.append(logprob)
             allowed.append(options)
     return Sampled(request.prompt, action, tuple(logprobs), tuple(allowed))
+
+
+async def _fork(engine: Engine, request: SampleRequest, so_far: Tokens, options: Tokens) -> list[tuple[int, float]]:
+    """Among more options than a request may allow, the server only scores them, and the draw is made here."""
+    if len(options) <= _MOST_ALLOWED:
+        return await _draw(engine, request, so_far, max_tokens=1, allowed_token_ids=options)
+    fields = _PLAIN_SAMPLING | {"prompt": request.prompt + so_far, "max_tokens": 1, "return_tokens_as_token_ids": True}
+    fields |= {"temperature": 1, "top_p": 1, "top_k": 0}
+    parts = (options[start : start + _MOST_SCORED] for start in range(0, len(options), _MOST_SCORED))
+    choices = await asyncio.gather(*(engine.complete(fields | {"logprob_token_ids": part}) for part in parts))
+    if not all(choice["token_ids"] for choice in choices):
+        return []
+    scores = {name: score for choice in choices for name, score in choice["logprobs"]["top_logprobs"][0].items()}
+    uniform = random.Random(derive_seed(request.seed, len(so_far))).random()
+    how = Draw(0, options, request.temperature, uniform, request.top_p, request.top_k)
+    index, logprob = draw_among([scores[f"token_id:{token}"] for token in options], how)
+    return [(options[index], logprob)]
 
 
 async def _draw(engine: Engine, request: SampleRequest, so_far: Tokens, **fields: Any) -> list[tuple[int, float]]:

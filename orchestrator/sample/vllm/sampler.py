@@ -84,9 +84,6 @@ class VllmSampler:
         if before:
             shutil.rmtree(before)
 
-    def listed_models(self) -> set[str]:
-        return {engine.origin for engine in self._engines}
-
     def forget(self) -> None:
         """Its servers manage their own caches."""
 

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from orchestrator.backends.selection import backend_for
 from orchestrator.cluster import models, transfer
 from orchestrator.cluster.resources import read_capacity
+from orchestrator.cluster.roles import Seat
 from orchestrator.cluster.shipping import InputFiles, inputs_of
 from orchestrator.commands.launch import launch
 from orchestrator.commands.plan import advising_on_memory
@@ -41,6 +42,12 @@ def nodes():
         yield cluster
 
 
+@pytest.fixture(autouse=True)
+def _gpus_only_for_placement(monkeypatch):
+    """The nodes' GPUs are only numbers, so the models are not told of them, and compute on the CPU."""
+    monkeypatch.setattr(models, "Seat", lambda gpu, **rest: Seat(**rest))
+
+
 def weights_in(actor):
     return inside(
         actor, lambda self: b"".join(w.detach().numpy().tobytes() for w in self._host._model.weights.values())
@@ -57,6 +64,9 @@ def test_samplers_and_learners_on_gpus_of_their_own_equal_one_process(tmp_path, 
             actors = [*runtime.learner.learners, *runtime.learner.samplers]
             assert len({inside(one, lambda self: (self.node(), *ray.get_gpu_ids())) for one in actors}) == len(actors)
             assert all(inside(one, lambda _: len(ray.get_gpu_ids())) == 1 for one in actors)
+            visible = [next(iter(runtime.workers.actors)), *actors]
+            visible = [inside(one, lambda _: os.environ["CUDA_VISIBLE_DEVICES"]) for one in visible]
+            assert [len(gpus) for gpus in visible] == [0, 1, 1, 1, 1]
             assert len({inside(one, lambda _: ray.util.get_current_placement_group().id) for one in actors[:2]}) == 1
             assert addresses_beyond_loopback([psutil.Process(pid_of(one)) for one in actors]) == set()
             sent = inside(actors[0], lambda self: len(self._host.piece(0)["weights.safetensors"]))
@@ -109,6 +119,14 @@ def test_a_run_outlives_dead_and_hung_actors_and_a_node(tmp_path, tiny, nodes):
     for key in ("replaced_workers", "replaced_samplers", "replayed_groups", "learner_restarts"):
         assert sum(row[key] for row in metrics) > 0
     assert all(map(ended, hurt))
+
+
+def test_a_reserved_gpu_that_torch_cannot_use_stops_the_run(tmp_path, tiny, monkeypatch):
+    if torch.cuda.is_available():
+        pytest.skip("torch can use this machine's GPU")
+    monkeypatch.setattr(models, "Seat", Seat)
+    with pytest.raises(RunError, match=r"a GPU that torch \S+ cannot use.*cluster.device=cpu"):
+        train(toy_recipe(tmp_path, tiny(), "cluster.env_workers=1"), tmp_path / "run")
 
 
 def test_a_learner_is_restarted_only_so_often(tmp_path, tiny):

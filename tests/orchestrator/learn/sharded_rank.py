@@ -17,9 +17,14 @@ for folder in sorted(root.iterdir()):
     recipe, updates = pickle.loads((folder / "updates").read_bytes())
     cluster = recipe.cluster.model_copy(update={"shard": "fsdp", "learners": size, "samplers": 1})
     host = ModelHost(recipe.model_copy(update={"cluster": cluster}), Seat(peers=peers))
+    gathered = set()
+    layer = next(one for name, one in host._model.network.named_modules() if ".0." in name and hasattr(one, "weight"))
+    layer.register_forward_pre_hook(lambda module, _, seen=gathered: seen.add(str(module.weight.dtype)))
     for number, update in enumerate(updates):
         if number == 3 and folder.name.endswith("resumed"):
             host.load(folder / "third")
         host.update(*update)
     host.save(folder / "saved")
     host.export(folder / "exported")
+    if not rank:
+        (folder / "gathered").write_text(" ".join(gathered))

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.nn.utils import parameters_to_vector
 from transformers import AutoModelForCausalLM
 
 from orchestrator.backends.native.host import ModelHost
@@ -30,12 +31,17 @@ CASES = {
     "padded": ("lfm2", "policy.lora.targets=[q_proj, w1]"),
 }
 
+IN_BF16 = {
+    "bf16": ("llama", "policy.lora=null", "algorithm.kl=0.1", "cluster.precision=bf16"),
+    "bf16-layer-norms": ("gpt2", "policy.lora=null", "cluster.precision=bf16"),
+}
+
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory, tiny):
     """For each case, one learner's host and the folder with what two sharded ones made of the same batches."""
     root, hosts = tmp_path_factory.mktemp("sharded"), {}
-    for name, (architecture, *settings) in CASES.items():
+    for name, (architecture, *settings) in (CASES | IN_BF16).items():
         for part in ("third", "saved", "exported"):
             (root / name / part).mkdir(parents=True)
         recipe = toy_recipe(root / name, tiny(architecture), *COMMON, *settings)
@@ -84,6 +90,17 @@ def test_the_export_is_an_ordinary_model_and_each_learner_wrote_half(trained, ca
     torch.testing.assert_close(dict(network.named_parameters()), weights_in(alone), atol=1e-5, rtol=0)
     first, second = (load_file(path) for path in sorted((folder / "saved").glob("optimizer-rows-*")))
     assert sum(map(torch.numel, first.values())) == sum(map(torch.numel, second.values())) > 0
+
+
+@pytest.mark.parametrize("case", IN_BF16)
+def test_in_bf16_blocks_are_gathered_in_16_bits_and_the_weights_move_as_one_learners_do(trained, case):
+    recipe, alone, folder = trained[case]
+    assert (folder / "gathered").read_text() == "torch.bfloat16"
+    loader = ModelHost(recipe, Seat())
+    start = parameters_to_vector(weights_in(loader).values())
+    loader.load(folder / "saved")
+    found, expected = (parameters_to_vector(weights_in(host).values()) - start for host in (loader, alone))
+    assert torch.cosine_similarity(found, expected, dim=0) > 0.95
 
 
 @pytest.mark.ray

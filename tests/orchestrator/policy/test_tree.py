@@ -74,4 +74,9 @@ def test_flex_attention_gets_the_same_mask_and_skips_the_blocks_of_other_branche
     assert listed.float().mean() < 0.5
     query, key, value = (torch.randn(1, 2, length, 16) for length in (*dense.shape, len(part)))
     expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, dense)
-    torch.testing.assert_close(flex_attention(query, key, value, block_mask=blocks), expected)
+    lengths = (*blocks.seq_lengths, blocks.seq_lengths[1])
+    padded = [
+        torch.cat([one, torch.randn(1, 2, length - one.shape[2], 16)], dim=2)
+        for one, length in zip((query, key, value), lengths, strict=True)
+    ]
+    torch.testing.assert_close(flex_attention(*padded, block_mask=blocks)[:, :, : len(dense)], expected)

@@ -11,6 +11,7 @@ from contextlib import closing
 
 import psutil
 import pytest
+import requests
 
 from orchestrator.backends.native.vllm_hosts import BesideLearner
 from orchestrator.cluster.roles import Seat
@@ -18,7 +19,7 @@ from orchestrator.commands.evaluate import evaluate
 from orchestrator.commands.train import train
 from orchestrator.config.model_source import ModelSource
 from orchestrator.core.errors import RunError
-from orchestrator.core.sampling import ChatRequest
+from orchestrator.core.sampling import ChatRequest, Choices, SampleRequest
 from orchestrator.policy.chat_engine import ChatEngine
 from orchestrator.policy.loading import Placement
 from orchestrator.sample.vllm.connection import Connection
@@ -136,6 +137,37 @@ def test_another_model_on_the_server_stops_the_run(tmp_path, tiny, running):
     other = tiny(hidden_size=128, num_attention_heads=2, initializer_range=0.1)
     with pytest.raises(RunError, match="does not have the learner's weights"):
         train(toy_recipe(tmp_path, other, *running), tmp_path / "run")
+
+
+def test_another_model_on_the_server_gets_no_score(tmp_path, tiny, model, running):
+    assert evaluate(write_recipe(tmp_path, model), "model", running)["episodes"]
+    other = tiny(hidden_size=128, num_attention_heads=2, initializer_range=0.1)
+    with pytest.raises(RunError, match=f"does not have {other}'s weights"):
+        evaluate(write_recipe(tmp_path, other), "model", running)
+
+
+def test_every_route_but_health_needs_the_key(running):
+    url, key = running[1].partition("=")[2], {"Authorization": f"Bearer {os.environ['VLLM_API_KEY']}"}
+    routes = requests.get(f"{url}/openapi.json", headers=key).json()["paths"]
+    assert {"/collective_rpc", "/sleep", "/reset_prefix_cache", "/pause"} <= routes.keys()
+    calls = [(method, route) for route, methods in routes.items() for method in methods]
+    assert [route for method, route in calls if requests.request(method, url + route).status_code != 401] == ["/health"]
+    assert requests.get(f"{url}/is_sleeping", headers=key).json() == {"is_sleeping": False}
+
+
+def test_more_options_than_a_request_may_allow_are_drawn_as_natively(tmp_path, model, running, monkeypatch):
+    monkeypatch.setattr("orchestrator.sample.vllm.replies._MOST_ALLOWED", 100)  # the vocabulary is small
+    policy, choices = load_model(model), Choices([(token, 0) for token in range(3, 280)])
+    asked = {
+        n: SampleRequest(prompt=(5, 6, 7), max_tokens=2, choices=choices, seed=n, temperature=0.7) for n in range(8)
+    }
+    with closing(BesideLearner(toy_recipe(tmp_path, model, *running), Seat(), policy)) as sampler:
+        ended = sampler.step(asked, ())
+        while len(ended) < len(asked):
+            ended |= sampler.step({}, ())
+    assert len({one.action for one in ended.values()}) > 4
+    for one in ended.values():
+        assert one.logprobs == pytest.approx(plain_logprobs(policy.network, one, 0.7), abs=1e-4)
 
 
 def test_a_wrong_key_is_named(tmp_path, model, running, monkeypatch):
