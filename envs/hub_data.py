@@ -1,5 +1,7 @@
 """Load a hub data set, and find out that it is too large before it is downloaded."""
 
+import hashlib
+import json
 import os
 import re
 import sys
@@ -11,6 +13,8 @@ from typing import Any
 import datasets
 from datasets.utils.file_utils import xgetsize
 
+from envs.stores import hub_digests
+
 _BATCH_ROWS = 1000
 _NEEDS_A_COUNT = re.compile(r"%|[\[:]-")
 
@@ -19,6 +23,15 @@ CheckSize = Callable[[int, int], None]
 
 
 def hub_rows(path: str, config: str | None, split: str, check_size: CheckSize, most_bytes: int) -> list[dict[str, Any]]:
+    """Return the rows, and note their digest, by which a resume can tell whether they have changed."""
+    rows, digest = _load(path, config, split, check_size, most_bytes), hashlib.sha256()
+    for start in range(0, len(rows), _BATCH_ROWS):
+        digest.update(json.dumps(rows[start : start + _BATCH_ROWS], sort_keys=True, default=str).encode())
+    hub_digests[f"{path} ({config}, {split})" if config else f"{path} ({split})"] = digest.hexdigest()
+    return rows
+
+
+def _load(path: str, config: str | None, split: str, check_size: CheckSize, most_bytes: int) -> list[dict[str, Any]]:
     """`datasets` can keep only all splits together. So past `most_bytes` the rows are streamed, and not kept."""
     builder = datasets.load_dataset_builder(path, config)
     if not os.path.isdir(builder.cache_dir) and (files := builder.config.data_files):

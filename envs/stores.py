@@ -3,17 +3,30 @@
 from __future__ import annotations
 
 import atexit
+import os
 import re
 import shutil
+import subprocess
 import tempfile
 from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-PIECE_BYTES = 2**24
+PIECE_BYTES = 2**20
 # pathlib takes one of the two slashes out, so people who pass a Path bring `s3:/bucket`.
 _URI = re.compile(r"([a-z][a-z0-9+]+)://(.*)|(s3|gs|gcs|abfss?|hdfs):/(.*)", re.IGNORECASE | re.DOTALL)
-_PASSWORD = re.compile(r"(?<=://)[^/@]+@")
+URL_CREDENTIALS = re.compile(
+    r"""(?<=://)(?:
+        [^\s/:@\[]*:(?!\d+[/?\#])[^\s@]*(?:@[^\s?@]*)*(?=@(?!(?:\d+|best)(?![\w./:-])))  # a password may hold / and @
+        | [^\s/]+(?=@)
+    )""",
+    re.VERBOSE,
+)
+"""Finds `user:password`, or a lone token. A port is no password, and the `@` of `RUN@STEP` ends none."""
+_REMOVER = 'exec 3<&0; (read -r _ <&3; rm -rf -- "$1") &'
+
+hub_digests: dict[str, str] = {}
+"""The SHA-256 of the rows of each hub data set that the current command has loaded."""
 
 
 def as_uri(location: object) -> str | None:
@@ -24,8 +37,8 @@ def as_uri(location: object) -> str | None:
 
 
 def shown(uri: str) -> str:
-    """For messages."""
-    return _PASSWORD.sub("", uri.partition("?")[0]).rstrip("/")
+    """Return it without its credentials and its query, for messages."""
+    return URL_CREDENTIALS.sub("", uri).replace("://@", "://").partition("?")[0].rstrip("/")
 
 
 def open_store(uri: str) -> tuple[Any, str]:
@@ -35,7 +48,14 @@ def open_store(uri: str) -> tuple[Any, str]:
     try:
         system, path = fs.FileSystem.from_uri(uri)
     except (ArrowException, OSError) as error:
-        raise ValueError(f"cannot open {shown(uri)}: {str(error).replace(uri, shown(uri))}") from None
+        cause = str(error).replace(uri, shown(uri))
+        if "parse URI" in cause and URL_CREDENTIALS.search(uri):
+            cause = "it is no valid URI; percent-encode characters such as / and @ in its password"
+        raise ValueError(f"cannot open {shown(uri)}: {cause}") from None
+    if system.type_name == "s3":
+        # Background writes queue a whole file in memory, ahead of every other request. No URI can turn them off.
+        rebuild, (settings,) = system.__reduce__()
+        system = rebuild(settings | {"background_writes": False})
     return system, path.rstrip("/")
 
 
@@ -45,10 +65,21 @@ def download(system: Any, path: str, to: Path) -> None:
 
 
 def scratch_folder() -> Path:
-    """It lasts as long as the process."""
-    folder = tempfile.mkdtemp(prefix="drillyard-copy-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return Path(folder)
+    """Return a new folder that is removed when this process ends, however it ends."""
+    (root := _scratch_root(tempfile.gettempdir(), os.getpid())).mkdir(0o700, exist_ok=True)
+    return Path(tempfile.mkdtemp(dir=root))
+
+
+@cache
+def _scratch_root(temporary: str, _process: int) -> Path:
+    """Ray kills its workers, so a detached shell waits for our end of a pipe to close, and then removes the folder."""
+    root = tempfile.mkdtemp(prefix="drillyard-copy-", dir=temporary)
+    theirs, _ours = os.pipe()
+    words, quiet = ["/bin/sh", "-c", _REMOVER, "remover", root], subprocess.DEVNULL
+    subprocess.run(words, stdin=theirs, stdout=quiet, stderr=quiet, env={"PATH": os.defpath}, start_new_session=True)
+    os.close(theirs)
+    atexit.register(shutil.rmtree, root, ignore_errors=True)
+    return Path(root)
 
 
 @cache

@@ -4,7 +4,8 @@ A recipe is a file, a bundled name, or its settings as a mapping. Overrides are 
 Bad input raises `UsageError`, and a run that fails raises `RunError`.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from os import PathLike, fspath
 from typing import Any
 
@@ -30,7 +31,7 @@ def train(
     from orchestrator.commands.preflight import load_recipe
     from orchestrator.runs.stores import staged
 
-    with memory_returned(), running_loop_hidden(), staged(out, resume=resume) as folder:
+    with _as_a_command(), staged(out, resume=resume) as folder:
         changes = _as_texts(overrides) + _as_texts({} if start_from is None else {"start_from": start_from})
         resolved = load_recipe(recipe, changes, resuming=folder if resume else None)
         from orchestrator.commands import train as command
@@ -49,7 +50,7 @@ def evaluate(
     """A policy is `model`, `random`, `expert`, `constant:ACTION`, `RUN[@STEP]` or a URL. As `eval --json`."""
     from orchestrator.commands import evaluate as command
 
-    with memory_returned(), running_loop_hidden():
+    with _as_a_command():
         other = None if against is None else fspath(against)
         return command.evaluate(recipe, fspath(policy), _as_texts(overrides), against=other, out=out)
 
@@ -59,18 +60,31 @@ def audit(recipe: RecipeSource, overrides: Overrides = (), *, seconds: float = 1
     from orchestrator.auditing import auditor
     from orchestrator.cluster.scoring import local_scorer
     from orchestrator.commands.preflight import load_recipe
+    from orchestrator.config.redaction import redacted_errors
+    from orchestrator.config.secrets import redact
 
-    with running_loop_hidden():
+    with redacted_errors(), running_loop_hidden():
         resolved = load_recipe(recipe, _as_texts(overrides), needs_model=False)
         # In a batch, a reward would vary in its last bits, and look like chance.
-        return auditor.audit(resolved, seconds, scorer=local_scorer(resolved, exact=True))
+        return redact(auditor.audit(resolved, seconds, scorer=local_scorer(resolved, exact=True)), resolved.env.options)
 
 
-def load_policy(run: Location, *, device: str = "cpu") -> Policy:
-    """The policy of a finished run or of `RUN@STEP`, in this process. It needs no Ray."""
+def load_policy(run: Location, *, device: str = "cpu", trust_remote_code: bool = False) -> Policy:
+    """The policy of a finished run or of `RUN@STEP`, in this process. It needs no Ray.
+
+    A model's own code runs only with `trust_remote_code`, whatever the run's config.yaml says.
+    """
     from orchestrator.commands import trained
 
-    return trained.load_policy(run, device)
+    return trained.load_policy(run, device, trust_remote_code)
+
+
+@contextmanager
+def _as_a_command() -> Iterator[None]:
+    from orchestrator.config.redaction import redacted_errors
+
+    with redacted_errors(), memory_returned(), running_loop_hidden():
+        yield
 
 
 def _as_texts(overrides: Overrides) -> list[str]:

@@ -5,6 +5,7 @@ import shlex
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -12,6 +13,7 @@ import typer
 
 from orchestrator import api
 from orchestrator.cli.terminal import as_text, results_only_on_stdout, show_log
+from orchestrator.config.redaction import RedactedStream, redacted_errors, redacted_message
 from orchestrator.core.errors import RunError, UsageError
 
 app = typer.Typer(
@@ -53,7 +55,8 @@ def train(
     from orchestrator.cli.display import show_summary, step_progress
     from orchestrator.config.reading import read_recipe
 
-    with step_progress(read_recipe(recipe, overrides or ()).steps) as on_step:
+    steps = read_recipe(recipe, overrides or ()).steps
+    with redirect_stdout(RedactedStream(sys.stdout)), step_progress(steps) as on_step:
         summary = api.train(recipe, out, overrides or (), resume=resume, on_step=on_step, start_from=start_from)
     show_summary(summary, out)
 
@@ -113,7 +116,7 @@ def sweep(
     from orchestrator.sweep.sweeping import run_sweep
 
     plan = load_sweep(file, overrides or ())
-    with live_table() as on_change:
+    with redirect_stdout(RedactedStream(sys.stdout)), live_table() as on_change:
         summary = run_sweep(plan, out, resume=resume, on_change=on_change)
     show_winner(summary, out)
 
@@ -287,13 +290,16 @@ def export(
     out: Annotated[str, typer.Option(help="A new folder, or a URI.")],
     merge: Annotated[bool, typer.Option("--merge", help="Add a LoRA adapter into its base model.")] = False,
     dtype: Annotated[Literal["fp32", "bf16", "fp16", "float32", "bfloat16", "float16"] | None, typer.Option()] = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run the code that the model brings along.")
+    ] = False,
 ) -> None:
     """Write a model folder for transformers or vLLM."""
     from envs.stores import shown
     from orchestrator.commands import trained
 
     precision = dtype and dtype.replace("bfloat", "bf").replace("float", "fp")
-    trained.export(run, out, merge=merge, precision=precision)
+    trained.export(run, out, merge=merge, precision=precision, trust_remote_code=trust_remote_code)
     print(as_text(f"Wrote {shown(out)}."))
 
 
@@ -316,7 +322,8 @@ def main() -> None:
     show_log()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind as for Ctrl-C, so that Ray is stopped
     try:
-        app(prog_name="drillyard")
+        with redacted_errors(), redirect_stderr(RedactedStream(sys.stderr)):
+            app(prog_name="drillyard")
     except (UsageError, RunError, OSError) as error:
-        print(f"drillyard: {as_text(str(error))}", file=sys.stderr)
+        print(f"drillyard: {as_text(redacted_message(str(error)))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -13,21 +13,24 @@ from envs import Task
 from envs.stores import as_uri, shown
 from orchestrator.commands.evaluate import open_policy
 from orchestrator.config.schema import Recipe
+from orchestrator.config.secrets import redact
 from orchestrator.core import files
 from orchestrator.core.errors import UsageError, located
 from orchestrator.core.formats import FORMAT
 from orchestrator.core.interrupts import Interrupted, deferred_interrupts
 from orchestrator.core.packed import PackedGroup
+from orchestrator.loop.held_out import check_training_rows
 from orchestrator.monitor.packing import Packer
 from orchestrator.monitor.records import rollout_record
-from orchestrator.rollout.env_factory import opened_env
+from orchestrator.rollout.env_factory import opened_env, reward_models_of
 from orchestrator.rollout.failures import failure_watch_for
 from orchestrator.rollout.jobs import MAX_LIVE_REPLICAS, PendingGroup, Workers
 from orchestrator.rollout.player import Agent
 from orchestrator.rollout.served import is_url
 from orchestrator.runs.folder import RunFolder, claim_folder
+from orchestrator.runs.models import Models
 from orchestrator.runs.pointers import Pointer
-from orchestrator.tasks.source import make_task
+from orchestrator.tasks.source import DataOrder, make_task
 
 MAX_EPISODES = 10**9
 _SHARD_EPISODES = 1000
@@ -44,8 +47,9 @@ def collect(
     """Episode N is always the same training task: the curriculum's stages take turns."""
     if not 0 < episodes <= MAX_EPISODES:
         raise UsageError(f"--episodes: should be from 1 to {MAX_EPISODES:,}")
+    check_training_rows(recipe)
     with located(f"--policy {shown(policy)}"):
-        name = _lasting_name(policy)
+        name = redact(_lasting_name(policy), recipe.env.options)
     with claim_folder(out, recipe, resume=resume, rollout=True) as folder:
         if folder.rollout.exists() and (before := _stored_policy(folder)) != name:
             raise UsageError(f"--policy: {folder.path} holds episodes of {before}; give that, or choose another --out")
@@ -54,13 +58,24 @@ def collect(
             raise UsageError(f"--episodes: {folder.path} already holds {shards.episodes}; ask for at least that")
         header = {"format": FORMAT, "policy": name}
         if shards.episodes < episodes:
+            models = Models(folder.path, _models_played(recipe, policy))
+            if shards.episodes:
+                models.check_unchanged()
             with open_policy(recipe, policy, overrides, sampling=True) as (workers, agent), deferred_interrupts():
                 files.write_file(folder.rollout, json.dumps(header).encode())
                 folder.begin(recipe, shards.count)
-                _stream(workers, agent, _tasks(recipe, range(shards.episodes, episodes)), shards, recipe)
+                models.record()
+                tasks = map(_order_of(folder).applied, _tasks(recipe, range(shards.episodes, episodes)))
+                _stream(workers, agent, tasks, shards, recipe)
         summary = header | shards.totals()
         files.write_file(folder.rollout, json.dumps(summary, indent=2).encode())
         return summary
+
+
+def _models_played(recipe: Recipe, policy: str) -> list[str]:
+    """A finished run's model changes when that run is extended."""
+    own = recipe.policy.model if policy == "model" else str(RunFolder(Path(policy).expanduser()).model)
+    return [own, *(model.source for model in reward_models_of(recipe.env).values())]
 
 
 def _stored_policy(folder: RunFolder) -> str:
@@ -76,6 +91,12 @@ def _lasting_name(policy: str) -> str:
         return shown(policy) if is_url(policy) else policy
     run = shown(pointer.run) if as_uri(pointer.run) else str(Path(pointer.run).expanduser().resolve())
     return f"{run}@{pointer.find()[1]}" if pointer.at else run
+
+
+def _order_of(folder: RunFolder) -> DataOrder:
+    """A folder that began in the fixed order keeps it, so that no row repeats."""
+    first = next((group[0] for file in folder.episode_files() for group in folder.read_episodes(file)), None)
+    return DataOrder(first is None or bool(first.task.shuffle_seed))
 
 
 def _tasks(recipe: Recipe, numbers: range) -> Iterator[Task]:

@@ -1,6 +1,7 @@
 """Evaluate a policy by its name: `random`, `expert`, `constant:ACTION`, `model`, a run, a checkpoint or a URL."""
 
 import json
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,8 +16,9 @@ from orchestrator.commands.preflight import load_recipe
 from orchestrator.commands.trained import find_trained
 from orchestrator.config.reading import Source, name_of
 from orchestrator.config.schema import Recipe, with_whole_episodes
+from orchestrator.config.secrets import redact
 from orchestrator.core import files
-from orchestrator.core.errors import UsageError, located, suggest
+from orchestrator.core.errors import RunError, UsageError, located, suggest
 from orchestrator.core.formats import FORMAT
 from orchestrator.core.intervals import paired_difference
 from orchestrator.loop.evaluation import Evaluation, evaluate_agent, evaluation_agent, training_agent
@@ -58,10 +60,25 @@ def evaluate(
             result |= {"against": other.result} | paired_difference([(other.scores, ours.scores)])
         if folder:
             names = {key: shown(name) for key, name in (("policy", policy), ("other_policy", against)) if name}
-            files.write_file(folder.evaluation, json.dumps({"format": FORMAT} | names | result, indent=2).encode())
-            folder.begin(recipe, 0)
-            folder.write_episodes(0, ours.groups)
+            _save(folder, recipe, redact(names, recipe.env.options) | result, ours)
         return result
+
+
+def _save(folder: RunFolder, recipe: Recipe, result: dict[str, Any], evaluation: Evaluation) -> None:
+    """An evaluation cannot be resumed, so on a full disk the folder is left empty for the next try."""
+    try:
+        files.write_file(folder.evaluation, json.dumps({"format": FORMAT} | result, indent=2).encode())
+        folder.begin(recipe, 0)
+        folder.write_episodes(0, evaluation.groups)
+    except OSError as error:
+        if error.errno not in files.NO_ROOM:
+            raise
+        for path in files.contents_of(folder.path):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        raise RunError(
+            f"the disk of {folder.path} is full ({error.strerror}), so nothing is saved; make room, and run the same "
+            f"command again. The score was {result['score']}, and the return {result['return']}"
+        ) from None
 
 
 def _check_comparable(recipe: Recipe, against: str) -> None:
@@ -81,10 +98,10 @@ def _output(out: Location | None, recipe: Recipe) -> Iterator[RunFolder | None]:
         yield None
         return
     if Path(out).suffix.lower() in (".json", ".jsonl", ".csv", ".parquet"):
-        raise UsageError(f"--out {out}: give a folder, which gets the result and the episodes")
+        raise UsageError(f"--out {shown(str(out))}: give a folder, which gets the result and the episodes")
     if not as_uri(out) and RunFolder(Path(out).expanduser()).config.exists():
         raise UsageError(f"--out {out} is in use; give a new or empty folder")
-    with staged(out, resume=False) as local, claim_folder(local, recipe, resume=False) as folder:
+    with staged(out) as local, claim_folder(local, recipe, resume=False) as folder:
         yield folder
 
 
@@ -109,7 +126,7 @@ def open_policy(
     else:
         with located(f"--policy {shown(policy)}"):
             _pointer(policy)
-            trained = find_trained(policy)
+            trained = find_trained(policy, recipe.policy.trust_remote_code)
         recipe, roles = backend_for(trained.recipe).with_trained(
             recipe, trained.recipe.policy, trained.model, overrides
         )

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from envs.stores import shown
-from orchestrator.config.reading import merged, read_recipe, read_settings, with_overrides
+from orchestrator.config.model_source import ModelSource
+from orchestrator.config.reading import merged, read_recipe, read_settings, with_overrides, without_permissions
+from orchestrator.config.redaction import hide_in_messages
 from orchestrator.config.schema import PolicyConfig, Recipe, WarmStartConfig
-from orchestrator.config.secrets import concealed, expand_references
+from orchestrator.config.secrets import expand_references, with_secrets_of
 from orchestrator.core.errors import UsageError, located
 from orchestrator.runs.checkpoints import Checkpoint
 from orchestrator.runs.pointers import BEST, Pointer
@@ -28,7 +30,7 @@ def with_origin(settings: dict[str, Any], resuming: Path | None = None) -> dict[
         if resuming and (config := resuming.expanduser() / "config.yaml").is_file():
             return _as_stored(settings, pointer, read_settings(config))
         run, step = _reachable(pointer).find()
-        stored = read_settings(run.config)
+        stored = without_permissions(read_settings(run.config))
         policy = merged({"policy": stored["policy"]}, {key: settings[key] for key in settings.keys() & {"policy"}})
         theirs, ours = (with_overrides(Recipe, {"env": stored["env"]} | one, ()).policy for one in (stored, policy))
         if difference := first_difference(_shape(theirs), _shape(ours), ()):
@@ -47,7 +49,9 @@ def origin_of(recipe: Recipe) -> Checkpoint | None:
     with located(f"--from {shown(recipe.start_from)}"):
         pointer = _reachable(Pointer.parse(recipe.start_from))
         run, step = pointer.find()
-        checkpoint = pointer.checkpoint(step)
+        checkpoint = pointer.checkpoint(step, recipe.policy.model)
+        if not recipe.policy.trust_remote_code:
+            run.check_needs_no_trust([ModelSource(recipe.policy.model, recipe.policy.revision)])
     courses = (
         {"env": one.env.name, "stages": list(one.curriculum.stages or ())} for one in (read_recipe(run.config), recipe)
     )
@@ -60,13 +64,14 @@ def _shape(policy: PolicyConfig) -> dict[str, Any]:
 
 
 def _reachable(pointer: Pointer) -> Pointer:
+    hide_in_messages({"start_from": pointer.run})
     return replace(pointer, run=expand_references(pointer.run))
 
 
 def _as_stored(settings: dict[str, Any], asked: Pointer, stored: dict[str, Any]) -> dict[str, Any]:
     """The other run may be gone by now, or have another best step."""
     began = Pointer.parse(stored.get("start_from") or "")
-    if concealed({"start_from": asked.run})["start_from"] != began.run or asked.at not in (None, BEST, began.at):
+    if with_secrets_of(began.run, asked.run) != asked.run or asked.at not in (None, BEST, began.at):
         return settings
     left_out = not WarmStartConfig.model_validate(stored["warm_start"]).wanted
     return settings | {"start_from": f"{asked.run}@{began.at}"} | ({"warm_start": {}} if left_out else {})

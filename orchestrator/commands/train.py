@@ -15,17 +15,21 @@ from orchestrator.commands.launch import launch
 from orchestrator.commands.opening_audit import opening_audit
 from orchestrator.commands.origin import origin_of
 from orchestrator.commands.plan import advising_on_memory
+from orchestrator.config.model_source import ModelSource
 from orchestrator.config.schema import Recipe
-from orchestrator.config.secrets import public_settings
+from orchestrator.config.secrets import public_settings, redact
 from orchestrator.core.errors import StopRun, UsageError
 from orchestrator.core.files import write_file
 from orchestrator.core.interrupts import deferred_interrupts
 from orchestrator.core.machine import in_job_copy
 from orchestrator.loop.evaluation import held_out
+from orchestrator.loop.held_out import check_training_rows
 from orchestrator.loop.run import Beginning, OnStep, Run
 from orchestrator.loop.scripts import read_scripts
 from orchestrator.report.page import write_report
+from orchestrator.rollout.env_factory import reward_models_of
 from orchestrator.runs.folder import RunFolder, claim_folder
+from orchestrator.runs.models import Models
 
 logger = logging.getLogger(__name__)
 
@@ -64,11 +68,18 @@ def start_run(
     if summary and saved_step is None:
         start = backend_for(recipe).model_to_start_from(folder.model)
         raise UsageError(f"{folder.path} has no checkpoint to extend; train a new run with policy.model={start}")
+    models = Models(folder.path, names := models_of(recipe))
+    if saved_step is not None:
+        models.check_unchanged()
+        if not recipe.policy.trust_remote_code:
+            folder.check_needs_no_trust([ModelSource(names[0], recipe.policy.revision), *map(ModelSource, names[1:])])
+    notes = check_training_rows(recipe)
     beginning = Beginning() if saved_step is not None else Beginning(origin_of(recipe), read_scripts(recipe))
+    beginning = replace(beginning, notes=notes)
     if recipe.eval.episodes:
         held_out(recipe, recipe.eval.split)
     _warn_of_surprises(recipe)
-    audit = opening_audit(recipe) if audited and not folder.config.exists() else None
+    audit = redact(opening_audit(recipe), recipe.env.options) if audited and not folder.config.exists() else None
     findings = audit["findings"] if audit else folder.read_findings()
     logger.info("Loading %s.", recipe.policy.model)
     report = partial(write_report, [folder.path], folder.report)
@@ -76,9 +87,15 @@ def start_run(
         launch(recipe) as runtime,
         closing(Run(recipe, replace(runtime, findings=findings), folder, on_step, report, beginning)) as run,
     ):
+        models.record()
         if audit:
             write_file(folder.audit, json.dumps(audit, indent=2).encode())
         yield run
+
+
+def models_of(recipe: Recipe) -> list[str]:
+    """Name the policy's model, and the reward models."""
+    return [recipe.policy.model, *(model.source for model in reward_models_of(recipe.env).values())]
 
 
 def _warn_of_surprises(recipe: Recipe) -> None:
@@ -86,7 +103,7 @@ def _warn_of_surprises(recipe: Recipe) -> None:
         logger.warning("reward.normalize=%s erases magnitude, and can flip a return's sign.", recipe.reward.normalize)
     scale = recipe.algorithm.scale if recipe.algorithm.name != "ppo" else None
     if recipe.reward.stage_multipliers and scale in ("group", "success") and not recipe.reward.constraints:
-        logger.warning("algorithm.scale=%s cancels reward.stage_multipliers; set batch or none.", scale)
+        logger.warning("algorithm.scale=%s cancels reward.stage_multipliers; set running, batch or none.", scale)
     if public_settings(recipe)["env"]["options"] != recipe.env.options:
         logger.warning("env.options holds a secret: config.yaml names an environment variable in its place.")
     if recipe.adversary.rounds > math.ceil(recipe.steps * (1 - recipe.adversary.after)):

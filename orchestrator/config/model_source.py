@@ -1,12 +1,22 @@
 """Look a model up, in a folder or on the hub, without loading it."""
 
+import hashlib
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from envs.stores import as_uri
 from orchestrator.core.errors import UsageError
+from orchestrator.core.files import Damaged, read_json
+
+MODELS_RECORD = "models.json"
+"""The digests of the models that a run began with. It is in the run folder, and beside each adapter of the run's."""
+_WEIGHT_FILES = ("model.safetensors", "model-*.safetensors", "pytorch_model*.bin", "adapter_model.*", "*.safetensors")
+_IDLE_SETTINGS = ("transformers_version", "_name_or_path", "use_cache")
+_PIECE_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -25,6 +35,8 @@ class ModelSource:
             return
         if base := self.adapter_base():
             base.check()
+            if folder.is_dir():
+                base.check_unchanged(folder / MODELS_RECORD)
         elif any((folder / inside / "mlp.json").is_file() for inside in ("", "model")):
             raise UsageError(
                 f"policy.model: {self.name} holds an mlp, which no new run can start from; extend it with --resume"
@@ -39,6 +51,27 @@ class ModelSource:
                 f"policy.model: {self.name} is neither a folder with a config.json nor a model that the hub could "
                 f"supply{at}; check the spelling, the network and, for a private model, HF_TOKEN"
             )
+
+    def check_unchanged(self, record: Path) -> None:
+        """Refuse a folder that holds none of the models in `record`. Earlier releases wrote no such record."""
+        if not (record.exists() and (digest := self.digest())):
+            return
+        if (stored := read_json(record, {"sha256": dict})["sha256"]) and digest not in stored.values():
+            raise UsageError(
+                f"{self.name} holds other weights or another config.json than when the run began, so its results "
+                f"would be another model's. Put the old model back or, to accept the new one, delete {record}"
+            )
+
+    def digest(self) -> str | None:
+        """Hash a folder's weights and config.json. None for a model on the hub, which its commit identifies."""
+        folder = Path(self.name)
+        if not folder.is_dir():
+            return None
+        files = next(filter(None, (sorted(folder.glob(pattern)) for pattern in _WEIGHT_FILES)), [])
+        with ThreadPoolExecutor() as pool:
+            tensors = sorted(one for some in pool.map(_digests_in, files, map(_stamp, files)) for one in some)
+        settings = {key: value for key, value in self.architecture().items() if key not in _IDLE_SETTINGS}
+        return hashlib.sha256(json.dumps([tensors, settings], sort_keys=True).encode()).hexdigest()
 
     def adapter_settings(self) -> dict[str, Any] | None:
         """peft's settings, where the model is a LoRA adapter."""
@@ -62,6 +95,12 @@ class ModelSource:
             return dict(json.loads(file.read_bytes())) if file else {}
         except (TypeError, ValueError) as error:
             raise UsageError(f"policy.model: cannot read {file}: {error}") from None
+
+    def brings_code(self) -> bool:
+        """Whether the model or its tokenizer names a class of its own."""
+        sources = filter(None, (self, self.adapter_base()))
+        files = (source.find(name) for source in sources for name in ("config.json", "tokenizer_config.json"))
+        return any("auto_map" in read_json(file) for file in files if file)
 
     def is_quantized(self) -> bool:
         return "quantization_config" in self.architecture()
@@ -87,3 +126,30 @@ class ModelSource:
             ) from None
         except (OSError, ValueError):
             return None
+
+
+def _stamp(file: Path) -> tuple[int, ...]:
+    found = file.stat()
+    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+
+
+@lru_cache(4096)
+def _digests_in(path: Path, _stamp: tuple[int, ...]) -> list[str]:
+    """Hash each tensor on its own, so that the same weights in other shards give the same digests."""
+    with path.open("rb") as file:
+        if path.suffix != ".safetensors":
+            return [hashlib.file_digest(file, "sha256").hexdigest()]
+        try:
+            header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), path.stat().st_size)))
+            header.pop("__metadata__", None)
+            places = sorted((*entry.pop("data_offsets"), name) for name, entry in header.items())
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise Damaged(path, "it is no whole safetensors file") from error
+        digests = []
+        for start, stop, name in places:
+            digest = hashlib.sha256(json.dumps([name, header[name]], sort_keys=True).encode())
+            while piece := file.read(min(_PIECE_BYTES, stop - start)):
+                digest.update(piece)
+                start += len(piece)
+            digests.append(digest.hexdigest())
+        return digests

@@ -22,6 +22,9 @@ from orchestrator.core.errors import UsageError, located, suggest
 from orchestrator.core.formats import check_format
 
 BUNDLED = Path(__file__).parents[2] / "experiments" / "recipes"
+_PERMISSIONS = (("policy", "trust_remote_code"), ("wandb", "upload_text"))
+_STORED_RECIPES = ("config.yaml", "best.yaml")
+_MARKS_OF_OUTPUT = ("format.json", "summary.json", "sweep.json", "checkpoints/step-*")
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 """Of a recipe: a file, a bundled name, or the settings themselves."""
@@ -94,13 +97,24 @@ def name_of(source: Source) -> str:
 
 
 def read_settings(source: Source) -> dict[str, Any]:
-    """A recipe as it was written, but for its paths."""
+    """A recipe as it was written, but for its paths. One that a run or a sweep stored grants no permission."""
     if isinstance(source, Mapping):
         return anchored(json.loads(as_json(dict(source))), Path.cwd())
     path = find_file(os.fspath(source), BUNDLED, "recipe")
     if path.name == "config.yaml":
         check_format(path.parent)
-    return anchored(read_mapping(path, "recipe", "`env: {name: ...}`"), path.resolve().parent)
+    settings = anchored(read_mapping(path, "recipe", "`env: {name: ...}`"), path.resolve().parent)
+    is_output = as_uri(source) or any(any(path.parent.glob(mark)) for mark in _MARKS_OF_OUTPUT)
+    return without_permissions(settings) if path.name in _STORED_RECIPES and is_output else settings
+
+
+def without_permissions(settings: dict[str, Any]) -> dict[str, Any]:
+    """Drop the keys that only the caller may set, since a run folder may have come from anyone."""
+    settings = deepcopy(settings)
+    for section, key in _PERMISSIONS:
+        if isinstance(settings.get(section), dict):
+            settings[section].pop(key, None)
+    return settings
 
 
 def read_recipe(source: Source, overrides: Sequence[str] = ()) -> Recipe:

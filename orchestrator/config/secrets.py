@@ -2,79 +2,65 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
+from orchestrator.config.redaction import Redactor
 from orchestrator.config.schema import Recipe
+from orchestrator.config.secret_search import REFERENCE, Concealer, KeyPath, mapped
 from orchestrator.core.errors import UsageError
 
-_SECRET_NAME = re.compile(
-    r"(api_?keys?|(access|secret|private)_?key|(api|access|auth|hf|bearer)_?token|^token|_secret|password|authorization)$"
-)
-# These names are often innocent (`answer_key`, `stop_token`), so the value must look like a key too.
-_SUSPECT_NAME = re.compile(r"(key|token|secret)s?$")
-_LOOKS_LIKE_A_KEY = re.compile(r"(?=.*[0-9-])[\w.+=-][\w.+=/-]{9,}")
-_SECRET_IN_URL = re.compile(r"(?<=://)[^/@\s]+(?=@)|(?:(?<=key=)|(?<=token=))[^&#\s]+", re.I)
-_REFERENCE = re.compile(r"\$\{([A-Z_][A-Z0-9_]*)\}")
-_SHORTEST_REDACTED = 4
+_Value = TypeVar("_Value")
+_PRIVATE = ("start_from", "warm_start", "cluster.vllm.args")
+"""Where a recipe may hold a secret, or a reference to one, besides `env.options`."""
 
 
 def public_settings(recipe: Recipe) -> dict[str, Any]:
-    """The recipe as it may be saved or logged."""
+    """Return the recipe as it may be saved or logged."""
     settings = recipe.model_dump(mode="json")
     settings["env"]["options"] = concealed(settings["env"]["options"])
-    return settings | concealed({key: settings[key] for key in ("start_from", "warm_start")})
+    return concealed_outside_env(settings)
 
 
-def concealed(settings: dict[str, Any]) -> dict[str, Any]:
-    return dict(_concealed(settings, {}))
+def concealed_outside_env(settings: dict[str, Any]) -> dict[str, Any]:
+    conceal = Concealer(settings)
+
+    def where_private(path: KeyPath, value: Any, before: Any) -> Any:
+        return conceal(path, value, before) if ".".join(path).startswith(_PRIVATE) else value
+
+    return dict(mapped(settings, where_private))
 
 
-def redact(text: str, options: Mapping[str, Any]) -> str:
-    """For error messages, which often quote the key that was refused."""
-    values: dict[str, str] = {}
-    for variable in _REFERENCE.findall(str(_concealed(dict(options), values))):
-        value = values.get(variable) or os.environ.get(variable, "")
-        if len(value) >= _SHORTEST_REDACTED:
-            text = text.replace(value, f"${{{variable}}}")
-    return text
+def concealed(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings with a reference in place of each secret."""
+    return dict(mapped(settings, Concealer(settings)))
+
+
+def redact(value: _Value, options: Mapping[str, Any]) -> _Value:
+    """Return text, or a result made of JSON's types, without the secrets of `env.options`."""
+    return Redactor(options)(value)
+
+
+def with_secrets_of(stored: Any, asked: Any, path: KeyPath = ()) -> Any:
+    """Fill in the references in `stored` where `asked` spells their secrets out, so that the two can be compared.
+
+    Releases differ in what they take for a secret, and in how they name it.
+    """
+    if isinstance(stored, dict) and isinstance(asked, dict):
+        return {key: with_secrets_of(item, asked.get(key), (*path, key)) for key, item in stored.items()}
+    if isinstance(stored, list) and isinstance(asked, list) and len(stored) == len(asked):
+        return [with_secrets_of(*pair, path) for pair in zip(stored, asked, strict=True)]
+    if isinstance(stored, str) and isinstance(asked, str) and Concealer({})(path, asked, None) != asked:
+        pattern = ".+".join(map(re.escape, REFERENCE.split(stored)[::2]))
+        return asked if re.fullmatch(pattern, asked, re.DOTALL) else stored
+    return stored
 
 
 def expand_references(options: Any) -> Any:
-    return _mapped(options, lambda _, value: _REFERENCE.sub(_look_up, value) if isinstance(value, str) else value)
+    return mapped(options, lambda _, value, __: REFERENCE.sub(_look_up, value) if isinstance(value, str) else value)
 
 
 def _look_up(reference: re.Match[str]) -> str:
     if reference[1] not in os.environ:
-        raise UsageError(f"env.options: set the environment variable {reference[1]}, which {reference[0]} refers to")
+        raise UsageError(f"set the environment variable {reference[1]}, which {reference[0]} in the recipe refers to")
     return os.environ[reference[1]]
-
-
-def _concealed(options: Any, found: dict[str, str]) -> Any:
-    """`found` gains each concealed value, under its variable's name."""
-
-    def conceal(path: tuple[str, ...], value: Any) -> Any:
-        if value is None or isinstance(value, bool) or _REFERENCE.search(text := str(value)):
-            return value
-
-        def reference(secret: str, suffix: str = "") -> str:
-            variable = re.sub(r"[^A-Z0-9]", "_", "_".join(path).upper()) + suffix
-            while variable in found:
-                variable += "_"
-            found[variable] = secret
-            return f"${{{variable}}}"
-
-        name = next((part for part in reversed(path) if not part.isdecimal()), "").lower().replace("-", "_")
-        if _SECRET_NAME.search(name) or (_SUSPECT_NAME.search(name) and _LOOKS_LIKE_A_KEY.fullmatch(text)):
-            return reference(text)
-        return _SECRET_IN_URL.sub(lambda match: reference(match[0], "_SECRET"), text) if "://" in text else value
-
-    return _mapped(options, conceal)
-
-
-def _mapped(value: Any, change: Callable[[tuple[str, ...], Any], Any], path: tuple[str, ...] = ()) -> Any:
-    if isinstance(value, dict):
-        return {key: _mapped(item, change, (*path, key)) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_mapped(item, change, (*path, str(index))) for index, item in enumerate(value)]
-    return change(path, value)

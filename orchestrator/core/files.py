@@ -15,6 +15,7 @@ from typing import Any
 from orchestrator.core.errors import UsageError
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+LOCK = ".lock"
 _LINES_SHOWN = 5
 
 Fields = Mapping[str, type | UnionType]
@@ -29,17 +30,27 @@ class Damaged(UsageError):
 
 def write_file(path: Path, content: bytes) -> None:
     partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError:
+        partial.unlink(missing_ok=True)  # on a full disk, give the room back
+        raise
     partial.replace(path)
 
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """An empty folder to fill, which then takes the place of `path`."""
-    partial, replaced = (path.with_name(f".{path.name}.{state}") for state in ("partial", "replaced"))
+    """Yield an empty folder to fill, which then takes the place of `path`.
+
+    If `path` is an empty folder, the files move into it instead: it may be a mount, or somebody's working directory.
+    """
+    in_place = path.is_dir() and not holds_files(path)
+    partial, replaced = (
+        (path if in_place else path.parent) / f".{path.name}.{state}" for state in ("partial", "replaced")
+    )
     for leftover in (partial, replaced):
         shutil.rmtree(leftover, ignore_errors=True)
     partial.mkdir(parents=True)
@@ -52,10 +63,28 @@ def new_folder(path: Path) -> Iterator[Path]:
     except BaseException:
         shutil.rmtree(partial, ignore_errors=True)  # on a full disk, give the room back
         raise
+    if in_place:
+        for entry in list(partial.iterdir()):
+            entry.rename(path / entry.name)
+        partial.rmdir()
+        return
     if path.exists():
         path.rename(replaced)
     partial.rename(path)
     shutil.rmtree(replaced, ignore_errors=True)
+
+
+def holds_files(folder: Path) -> bool:
+    return bool(contents_of(folder))
+
+
+def contents_of(folder: Path) -> list[Path]:
+    """List a folder, without our lock, our half-written files and what a system puts into any empty volume."""
+    return [
+        path
+        for path in (folder.iterdir() if folder.exists() else ())
+        if path.name not in (LOCK, ".DS_Store", "lost+found") and not path.match(".*.partial")
+    ]
 
 
 def files_in(folder: Path) -> list[Path]:

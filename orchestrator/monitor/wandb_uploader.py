@@ -4,6 +4,10 @@ import json
 import os
 import sys
 from pathlib import Path
+from typing import Any
+
+_ON_THIS_DISK = ("offline", "dryrun", "disabled")
+_FREE_TEXT = (("env", "options"), ("policy", "template_args"), ("policy", "stop"), ("cluster", "vllm"))
 
 
 def wandbs_own_mode() -> str:
@@ -15,6 +19,24 @@ def wandbs_own_mode() -> str:
     return str(settings.mode) if chosen or wandb.login(prompt=False, verify=False) else "offline"
 
 
+def without_text(record: dict[str, Any]) -> dict[str, Any]:
+    """Keep the numbers. The keys under `actions/` are replies, so those go too. A ringing alarm becomes a 1."""
+    numbers = {key: value for key, value in _numbers(record).items() if not key.startswith("actions/")}
+    return numbers | {f"alarms/{code}": 1 for code in record.get("alarms", ())} | {"tables": {}}
+
+
+def settings_without_text(config: dict[str, Any]) -> dict[str, Any]:
+    """Where a recipe may hold prompts, keep only the numbers."""
+    for section, key in _FREE_TEXT:
+        value = config[section].pop(key)
+        config[section] |= {key: _numbers(value)} if isinstance(value, dict) else {}
+    return config
+
+
+def _numbers(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if isinstance(value, int | float)}
+
+
 def main() -> None:
     start = json.loads(sys.stdin.readline())
     folder = Path(start["folder"])
@@ -24,12 +46,13 @@ def main() -> None:
 
     if start["mode"] == "auto":
         start["mode"] = wandbs_own_mode()
+    with_text = start["upload_text"] or start["mode"] in _ON_THIS_DISK
     with wandb.init(
         id=start["id"],
         name=f"{folder.parent.name}/{folder.name}" if start["group"] else folder.name,
         project=start["project"],
         group=start["group"],
-        config=start["config"],
+        config=start["config"] if with_text else settings_without_text(start["config"]),
         mode=start["mode"],
         dir=folder,
         resume="allow" if start["mode"] == "online" else None,
@@ -39,7 +62,7 @@ def main() -> None:
         # wandb drops a repeated step of its own counter, and a resume repeats steps.
         run.define_metric("*", step_metric="step")
         for line in sys.stdin:
-            record = json.loads(line)
+            record = json.loads(line) if with_text else without_text(json.loads(line))
             for name, rows in record.pop("tables").items():
                 columns = list(dict.fromkeys(column for row in rows for column in row))
                 data = [[row.get(column) for column in columns] for row in rows]

@@ -19,6 +19,7 @@ from envs.loading import import_source
 from envs.mix import Mix, member_at
 from envs.proxies import exempt_loopback
 from orchestrator.config.mix import read_members
+from orchestrator.config.redaction import hide_in_messages
 from orchestrator.config.schema import EnvConfig
 from orchestrator.config.secrets import expand_references, redact
 from orchestrator.core.errors import UsageError, located, suggest
@@ -31,6 +32,7 @@ _CLOSING_S = 60.0
 
 
 def make_env(config: EnvConfig) -> Env:
+    hide_in_messages(config.options)
     env_class = _find_class(config.name)
     if env_class is Mix:
         return _make_mix(config)
@@ -40,7 +42,8 @@ def make_env(config: EnvConfig) -> Env:
             raise UsageError(
                 f"env.options.{option}: {env_class.__name__} has no such option; {suggest(option, parameters)}"
             )
-    options = expand_references(config.options)
+    with located("env.options"):
+        options = expand_references(config.options)
     try:
         env = shielded(_create, env_class, options)
     except Exception as error:
@@ -65,9 +68,14 @@ def opened_env(config: EnvConfig) -> Iterator[Env]:
         close_env(env)
 
 
+def may_be_finite(config: EnvConfig) -> bool:
+    """Whether its tasks may be a list. No instance is made to find out."""
+    return issubclass(_find_class(config.name), Finite | Mix | BoundedHarness)
+
+
 def held_out_problems(config: EnvConfig, split: Split, stage: str, most: int) -> Sequence[Hashable]:
     """One count cannot suit all members of a mix, so there one with held-out files has them whole."""
-    if issubclass(_find_class(config.name), Finite | Mix | BoundedHarness):
+    if may_be_finite(config):
         with opened_env(config) as env:
             if isinstance(member := member_at(env, stage), Finite):
                 return member.problems(split)[: None if member is not env and member.evaluated_whole else most]

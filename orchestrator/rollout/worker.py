@@ -13,12 +13,14 @@ from typing import Any
 
 from envs.kinds import Scorer
 from envs.own_thread import on_own_thread
+from orchestrator.config.redaction import Redactor
 from orchestrator.config.schema import Recipe
 from orchestrator.core.episodes import Group
 from orchestrator.core.sampling import Chat
 from orchestrator.rollout.faults import interrupt_in, one_line
 from orchestrator.rollout.group_rewards import player_for
 from orchestrator.rollout.jobs import MAX_LIVE_REPLICAS, SLICE_S, Job, LocalWorkers
+from orchestrator.rollout.redacted_episodes import redacted_episode
 
 # While no group ends. Each report costs the driver a millisecond, but with overlap it may have new jobs to give.
 _LONGEST_SLICE_S, _LONGEST_WITH_OVERLAP_S = 1.0, 0.25
@@ -32,6 +34,7 @@ def local_workers(recipe: Recipe, chat: Chat | None = None, scorer: Scorer | Non
 class EnvWorker:
     def __init__(self, recipe: Recipe) -> None:
         self._player = player_for(recipe, self._pace)
+        self._redactor = Redactor(recipe.env.options)
         self._playing: dict[int, asyncio.Task[Group]] = {}
         self._slots: dict[int, asyncio.Semaphore] = {}
         self._longest_slice = _LONGEST_WITH_OVERLAP_S if recipe.cluster.max_staleness else _LONGEST_SLICE_S
@@ -86,7 +89,8 @@ class EnvWorker:
     async def _play(self, job: Job) -> Group:
         groups = max(1, min(MAX_LIVE_REPLICAS, self._player.at_once or MAX_LIVE_REPLICAS) // job.replicas)
         async with self._slots.setdefault(job.replicas, asyncio.Semaphore(groups)):
-            return await self._player.play(job.task, job.replicas, job.agent, job.model, job.scorer)
+            group = await self._player.play(job.task, job.replicas, job.agent, job.model, job.scorer)
+        return [redacted_episode(episode, self._redactor) for episode in group]
 
 
 class _OwnThreads(ThreadPoolExecutor):

@@ -1,6 +1,5 @@
 """Who may write an output folder."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,10 +7,9 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from orchestrator.core.errors import RunError, UsageError
-from orchestrator.core.files import NO_ROOM
+from orchestrator.core.files import LOCK, NO_ROOM, holds_files
 from orchestrator.core.machine import in_job_copy
-
-_LOCK = ".lock"
+from orchestrator.runs.stores.parts import join_parts
 
 
 def output_path(out: Path) -> Path:
@@ -29,9 +27,9 @@ def claimed(path: Path, *, marker: Path, resume: bool) -> Iterator[None]:
     """Hold a folder that is empty or, with `resume`, has the marker: the first file that its command writes."""
     if path.exists() and not path.is_dir():
         raise UsageError(f"--out {path} is a file; give a new or empty folder")
-    if _holds_files(path) and not marker.is_file():
+    if holds_files(path) and not marker.is_file():
         raise UsageError(f"--out {path} holds other files; give a new or empty folder")
-    lock = FileLock(path / _LOCK, blocking=False)
+    lock = FileLock(path / LOCK, blocking=False)
     try:
         path.mkdir(parents=True, exist_ok=True)
         lock.acquire()
@@ -40,8 +38,9 @@ def claimed(path: Path, *, marker: Path, resume: bool) -> Iterator[None]:
     except OSError as error:
         raise UsageError(f"--out {path}: cannot write there: {error.strerror}") from None
     try:
-        if _holds_files(path) and not resume:
+        if holds_files(path) and not resume:
             raise UsageError(f"--out {path} already holds a run; add --resume to continue it, or choose another folder")
+        join_parts(path)  # it may have been copied from a store with another tool
         yield
     except OSError as error:
         if error.errno not in NO_ROOM:
@@ -51,10 +50,3 @@ def claimed(path: Path, *, marker: Path, resume: bool) -> Iterator[None]:
         ) from None
     finally:
         lock.release()
-
-
-def _holds_files(path: Path) -> bool:
-    names = os.listdir(path) if path.exists() else []
-    return any(
-        name not in (_LOCK, ".DS_Store") and not (name[0] == "." and name.endswith(".partial")) for name in names
-    )

@@ -1,4 +1,4 @@
-"""The data files of a run, by their digests. On other rows, its steps and scores would not compare."""
+"""The data files and hub data sets of a run, by their digests. On other rows, its scores would not compare."""
 
 import hashlib
 import json
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from envs.stores import as_uri, open_store, shown
+from envs.stores import as_uri, hub_digests, open_store, shown
 from orchestrator.config.mix import read_members
 from orchestrator.config.schema import MIX, EnvConfig
 from orchestrator.config.secrets import expand_references
@@ -23,31 +23,35 @@ _AT_ONCE = 2**24
 
 class DataFiles:
     def __init__(self, folder: Path, configs: Iterable[EnvConfig]) -> None:
-        self._record = folder / "data.json"
+        """The environments must have been made in this process, which is when they load hub data sets."""
+        self._record, self._hub = folder / "data.json", dict(hub_digests)
         named = {text for config in configs for text in _named(config)}
         digests = {_lasting_name(text): _digest(expand_references(text)) for text in sorted(named)}
         self._digests = {name: digest for name, digest in digests.items() if digest}
 
     def check_unchanged(self, way_on: str) -> None:
         folder = self._record.parent
-        if not self._record.exists():
-            if self._digests:
-                message = "%s has no data.json, so it cannot tell whether %s has changed since it began."
-                logging.getLogger(__name__).warning(message, folder, " or ".join(self._digests))
-            return
         try:
-            stored = read_json(self._record, {"sha256": dict})["sha256"]
+            record = read_json(self._record, {"sha256": dict}) if self._record.exists() else {"sha256": {}}
         except Damaged as error:
             raise UsageError(f"{error}. If the data files are as they were, delete it and resume") from None
-        if changed := [name for name, digest in stored.items() if self._digests.get(name) != digest]:
+        files, hub = record["sha256"], record.get("hub", {})
+        changed = [name for name, digest in files.items() if self._digests.get(name) != digest]
+        changed += [name for name, digest in self._hub.items() if hub.get(name, digest) != digest]
+        if changed:
             raise UsageError(
                 f"{' and '.join(changed)}: the data has changed since {folder} began, so its steps and scores would "
                 f"not compare. Put the old data back, or {way_on}"
             )
+        if unknown := [name for name in self._digests | self._hub if name not in files | hub]:
+            message = "%s has no digest in data.json, so it cannot tell whether %s has changed since it began."
+            logging.getLogger(__name__).warning(message, folder, " or ".join(unknown))
+        self._hub = hub | self._hub
 
     def record(self) -> None:
-        if self._digests:
-            write_file(self._record, json.dumps({"sha256": self._digests}, indent=2).encode())
+        if self._digests or self._hub:
+            record = {"sha256": self._digests} | ({"hub": self._hub} if self._hub else {})
+            write_file(self._record, json.dumps(record, indent=2).encode())
 
 
 def _named(config: EnvConfig) -> Iterator[str]:

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config.reading import read_recipe, to_yaml
+from orchestrator.config.reading import read_settings, to_yaml, with_overrides
 from orchestrator.config.schema import Recipe
-from orchestrator.config.secrets import public_settings
+from orchestrator.config.secrets import public_settings, with_secrets_of
 from orchestrator.core import files
-from orchestrator.core.errors import UsageError
+from orchestrator.core.errors import UsageError, located
 from orchestrator.core.formats import FORMAT, check_format
 from orchestrator.core.packed import PackedGroup
 from orchestrator.runs.claiming import claimed, output_path
@@ -68,7 +68,7 @@ def open_run(path: Path) -> RunFolder:
 
 def only(*parts: str) -> Callable[[list[str]], list[str]]:
     """For `fetched`: the files that say what a run is, and those whose names begin with one of `parts`."""
-    starts = ("config.yaml", "format.json", "summary.json", "rollout.json", "eval.json", *parts)
+    starts = ("config.yaml", "format.json", "summary.json", "models.json", "rollout.json", "eval.json", *parts)
     return lambda names: [name for name in names if name.startswith(starts)]
 
 
@@ -95,7 +95,10 @@ def claim_folder(out: Path, recipe: Recipe, *, resume: bool, rollout: bool = Fal
         if folder.holds_only_episodes and not rollout:
             raise UsageError(f"--out {folder.path} holds collected episodes, not a run; choose another folder")
         if resuming := folder.config.exists():
-            check_same_run(read_recipe(folder.config), recipe, folder.path)
+            stored = with_secrets_of(read_settings(folder.config), recipe.model_dump(mode="json"))
+            with located(folder.config):
+                as_recipe = with_overrides(Recipe, stored, ())
+            check_same_run(as_recipe, recipe, folder.path)
         folder.data = DataFiles(folder.path, [recipe.env])
         if resuming:
             _check_resumable(folder, folder.data)

@@ -11,6 +11,7 @@ from orchestrator.core.errors import UsageError
 from orchestrator.runs.checkpoints import Checkpoint
 from orchestrator.runs.folder import RunFolder, only, open_run
 from orchestrator.runs.gaps import lost_evaluations
+from orchestrator.runs.models import Models
 from orchestrator.runs.stores import Location, fetched
 
 BEST = "best"
@@ -60,15 +61,19 @@ class Pointer:
             raise UsageError(f"step {step} was not kept{hint}. The run has: {', '.join(map(str, reversed(kept)))}")
         return run, step
 
-    def checkpoint(self, step: int) -> Checkpoint:
+    def checkpoint(self, step: int, model: str | None = None) -> Checkpoint:
+        """`model` is where the run's `policy.model` is now. It must still be the one that the run began with."""
         with fetched(self.run, only(f"checkpoints/step-{step}/")) as path:
-            return open_run(path).checkpoints.at(step)
+            run = open_run(path)
+            if run.models.exists():
+                Models(run.path, [model or read_recipe(run.config).policy.model]).check_unchanged()
+            return run.checkpoints.at(step)
 
     def _best(self, run: RunFolder, newest: int) -> int:
         """A run that keeps its best may have been killed between an evaluation and its checkpoint."""
         if lost_evaluations(run):
             raise UsageError(f"{run.evaluations.log} has lost evaluations, so the best step is not known; name a step")
-        keeps_best = read_recipe(run.config).checkpoint.best
+        keeps_best = read_recipe(run.config).keeps_best
         if (step := run.evaluations.best_step(newest if keeps_best else float("inf"))) is None:
             raise UsageError("the run has no evaluation, so no step is its best; name a step")
         return step

@@ -2,11 +2,17 @@
 
 import logging
 import re
+import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from orchestrator.config.model_source import MODELS_RECORD, ModelSource
+from orchestrator.config.reading import flatten, read_mapping, read_recipe
+from orchestrator.config.schema import Recipe
 from orchestrator.core import files
 from orchestrator.core.episodes import Group
+from orchestrator.core.errors import UsageError
 from orchestrator.runs.checkpoints import Checkpoints
 from orchestrator.runs.evaluations import Evaluations
 from orchestrator.runs.stores import stored_names
@@ -26,6 +32,7 @@ class Records:
         self.path = path
         self.config = path / "config.yaml"
         self.format = path / "format.json"
+        self.models = path / MODELS_RECORD
         self.metrics = path / "metrics.jsonl"
         self.monitor = path / "monitor.jsonl"
         self.samples = path / "samples.jsonl"
@@ -45,6 +52,29 @@ class Records:
     @property
     def holds_only_episodes(self) -> bool:
         return self.rollout.exists() or self.evaluation.exists()
+
+    def recipe(self, trust_remote_code: bool) -> Recipe:
+        """Read the run's recipe in order to load its model. Only the caller can allow the model's own code."""
+        recipe = read_recipe(self.config, [f"policy.trust_remote_code={trust_remote_code}"])
+        if not trust_remote_code:
+            named = ModelSource(recipe.policy.model, recipe.policy.revision)
+            self.check_needs_no_trust([ModelSource(str(self.model)) if self.model.is_dir() else named])
+        return recipe
+
+    def check_needs_no_trust(self, models: Iterable[ModelSource]) -> None:
+        """Without the code that a run used, transformers may quietly load its own class, which is another model."""
+        used_code = flatten(read_mapping(self.config, "recipe", "`env`")).get("policy.trust_remote_code")
+        if used_code and any(model.brings_code() for model in models):
+            raise UsageError(
+                "the run's model brings code of its own, which the run's config.yaml cannot allow. Read that code, and "
+                "give policy.trust_remote_code=true; for export, --trust-remote-code; for load_policy, "
+                "trust_remote_code=True"
+            )
+
+    def note_base(self, export: Path) -> None:
+        """Let an exported adapter know the model that it was trained on."""
+        if self.models.exists() and (export / "adapter_config.json").exists():
+            shutil.copyfile(self.models, export / MODELS_RECORD)
 
     def episode_file(self, step: int) -> Path:
         return self.episodes / f"step-{step:06d}.parquet"

@@ -10,12 +10,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config.secrets import concealed
+from orchestrator.commands.train import models_of
+from orchestrator.config.secrets import concealed, concealed_outside_env, with_secrets_of
 from orchestrator.core.errors import UsageError
 from orchestrator.core.files import Damaged, read_json, write_file
 from orchestrator.core.formats import FORMAT, check_format
 from orchestrator.core.interrupts import check_interrupt
 from orchestrator.runs.data_files import DataFiles
+from orchestrator.runs.models import Models
 from orchestrator.runs.resuming import first_difference
 from orchestrator.sweep.plan import Plan
 from orchestrator.sweep.search import draw, settings_of
@@ -24,7 +26,14 @@ from orchestrator.sweep.trials import Status, Trial, mean_of, ranked
 MARKER = "sweep.json"
 
 Rows = list[dict[str, Any]]
-_MAY_CHANGE = ("samples", "parallel", "recipe.cluster.", "recipe.checkpoint.", "recipe.wandb.")
+_MAY_CHANGE = (
+    "samples",
+    "parallel",
+    "recipe.cluster.",
+    "recipe.checkpoint.",
+    "recipe.wandb.",
+    "recipe.policy.trust_remote_code",
+)
 
 
 class SweepFolder:
@@ -97,30 +106,35 @@ class SweepFolder:
     def _check_same_sweep(self) -> None:
         plan, file = self.plan, self.path / MARKER
         asked = plan.config.model_dump(mode="json", exclude={"set"}, exclude_none=True)
-        space = {
-            key: {kind: concealed({key: values})[key] for kind, values in dimension.items()}
-            for key, dimension in asked["space"].items()
-        }
-        recipe = plan.base | {"env": concealed(plan.base["env"])}
-        asked = json.loads(
-            json.dumps(asked | {"format": FORMAT, "seeds": plan.seeds, "space": space, "recipe": recipe})
-        )
+        asked = json.loads(json.dumps(asked | {"format": FORMAT, "seeds": plan.seeds, "recipe": plan.base}))
         data = DataFiles(self.path, [corner.env for corner in plan.corners])
+        models = Models(self.path, [name for corner in plan.corners for name in models_of(corner)])
         if file.exists():
             check_format(self.path)
             try:
-                stored = read_json(file, {"space": dict, "samples": int})
+                stored = read_json(file, {"space": dict, "samples": int, "recipe": dict})
             except Damaged as error:
                 raise UsageError(f"{error}. Restore it, or choose another --out") from None
-            if difference := first_difference(stored, asked, _MAY_CHANGE):
+            if difference := first_difference(_public(with_secrets_of(stored, asked)), _public(asked), _MAY_CHANGE):
                 raise UsageError(f"{self.path} holds another sweep: {difference}. Undo that, or choose another --out")
-            if list(stored["space"]) != list(space) or stored["samples"] > asked["samples"]:
+            if list(stored["space"]) != list(asked["space"]) or stored["samples"] > asked["samples"]:
                 raise UsageError(f"{self.path} holds another sweep: keep the order of `space`, and `samples` no lower")
             if any(self.path.glob("trials/*/seed-*/config.yaml")):
                 data.check_unchanged("choose another --out")
-        write_file(file, json.dumps(asked, indent=2).encode())
+                models.check_unchanged()
+        write_file(file, json.dumps(_public(asked), indent=2).encode())
         data.record()
+        models.record()
         write_file(self.path / ".gitignore", b"*\n")  # `ray job submit` obeys it too
+
+
+def _public(sweep: dict[str, Any]) -> dict[str, Any]:
+    space = {
+        key: {kind: concealed({key: values})[key] for kind, values in dimension.items()}
+        for key, dimension in sweep["space"].items()
+    }
+    recipe = concealed_outside_env(sweep["recipe"]) | {"env": concealed(sweep["recipe"]["env"])}
+    return sweep | {"space": space, "recipe": recipe}
 
 
 def _read_trial(file: Path) -> Trial:

@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from envs.data_sets import forget_files
 from orchestrator.backends.selection import backend_for
 from orchestrator.cluster.roles import Roles
 from orchestrator.commands.origin import with_origin
@@ -26,9 +27,11 @@ from orchestrator.config.reading import (
 )
 from orchestrator.config.reading import with_overrides as validated
 from orchestrator.config.schema import Recipe
+from orchestrator.config.secrets import concealed
 from orchestrator.core.errors import UsageError, located
 from orchestrator.loop.evaluation import held_out
 from orchestrator.rollout.env_factory import opened_env
+from orchestrator.runs.resuming import FormerDefaults
 from orchestrator.sweep.schema import MAX_TRIALS, SweepConfig
 
 BUNDLED = Path(__file__).parents[2] / "experiments" / "sweeps"
@@ -67,7 +70,7 @@ class Plan:
     """The recipe's settings as written, with `set` applied."""
     folder: Path
     """Of the file, which paths in `space` are relative to."""
-    former_defaults: dict[str, Any] = field(default_factory=dict)
+    former_defaults: FormerDefaults = field(default_factory=FormerDefaults)
     """Those that a resumed sweep began with."""
 
     @property
@@ -89,7 +92,7 @@ class Plan:
     def recipe(self, settings: Mapping[str, Any], seed: int) -> Recipe:
         """Trials share the machine, so each has one thread unless told otherwise."""
         swept = [anchored(nested(key, value), self.folder) for key, value in settings.items()]
-        layers = merged({"cluster": {"threads": 1}}, self.former_defaults, self.base, *swept, {"seed": seed})
+        layers = self.former_defaults.under(merged({"cluster": {"threads": 1}}, self.base, *swept, {"seed": seed}))
         return resolve(validated(Recipe, with_origin(layers), ()))
 
     @cached_property
@@ -97,7 +100,7 @@ class Plan:
         """Recipes for the space's extremes. Making them is the check."""
         recipes = []
         for settings in self._corner_settings():
-            with located("with " + ", ".join(f"{key}={value}" for key, value in settings.items())):
+            with located("with " + ", ".join(f"{key}={value}" for key, value in concealed(settings).items())):
                 recipes.append(self.recipe(settings, self.seeds[0]))
         return recipes
 
@@ -118,6 +121,7 @@ def roles_of(recipe: Recipe) -> Roles:
 
 def load_sweep(name: str | Path, overrides: Sequence[str] = ()) -> Plan:
     """An override of a key that the file does not have is the recipe's."""
+    forget_files()
     path = find_file(name, BUNDLED, "sweep")
     settings, folder = read_mapping(path, "sweep", "`recipe` and `space`"), path.resolve().parent
     sweep_overrides = [

@@ -10,6 +10,7 @@ from typing import Any
 from envs.stores import as_uri
 from orchestrator.cluster.startup import connect_for
 from orchestrator.commands.evaluate import open_policy
+from orchestrator.commands.preflight import check_reward_labels
 from orchestrator.config.reading import to_yaml
 from orchestrator.config.secrets import concealed, public_settings
 from orchestrator.core.errors import RunError
@@ -30,6 +31,8 @@ logger = logging.getLogger(__name__)
 def run_sweep(
     plan: Plan, out: Location, *, resume: bool = False, on_change: Callable[[Rows], None] = lambda _: None
 ) -> dict[str, Any]:
+    if not resume:
+        check_reward_labels(plan.corners[0])
     with staged(out, resume=resume) as local, claimed(path := output_path(local), marker=path / MARKER, resume=resume):
         plan = replace(plan, former_defaults=former_defaults_of(path.glob("trials/*/seed-*/config.yaml")))
         folder, file = SweepFolder(plan, path, on_change, as_uri(out)), path / "summary.json"

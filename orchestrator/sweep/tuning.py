@@ -11,8 +11,9 @@ import ray
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler, FIFOScheduler
 
-from orchestrator.cluster.resources import Bundle, Capacity, figures, read_capacity, within
+from orchestrator.cluster.resources import Bundle, Capacity, figures, hide_unreserved_gpus, read_capacity, within
 from orchestrator.cluster.startup import variables
+from orchestrator.config.redaction import redacted_message
 from orchestrator.config.schema import Recipe
 from orchestrator.core.errors import RunError, UsageError
 from orchestrator.sweep.folder import SweepFolder
@@ -153,7 +154,7 @@ class _Searcher(tune.search.Searcher):
             try:
                 return {"spec": _TrialSpec(self._folder, trial, self._capacity)}
             except (UsageError, RunError) as error:
-                trial.status, trial.error = Status.FAILED, str(error)
+                trial.status, trial.error = Status.FAILED, redacted_message(str(error))
                 self._folder.record(trial)
         return self.FINISHED
 
@@ -175,6 +176,7 @@ class _Trainable(tune.Trainable):
         return tune.PlacementGroupFactory(config["spec"].bundles, "PACK") if "spec" in config else None
 
     def setup(self, config: dict[str, Any]) -> None:
+        hide_unreserved_gpus()
         logging.getLogger("orchestrator").setLevel(logging.WARNING)
         self._reports = run_trial(ray.get(config["spec"].runs), rungs=config["spec"].rungs)
         self._given_up = False
@@ -190,7 +192,7 @@ class _Trainable(tune.Trainable):
             report = next(self._reports)
         except Exception as error:
             ours = isinstance(error, UsageError | RunError)
-            return {"done": True, "failure": str(error) if ours else traceback.format_exc()}
+            return {"done": True, "failure": redacted_message(str(error) if ours else traceback.format_exc())}
         last = report["rung"] == LAST_RUNG
         return {"done": last, "rung": report["rung"], "merit": merit(report["seeds"]), "report": report}
 

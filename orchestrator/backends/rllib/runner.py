@@ -6,7 +6,7 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, SupportsFloat
+from typing import Any, SupportsFloat, cast
 
 import gymnasium as gym
 import torch
@@ -15,11 +15,14 @@ from safetensors.torch import load
 
 from orchestrator.backends.rllib.gym_view import Arrays, GymView
 from orchestrator.backends.rllib.module import ppo_config
+from orchestrator.config.redaction import Redactor
 from orchestrator.config.schema import Recipe
 from orchestrator.core.episodes import Episode, Group
+from orchestrator.core.errors import RunError
 from orchestrator.core.seeds import derive_seed
 from orchestrator.rollout.agents import ModelAgent
 from orchestrator.rollout.jobs import GRACE_S, SLICE_S, Job
+from orchestrator.rollout.redacted_episodes import redacted_episode
 
 # A failed episode is ours to count and report, with its secrets removed.
 logging.getLogger("ray.rllib").addFilter(lambda record: not record.exc_info)
@@ -34,11 +37,20 @@ class _Assigned(gym.Wrapper[Arrays, int, Arrays, int]):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Arrays, dict[str, Any]]:
         with self._watched():
-            return self.env.reset(options=self.options)
+            self._seen, info = self.env.reset(options=self.options)
+        return self._seen, info
 
     def step(self, action: int) -> tuple[Arrays, SupportsFloat, bool, bool, dict[str, Any]]:
-        with self._watched():
-            return self.env.step(action)
+        """A failure and an ungraded cut-off end the episode like any other end, so that they can be trained away."""
+        replica = cast(GymView, self.env).replica
+        try:
+            with self._watched():
+                self._seen, reward, done, truncated, info = self.env.step(action)
+        except RunError:
+            if replica.error is None:
+                raise
+            return self._seen, 0.0, True, False, {}
+        return self._seen, reward, (done or truncated) and not replica.may_bootstrap, replica.may_bootstrap, info
 
     @contextmanager
     def _watched(self) -> Iterator[None]:
@@ -57,7 +69,7 @@ class RunnerWorker:
 
     def __init__(self, recipe: Recipe, *, expendable: bool) -> None:
         torch.set_num_threads(1)
-        self._view = GymView(recipe)
+        self._view, self._redactor = GymView(recipe), Redactor(recipe.env.options)
         self._assigned = _Assigned(self._view)
         self._assigned.fatal_after_s = recipe.cluster.step_timeout_s + GRACE_S if expendable else None
         config = ppo_config(recipe).environment(lambda _: self._assigned)
@@ -74,7 +86,7 @@ class RunnerWorker:
         slice_end = time.monotonic() + SLICE_S
         while self._jobs and time.monotonic() < slice_end:
             job, group = next(iter(self._jobs.values()))
-            group.append(self._play(job, len(group)))
+            group.append(redacted_episode(self._play(job, len(group)), self._redactor))
             if len(group) == job.replicas:
                 ended[job.number] = self._jobs.pop(job.number)[1]
         return ended
@@ -98,4 +110,5 @@ class RunnerWorker:
             return episode
         finally:
             self._runner.get_metrics()  # until it is asked, it keeps every episode
-        return replace(self._view.replica.episode(), trace=trace if agent.for_learner else None)
+        trace_kept = trace if agent.for_learner else None
+        return replace(self._view.replica.episode(), trace=trace_kept, bootstrapped=trace.is_truncated)

@@ -1,6 +1,7 @@
 """One writer for a prefix. A store has no locks, so each claims it with an object, which it rewrites as it lives.
 
-A claim's name begins with its generation. One who takes over from a silent writer has a higher one.
+A claim's name begins with its generation. One who takes over from a silent writer has a higher one. The silent
+writer's claim stays until the first change, so for as long as it is there, that writer's local copy is up to date.
 """
 
 from __future__ import annotations
@@ -22,20 +23,24 @@ SILENT_BEATS = 5
 class Lease:
     def __init__(self, prefix: Prefix) -> None:
         self._prefix = prefix
-        stale = prefix.names(CLAIMS)
+        self.stale = stale = prefix.names(CLAIMS)
         if stale and self._any_lives(stale):
             raise self._taken()
-        self._name = f"{CLAIMS}/{1 + max(map(_generation, stale), default=0)}-{secrets.token_hex(8)}"
+        self.name = f"{CLAIMS}/{1 + max(map(_generation, stale), default=0)}-{secrets.token_hex(8)}"
         self._beat()
-        if set(prefix.names(CLAIMS)) - {self._name, *stale}:
+        if set(prefix.names(CLAIMS)) - {self.name, *stale}:
             self.release()
             raise self._taken()
-        for name in stale:
-            prefix.delete(name)
+
+    def drop_stale(self) -> None:
+        """Due before the first change to the store."""
+        for name in self.stale:
+            self._prefix.delete(name)
+        self.stale = []
 
     def holds(self) -> bool:
         names = self._prefix.names(CLAIMS)
-        return self._name in names and max(map(_generation, names)) == _generation(self._name)
+        return self.name in names and max(map(_generation, names)) == _generation(self.name)
 
     def renew(self) -> bool:
         """False once another has taken over."""
@@ -45,11 +50,11 @@ class Lease:
 
     def release(self) -> None:
         with suppress(OSError):  # it then falls silent
-            self._prefix.delete(self._name)
+            self._prefix.delete(self.name)
 
     def _beat(self) -> None:
         sign = secrets.token_hex(8).encode()
-        self._prefix.write(self._name, io.BytesIO(sign), len(sign))
+        self._prefix.write(self.name, io.BytesIO(sign), len(sign))
 
     def _any_lives(self, claims: list[str]) -> bool:
         """By change, not by age, so that no two clocks must agree."""

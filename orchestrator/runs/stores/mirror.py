@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
+from orchestrator.runs.stores.parts import PARTS, end_of, log_of
 from orchestrator.runs.stores.prefix import AT_ONCE, Prefix
 
 # A file of a later rank vouches for those of earlier ones. So it is read before them, and sent after them.
@@ -19,77 +20,133 @@ _RANKS = {
     "state.json": _CHECKPOINT,
     **dict.fromkeys(("summary.json", "trial.json"), _FINISHED),
 }
+_MOST_HELD = 256
 
-_Stamp = tuple[int, int, int]
+
+class _Stamp(NamedTuple):
+    inode: int
+    size: int
+    modified: int
+
+
+class _Sent(NamedTuple):
+    stamp: _Stamp
+    end: str
 
 
 class Mirror:
-    def __init__(self, folder: Path, prefix: Prefix, stored: list[str], check: Callable[[], None]) -> None:
-        """`stored` is what the store has; what the folder has of it is the same. `check` raises to forbid a change."""
+    def __init__(
+        self, folder: Path, prefix: Prefix, stored: list[str], check: Callable[[], None], *, ahead: bool = False
+    ) -> None:
+        """`stored` names the store's objects. `check` raises to forbid a change.
+
+        Those that the folder has too are taken to be the same there, unless it is `ahead`.
+        """
         self._folder, self._prefix, self._check = folder, prefix, check
-        self._sent: dict[str, _Stamp | None] = dict.fromkeys(stored) | dict(self._files())
+        self._sent: dict[str, _Sent | None] = {name: None for name in stored if not _is_hidden(name)}
+        self._in_parts = set(filter(None, map(log_of, stored)))
+        self._changed = False
+        for name, stamp in {} if ahead else self._stamps(self._sent).items():
+            with (folder / name).open("rb") as file:
+                self._sent[name] = _Sent(stamp, end_of(file, stamp.size))
 
-    def push(self) -> None:
-        """If the store fails, the next call goes on from there."""
+    def push(self) -> bool:
+        """Return whether the store has caught up. If it fails, the next call goes on from there."""
         with ExitStack() as stack:
-            ranks, seen = [], dict[str, _Stamp]()
-            for rank in reversed(range(_FINISHED + 1)):
-                found = {name: stamp for name, stamp in self._files() if _rank(name) == rank}
-                changed = [name for name, stamp in found.items() if self._sent.get(name) != stamp]
-                ranks.append([(name, found[name], self._held(name, stack)) for name in changed])
-                seen |= found
+            vouching = sorted(self._vouching(self._names()), key=_rank, reverse=True)
+            seen, held = dict[str, _Stamp](), dict[str, IO[bytes]]()
+            self._look(vouching, seen, held, stack)
+            self._look([name for name in self._names() if _rank(name) <= _OTHERS], seen, held, stack)
+            changed = [name for name, stamp in seen.items() if self._is_new(name, stamp)]
             gone = sorted(self._sent.keys() - seen, key=_rank, reverse=True)
-            if not (gone or any(ranks)):
-                return
-            settled = self._manifests() == {name for name in seen if _rank(name) == _CHECKPOINT}
+            if not (gone or changed):
+                return True
+            settled = self._vouching(self._names()) == set(vouching)  # no checkpoint came or went while we looked
             self._check()
+            self._changed = True
             self._delete([name for name in gone if _rank(name) == _FINISHED])
-            if not settled:  # a checkpoint came or went while we looked
-                ranks, gone = ranks[_FINISHED - _CHECKPOINT + 1 :], []
             with ThreadPoolExecutor(AT_ONCE) as pool:
-                for files in filter(None, reversed(ranks)):
-                    list(pool.map(lambda file: self._send(*file), files))
+                for rank in sorted(set(map(_rank, changed))):
+                    if rank >= _CHECKPOINT and not settled:
+                        break
+                    names = [name for name in changed if _rank(name) == rank]
+                    settled &= all(list(pool.map(lambda name: self._send(name, seen[name], held.get(name)), names)))
                     self._check()
-            self._delete(gone)
+            if settled:
+                self._delete(gone)
+            return settled
 
-    def _held(self, name: str, stack: ExitStack) -> IO[bytes] | None:
+    def join_logs(self) -> None:
+        """Store each log as one object again, for other tools to read. Call it once the folder is pushed for good."""
+        if self._changed and self._in_parts:
+            self._sent |= dict.fromkeys(self._in_parts & self._sent.keys())
+            self.push()
+        if self._changed:
+            self._prefix.delete_all(PARTS)
+
+    def _look(self, names: list[str], seen: dict[str, _Stamp], held: dict[str, IO[bytes]], stack: ExitStack) -> None:
         """A checkpoint may be rotated out before a slow store has it all. An open file outlasts that."""
-        with suppress(FileNotFoundError):
-            if "checkpoints" in name.split("/") or _rank(name) > _OTHERS:
-                return stack.enter_context((self._folder / name).open("rb"))
-        return None
+        seen |= (stamps := self._stamps(names))
+        for name, stamp in stamps.items():
+            if self._is_new(name, stamp) and ("checkpoints" in name.split("/") or _rank(name) > _OTHERS):
+                with suppress(FileNotFoundError):
+                    if len(held) < _MOST_HELD:
+                        held[name] = stack.enter_context((self._folder / name).open("rb"))
 
-    def _send(self, name: str, stamp: _Stamp, held: IO[bytes] | None) -> None:
+    def _is_new(self, name: str, stamp: _Stamp) -> bool:
+        return (sent := self._sent.get(name)) is None or sent.stamp != stamp
+
+    def _send(self, name: str, stamp: _Stamp, held: IO[bytes] | None) -> bool:
+        """Send what the file has gained or, if it has changed in another way, all of it. False if it is gone."""
         try:
             source = held or (self._folder / name).open("rb")
         except FileNotFoundError:
-            return
+            return False
         with source:
-            now = os.fstat(source.fileno())
-            self._sent[name] = None
-            self._prefix.write(name, source, stamp[1] if now.st_ino == stamp[0] else now.st_size)
-        self._sent[name] = stamp
+            if (now := _stamp(os.fstat(source.fileno()))).inode != stamp.inode:
+                stamp = now
+            end, sent = end_of(source, stamp.size), self._sent.get(name)
+            grew = sent and sent.stamp.inode == stamp.inode and sent.stamp.size < stamp.size
+            if sent and grew and end_of(source, sent.stamp.size) == sent.end:
+                self._in_parts.add(name)
+                self._prefix.write(f"{PARTS}/{name}/{sent.end}", source, stamp.size - source.seek(sent.stamp.size))
+            else:
+                self._sent[name] = None
+                self._prefix.write(name, source, stamp.size)
+                self._delete_parts(name)
+        self._sent[name] = _Sent(stamp, end)
+        return True
 
     def _delete(self, names: list[str]) -> None:
         for name in (name for name in names if name in self._sent):
             self._prefix.delete(name)
+            self._delete_parts(name)
             del self._sent[name]
 
-    def _manifests(self) -> set[str]:
-        return {name for name, _ in self._files() if _rank(name) == _CHECKPOINT}
+    def _delete_parts(self, name: str) -> None:
+        if name in self._in_parts:
+            self._prefix.delete_all(f"{PARTS}/{name}")
+            self._in_parts.discard(name)
 
-    def _files(self, under: str = "") -> Iterator[tuple[str, _Stamp]]:
-        """Hidden ones are locks, or half written."""
+    def _stamps(self, names: Iterable[str]) -> dict[str, _Stamp]:
+        stamps = {}
+        for name in names:
+            with suppress(FileNotFoundError):
+                stamps[name] = _stamp(os.stat(f"{self._folder}/{name}"))
+        return stamps
+
+    def _names(self, under: str = "") -> Iterator[str]:
+        """Hidden files are locks, or half written."""
         with suppress(FileNotFoundError), os.scandir(self._folder / under) as entries:
-            for entry in entries:
-                with suppress(FileNotFoundError):
-                    if entry.name.startswith(".") or entry.is_symlink():
-                        continue
-                    if entry.is_dir():
-                        yield from self._files(f"{under}{entry.name}/")
-                    elif entry.is_file():
-                        found = entry.stat()
-                        yield under + entry.name, (found.st_ino, found.st_size, found.st_mtime_ns)
+            for entry in (entry for entry in entries if not entry.name.startswith(".")):
+                if entry.is_dir(follow_symlinks=False):
+                    yield from self._names(f"{under}{entry.name}/")
+                elif entry.is_file(follow_symlinks=False):
+                    yield under + entry.name
+
+    @staticmethod
+    def _vouching(names: Iterable[str]) -> set[str]:
+        return {name for name in names if _rank(name) > _OTHERS}
 
 
 def whole_files(names: list[str]) -> list[str]:
@@ -98,9 +155,17 @@ def whole_files(names: list[str]) -> list[str]:
     return [
         name
         for name in names
-        if "/." not in f"/{name}" and (name.split("/")[-3:-2] != ["checkpoints"] or name.rpartition("/")[0] in folders)
+        if not _is_hidden(name) and (name.split("/")[-3:-2] != ["checkpoints"] or name.rpartition("/")[0] in folders)
     ]
 
 
 def _rank(name: str) -> int:
     return _OTHERS if "wandb/" in name else _RANKS.get(name.rpartition("/")[2], _OTHERS)
+
+
+def _is_hidden(name: str) -> bool:
+    return "/." in f"/{name}"
+
+
+def _stamp(found: os.stat_result) -> _Stamp:
+    return _Stamp(found.st_ino, found.st_size, found.st_mtime_ns)

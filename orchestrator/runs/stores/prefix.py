@@ -48,6 +48,10 @@ class Prefix:
         with suppress(FileNotFoundError):
             self._system.delete_file(f"{self._root}/{name}")
 
+    def delete_all(self, under: str) -> None:
+        with suppress(FileNotFoundError):
+            self._system.delete_dir(f"{self._root}/{under}")
+
     def download(self, names: Iterable[str], folder: Path) -> None:
         def fetch(name: str) -> None:
             (path := folder / name).parent.mkdir(parents=True, exist_ok=True)

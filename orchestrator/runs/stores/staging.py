@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import os
 import shutil
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -13,12 +12,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from envs.process_group import process_group
 from envs.stores import as_uri, scratch_folder
 from orchestrator.core.errors import RunError, UsageError
 from orchestrator.core.interrupts import abort
 from orchestrator.runs.stores import lease
+from orchestrator.runs.stores.local_copy import LocalCopy
 from orchestrator.runs.stores.mirror import Mirror, whole_files
+from orchestrator.runs.stores.parts import download_whole
 from orchestrator.runs.stores.prefix import Prefix
 
 Location = str | os.PathLike[str]
@@ -27,6 +27,7 @@ Location = str | os.PathLike[str]
 LAST_UPLOAD_S = 900.0
 _FIRST_ANSWER_S = 90.0
 _PAUSE_S = 1.0
+_READING_TRIES = 3
 _PASSING = ("NETWORK_CONNECTION", "SERVICE_UNAVAILABLE", "SLOW_DOWN", "INTERNAL_FAILURE", "TIMEOUT", "status 5")
 _Result = TypeVar("_Result")
 _stored: dict[Path, list[str]] = {}
@@ -35,22 +36,20 @@ logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def staged(out: Location, *, resume: bool) -> Iterator[Path]:
-    """The folder to write for `--out`. Afterwards the store has all of it, however the block ended."""
+def staged(out: Location, *, resume: bool | None = None) -> Iterator[Path]:
+    """Yield the folder to write for `--out`. Afterwards the store has all of it, however the block ended.
+
+    `resume` is None for a command that has no `--resume`.
+    """
     if (uri := as_uri(os.fspath(out))) is None:
         yield Path(out)
         return
     prefix = Prefix(uri)
     _check_usable(prefix, _patiently(prefix, prefix.names), resume=resume)
-    claim = _patiently(prefix, lambda: lease.Lease(prefix))
-    scratch = Path(tempfile.mkdtemp(prefix="drillyard-out-")).resolve()
-    (folder := scratch / prefix.name).mkdir()
-    with _Writer(prefix, claim, folder) as writer, process_group(str(scratch)), _named(folder, prefix):
-        stored = [name for name in _patiently(prefix, prefix.names) if "/." not in f"/{name}"]
-        _check_usable(prefix, stored, resume=resume)
-        _patiently(prefix, lambda: prefix.download(whole_files(stored), folder))
-        writer.begin(stored)
-        yield folder
+    with _Writer(prefix, _patiently(prefix, lambda: lease.Lease(prefix))) as writer:
+        folder = writer.begin(resume=resume)
+        with _named(folder, prefix):
+            yield folder
 
 
 @contextmanager
@@ -63,8 +62,16 @@ def fetched(location: Location, wanted: Callable[[list[str]], list[str]] = list)
     (folder := scratch_folder().resolve() / prefix.name).mkdir()
 
     def download() -> None:
-        _stored[folder] = whole_files(prefix.names())
-        prefix.download(wanted(_stored[folder]), folder)
+        for tries_left in reversed(range(_READING_TRIES)):
+            _stored[folder] = whole_files(names := prefix.names())
+            try:
+                download_whole(prefix, wanted(_stored[folder]), names, folder)
+                return
+            except FileNotFoundError:  # its writer has just deleted a checkpoint, or a log's parts
+                if not tries_left:
+                    raise
+                shutil.rmtree(folder)
+                folder.mkdir()
 
     _patiently(prefix, download)
     with _named(folder, prefix):
@@ -90,29 +97,46 @@ def put_file(content: Path, uri: str) -> None:
 class _Writer(ExitStack):
     """One thread renews the lease and another uploads, so that a large file cannot make the run look dead."""
 
-    def __init__(self, prefix: Prefix, claim: lease.Lease, folder: Path) -> None:
+    def __init__(self, prefix: Prefix, claim: lease.Lease) -> None:
         super().__init__()
-        self._prefix, self._claim, self._folder = prefix, claim, folder
-        self._mirror: Mirror | None = None
-        self._behind = False
+        self._prefix, self._claim = prefix, claim
+        self._behind = self._keeps_copy = False
         self.callback(abort, None)
-        self.callback(claim.release)
+        # By the claim that stays, a resume knows that the copy is ahead of the store.
+        self.callback(lambda: self._keeps_copy or claim.release())
         self._repeat(lambda: self._check(claim.renew), lease.BEAT_S)
-        self.callback(self._finish)
 
-    def begin(self, stored: list[str]) -> None:
-        self._mirror = Mirror(self._folder, self._prefix, stored, lambda: self._check(self._claim.holds))
+    def begin(self, *, resume: bool | None) -> Path:
+        """Return the local folder: the one that the last writer left here, or else a new copy of the store."""
+        prefix = self._prefix
+        left = LocalCopy.left_behind(prefix, () if resume is None else self._claim.stale)
+        self._copy = copy = left or LocalCopy.new(prefix)
+        self.callback(copy.close)
+        self.callback(lambda: self._keeps_copy or copy.delete())
+        self._keeps_copy = left is not None
+        copy.belongs_to(self._claim.name)
+        stored = _patiently(prefix, prefix.names)
+        _check_usable(prefix, stored + copy.names(), resume=resume)
+        _patiently(prefix, lambda: copy.fill(whole_files(stored), stored))
+        logger.info("%s %s, which is uploaded to %s.", "Going on in" if left else "Writing", copy.folder, prefix.shown)
+        self._mirror = Mirror(copy.folder, prefix, stored, self._before_change, ahead=left is not None)
+        self._keeps_copy = True
+        self.callback(self._finish, ", or add --resume on this machine" * (resume is not None))
         self._repeat(self._push, _PAUSE_S, restful=True)
+        return copy.folder
+
+    def _before_change(self) -> None:
+        self._check(self._claim.holds)
+        self._claim.drop_stale()
 
     def _check(self, holds: Callable[[], bool]) -> None:
         if not holds():
             abort(error := RunError(f"another run has taken {self._prefix.shown} over, so this one writes no more"))
             raise error
 
-    def _push(self) -> None:
-        assert self._mirror is not None
+    def _push(self) -> bool:
         try:
-            self._mirror.push()
+            complete = self._mirror.push()
         except OSError as error:
             if not self._behind:
                 logger.warning("Cannot write to %s, and will keep trying: %s", self._prefix.shown, error)
@@ -121,22 +145,26 @@ class _Writer(ExitStack):
         if self._behind:
             self._behind = False
             logger.warning("%s has caught up.", self._prefix.shown)
+        return complete
 
-    def _finish(self) -> None:
-        deadline = time.monotonic() + LAST_UPLOAD_S
-        while self._mirror:
-            with suppress(OSError):
-                self._push()
-                break
-            if time.monotonic() > deadline:
-                raise RunError(
-                    f"{self._prefix.shown} took no upload for {LAST_UPLOAD_S:g} s. All is kept in {self._folder}; "
-                    "copy it to the store, or go on there with --resume"
-                )
-            time.sleep(_PAUSE_S)
-        shutil.rmtree(self._folder.parent)
+    def _finish(self, other_way: str) -> None:
+        deadline, kept = time.monotonic() + LAST_UPLOAD_S, f"All is kept in {self._copy.folder}"
+        try:
+            while self._keeps_copy and time.monotonic() <= deadline:
+                with suppress(OSError):
+                    if self._push():
+                        self._mirror.join_logs()
+                        self._keeps_copy = False
+                time.sleep(_PAUSE_S * self._keeps_copy)
+        except (KeyboardInterrupt, RunError):
+            logger.warning("%s does not have everything. %s.", self._prefix.shown, kept)
+            raise
+        if self._keeps_copy:
+            raise RunError(
+                f"{self._prefix.shown} took no upload for {LAST_UPLOAD_S:g} s. {kept}; copy it to the store{other_way}"
+            )
 
-    def _repeat(self, work: Callable[[], None], pause: float, *, restful: bool = False) -> None:
+    def _repeat(self, work: Callable[[], object], pause: float, *, restful: bool = False) -> None:
         """A `restful` one waits as long as it last worked."""
 
         def loop(took: float = 0.0) -> None:
@@ -152,10 +180,10 @@ class _Writer(ExitStack):
         self.callback(done.set)
 
 
-def _check_usable(prefix: Prefix, names: list[str], *, resume: bool) -> None:
+def _check_usable(prefix: Prefix, names: list[str], *, resume: bool | None) -> None:
     if not (names := whole_files(names)):
         return
-    if not {"config.yaml", "rollout.json", "sweep.json"}.intersection(names):
+    if resume is None or not {"config.yaml", "rollout.json", "sweep.json"}.intersection(names):
         raise UsageError(f"--out {prefix.shown} holds other files; give a new or empty folder")
     if not resume:
         raise UsageError(f"--out {prefix.shown} already holds a run; add --resume to continue it, or choose another")

@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -8,6 +9,8 @@ import pytest
 
 from orchestrator.commands.train import train
 from orchestrator.config.schema import Recipe
+from orchestrator.config.secrets import public_settings
+from orchestrator.monitor import wandb_uploader
 from orchestrator.monitor.wandb_sink import WandbSink
 from tests.support import ROOT, rows, snapshot, toy_recipe
 from tests.wandb_logs import history
@@ -101,3 +104,30 @@ def test_wandb_disabled_in_the_working_directory_holds_for_a_run_elsewhere(tmp_p
     sink.log({"step": 1}, {"samples": [{"a": 1}]})
     sink.close()
     assert (list(tmp_path.rglob("*.wandb")), caplog.text) == ([], "")
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_text_goes_online_only_when_the_recipe_asks(tmp_path, monkeypatch, asked):
+    """The uploader believes that it is online, and wandb keeps on the disk what it would have sent."""
+    import wandb
+
+    init = wandb.init
+    monkeypatch.setattr(wandb, "init", lambda **given: init(**given | {"mode": "offline", "resume": None}))
+    monkeypatch.setattr(wandb_uploader, "wandbs_own_mode", lambda: "online")
+    monkeypatch.setenv("WANDB_DATA_DIR", str(tmp_path))
+    recipe = Recipe(
+        env={"name": "x", "options": {"instructions": "TEXT-0", "rows": [{"prompt": "TEXT-1"}], "size": 3}},
+        policy={"template_args": {"system": "TEXT-2"}, "stop": "TEXT-3"},
+        wandb={"upload_text": asked},
+    )
+    start = {"id": "a", "folder": str(tmp_path), "config": public_settings(recipe)} | recipe.wandb.model_dump()
+    record = {"step": 1, "score": 0.5, "actions/TEXT-4": 2, "dominant_action": "TEXT-5", "alarms": ["NO_SIGNAL"]}
+    record["alarm_events"] = [{"detail": "TEXT-6"}]
+    record["tables"] = {"samples": [{"action": "TEXT-7"}], "episodes": [{"error": "TEXT-8"}]}
+    monkeypatch.setattr(sys, "stdin", io.StringIO(f"{json.dumps(start)}\n{json.dumps(record)}\n"))
+    wandb_uploader.main()
+    wandb.teardown()
+    sent = b"".join(snapshot(tmp_path).values())
+    assert [f"TEXT-{number}".encode() in sent for number in range(9)] == [asked] * 9
+    (row,) = history(next(tmp_path.rglob("*.wandb")))
+    assert (row["score"], row.get("alarms/NO_SIGNAL")) == (0.5, None if asked else 1)

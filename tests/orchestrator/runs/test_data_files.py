@@ -3,6 +3,7 @@ import json
 
 import pytest
 
+from envs.data_sets import forget_files
 from orchestrator import UsageError
 from orchestrator.config.schema import Recipe
 from orchestrator.runs.folder import claim_folder
@@ -21,6 +22,7 @@ ENVS = {
 
 @pytest.fixture
 def file(tmp_path, monkeypatch):
+    forget_files()
     (tmp_path / "rows.csv").write_text("old")
     monkeypatch.setenv("ROWS", str(tmp_path / "rows.csv"))
     return tmp_path / "rows.csv"

@@ -14,6 +14,7 @@ from orchestrator import RunError, UsageError
 from orchestrator.runs.checkpoints import Checkpoints
 from orchestrator.runs.stores import fetched, staged
 from orchestrator.runs.stores.mirror import Mirror, whole_files
+from orchestrator.runs.stores.parts import download_whole
 from orchestrator.runs.stores.prefix import Prefix
 from tests.support import assert_same_run, rows, write_mlp_recipe, write_recipe
 
@@ -140,7 +141,7 @@ def test_a_store_cut_off_after_any_change_holds_a_whole_checkpoint_and_its_recor
 
     def look():
         copy = tmp_path / f"copy-{len(checked)}"
-        prefix.download(whole_files(prefix.names()), copy)
+        download_whole(prefix, whole_files(names := prefix.names()), names, copy)
         checked.append(step := getattr(Checkpoints(copy / "checkpoints").latest(), "step", 0))
         assert not step or len(rows(copy / "metrics.jsonl")) >= step
 
@@ -152,6 +153,7 @@ def test_a_store_cut_off_after_any_change_holds_a_whole_checkpoint_and_its_recor
             print(json.dumps({"step": step}), file=file)
         Checkpoints(folder / "checkpoints").save(step, {}, lambda to: [(to / n).write_text(n) for n in "ab"], keep=1)
         mirror.push()
+    mirror.join_logs()
     assert checked == sorted(checked)
     assert (checked[-1], len(prefix.names())) == (3, 4)
 

@@ -1,0 +1,159 @@
+"""Replace known secrets with their references in episodes, results, errors and the log."""
+
+import base64
+import json
+import logging
+import os
+import re
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any, TextIO, TypeVar
+from urllib.parse import quote, quote_plus, unquote
+
+from envs.stores import URL_CREDENTIALS
+from orchestrator.config.secret_search import secrets_of
+
+_Value = TypeVar("_Value")
+_SHORTEST_INSIDE_A_WORD = 8
+_SHORTEST_PIECE = 12
+"""Output is often cut, so a key's beginning or end of this length is replaced too."""
+
+
+class Redactor:
+    def __init__(self, settings: Mapping[str, Any] | None = None) -> None:
+        self._references: dict[str, str] = {}
+        self._signs: set[str] = set()
+        if settings is not None:
+            self.add(settings)
+
+    def __bool__(self) -> bool:
+        return bool(self._references)
+
+    def add(self, settings: Mapping[str, Any]) -> None:
+        found = {one: f"${{{name}}}" for secret, name in secrets_of(settings).items() for one in _spellings(secret)}
+        self._references = dict(sorted((self._references | found).items(), key=lambda pair: -len(pair[0])))
+        self._signs = {sign for one in self._references for sign in _signs(one)}
+
+    def finds_in(self, value: Any) -> bool:
+        """Look through text, or through nested lists and mappings of it."""
+        text = "\0".join(_texts(value))
+        return any(sign in text for sign in self._signs) and self._redacted(text) != text
+
+    def __call__(self, value: _Value) -> _Value:
+        """Return text, or nested lists and mappings of it, without the secrets."""
+        result: Any = value
+        if isinstance(value, str):
+            result = self._redacted(value)
+        elif isinstance(value, Mapping):
+            result = {key if _is_field(key) else self(key): self(item) for key, item in value.items()}
+        elif isinstance(value, list | tuple):
+            result = (list if isinstance(value, list) else tuple)(map(self, value))
+        return result  # type: ignore[no-any-return]
+
+    def _redacted(self, text: str) -> str:
+        present = [pair for pair in self._references.items() if any(sign in text for sign in _signs(pair[0]))]
+        for secret, reference in present:
+            if secret.isalpha() and len(secret) < _SHORTEST_INSIDE_A_WORD:
+                text = re.sub(rf"(?<![A-Za-z]){secret}(?![A-Za-z])", reference, text)
+            else:
+                text = text.replace(secret, reference)
+        for secret, reference in (pair for pair in present if any(sign in text for sign in _signs(pair[0]))):
+            for length in range(len(secret) - 1, _SHORTEST_PIECE - 1, -1):
+                text = text.replace(secret[:length], reference).replace(secret[-length:], reference)
+        return text
+
+
+_IN_MESSAGES = Redactor()
+
+
+def hide_in_messages(settings: Mapping[str, Any]) -> None:
+    """From now on, keep the secrets of these settings out of this process's log, and out of `redacted_errors`."""
+    _hide_once(json.dumps(settings), hash(tuple(os.environ.values())))
+
+
+@cache
+def _hide_once(settings: str, _environment: int) -> None:
+    """A worker makes hundreds of instances of one environment."""
+    _IN_MESSAGES.add(json.loads(settings))
+    _filter_log()
+
+
+def redacted_message(text: str) -> str:
+    """A URL's password goes too, whether or not it is known."""
+    text = _IN_MESSAGES(text)
+    return URL_CREDENTIALS.sub(lambda found: "***" if ":" in found[0] and "${" not in found[0] else found[0], text)
+
+
+@contextmanager
+def redacted_errors() -> Iterator[None]:
+    """Redact the message of an error that leaves the block, and those of its causes."""
+    try:
+        yield
+    except Exception as error:
+        causes: list[BaseException] = [error]
+        for one in causes:
+            one.args = tuple(redacted_message(part) if isinstance(part, str) else part for part in one.args)
+            causes += [more for more in (one.__cause__, one.__context__) if more is not None and more not in causes]
+        raise
+
+
+class RedactedStream:
+    """Stands in for standard output or error, to which the user's own code prints."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(_IN_MESSAGES(text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@cache
+def _filter_log() -> None:
+    """A logger's filters do not see the records of its children, so records are redacted as they are made."""
+    make_record = logging.getLogRecordFactory()
+
+    def make_redacted_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = make_record(*args, **kwargs)
+        with suppress(Exception):  # the handler reports a message that cannot be formatted
+            if (redacted := redacted_message(message := record.getMessage())) != message:
+                record.msg, record.args = redacted, ()
+            trace = "".join(traceback.format_exception(*record.exc_info)).rstrip() if record.exc_info else ""
+            if (redacted := redacted_message(trace)) != trace:
+                record.exc_text = redacted
+        return record
+
+    logging.setLogRecordFactory(make_redacted_record)
+
+
+def _spellings(secret: str) -> set[str]:
+    """As it is, and as JSON, Python, a URL or a header would quote it."""
+    raw = secret.encode(errors="surrogateescape")
+    quoted = json.dumps(secret)[1:-1], repr(secret)[1:-1], quote(raw), quote(raw, safe=""), quote_plus(raw)
+    return {secret, *quoted, unquote(secret), base64.b64encode(raw).decode().rstrip("=")}
+
+
+def _signs(secret: str) -> tuple[str, ...]:
+    """A piece of a URL or of a sentence gives nothing away, and is common in other text."""
+    is_key = "://" not in secret and " " not in secret
+    return (secret[:_SHORTEST_PIECE], secret[-_SHORTEST_PIECE:]) if is_key else (secret,)
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping):
+        yield from _texts([*(key for key in value if not _is_field(key)), *value.values()])
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _texts(item)
+
+
+def _is_field(key: object) -> bool:
+    """The names of a record's fields stay, even if one of them is somebody's password."""
+    return not isinstance(key, str) or bool(re.fullmatch("[a-z_]+", key))

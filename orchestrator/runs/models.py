@@ -1,0 +1,32 @@
+"""The model folders that a run reads, by their digests. On other weights, its adapter and rewards would be wrong."""
+
+import json
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+
+from orchestrator.config.model_source import MODELS_RECORD, ModelSource
+from orchestrator.config.schema import MLP
+from orchestrator.core.files import write_file
+
+
+class Models:
+    def __init__(self, folder: Path, names: Iterable[str]) -> None:
+        """An adapter stands for its base too. Names that are no folders are passed over."""
+        self._record = folder / MODELS_RECORD
+        given = [ModelSource(name) for name in dict.fromkeys(names) if name != MLP and Path(name).is_dir()]
+        sources = [*given, *filter(None, (source.adapter_base() for source in given))]
+        self._digests = {source: digest for source in sources if (digest := source.digest())}
+
+    def check_unchanged(self) -> None:
+        if self._digests and not self._record.exists():
+            message = "%s has no %s, so it cannot tell whether %s has been replaced since it began."
+            names = " or ".join(source.name for source in self._digests)
+            logging.getLogger(__name__).warning(message, self._record.parent, MODELS_RECORD, names)
+        for source in self._digests:
+            source.check_unchanged(self._record)
+
+    def record(self) -> None:
+        if self._digests:
+            digests = {source.name: digest for source, digest in self._digests.items()}
+            write_file(self._record, json.dumps({"sha256": digests}, indent=2).encode())
