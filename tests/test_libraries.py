@@ -19,7 +19,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from envs.api.certificates import load_certificates_on_first_use
-from envs.event_loop import loop_is_running, running_loop_hidden
+from envs.event_loop import running_loop_hidden
 from orchestrator.cluster import ray_internals
 from orchestrator.policy import torch_internals
 from orchestrator.policy.packed import can_pack
@@ -42,10 +42,10 @@ def test_asyncio_runs_a_second_loop_while_the_first_is_hidden():
     async def outer():
         loop = asyncio.get_running_loop()
         with running_loop_hidden():
-            inside = loop_is_running(), asyncio.run(asyncio.sleep(0, "ran"))
-        return inside, loop_is_running(), asyncio.get_running_loop() is loop
+            inside = asyncio.run(asyncio.sleep(0, "ran"))
+        return inside, asyncio.get_running_loop() is loop
 
-    assert asyncio.run(outer()) == ((False, "ran"), True, True)
+    assert asyncio.run(outer()) == ("ran", True)
 
 
 def test_torchs_cpu_attention_and_its_gradients_are_those_of_the_formula():

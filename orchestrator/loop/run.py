@@ -88,6 +88,7 @@ class Run:
             self._save()
             with files.new_folder(folder.model) as model:
                 self._runtime.learner.export(model, folder.offered_tools())
+                folder.note_base(model)
 
         self._surviving(export)
         summary = {

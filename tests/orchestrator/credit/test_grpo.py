@@ -67,8 +67,9 @@ def test_batch_scaling_keeps_the_groups_proportions_and_group_scaling_does_not()
     assert advantages(*groups, scale="group") == pytest.approx([0.7071, -0.7071] * 2, abs=1e-3)
 
 
-def test_a_failed_episode_is_left_out_rather_than_read_as_zero():
-    assert advantages([episode(3), episode(1), episode(0, ending=Ending.ERROR, error="boom")]) == [1, -1]
+def test_a_failed_episode_ranks_last_rather_than_being_read_as_zero():
+    best, second, failed = advantages([episode(-1), episode(-3), episode(0, ending=Ending.ERROR, error="boom")])
+    assert (best - second, second > failed) == (pytest.approx(2), True)
 
 
 def test_returns_do_not_depend_on_the_length_of_observations():
@@ -86,8 +87,10 @@ def test_weights_and_clipping_apply_once_and_the_logged_return_is_plain():
     assert plain_return(played, reward) == 9
 
 
-def test_only_a_finished_episode_gives_its_potential_back():
-    assert training_rewards(episode(0, potentials=[1], ending=Ending.MAX_TURNS), RewardConfig(), 0.5) == [0.5]
+def test_an_episode_keeps_its_potential_only_where_a_critic_bootstraps_it():
+    cut_off = episode(0, potentials=[1], ending=Ending.MAX_TURNS)
+    assert training_rewards(cut_off, RewardConfig(), 0.5) == [0]
+    assert training_rewards(replace(cut_off, bootstrapped=True), RewardConfig(), 0.5) == [0.5]
 
 
 def test_success_scaling_divides_by_the_success_rate():

@@ -37,7 +37,16 @@ def episode(rewards, values, costs=None, final=(), prompt=(1,)):
         for reward, own, cost in zip(rewards, values, costs or [0] * len(rewards), strict=True)
     )
     ending = Ending.TRUNCATED if final else Ending.DONE
-    return Episode(task=Task(0), replica=0, instructions="", turns=turns, ending=ending, score=0, final_values=final)
+    return Episode(
+        task=Task(0),
+        replica=0,
+        instructions="",
+        turns=turns,
+        ending=ending,
+        score=0,
+        final_values=final,
+        bootstrapped=bool(final),
+    )
 
 
 def credit(episodes, objective=None, **settings):
@@ -73,13 +82,13 @@ def test_a_cut_off_episode_bootstraps_and_the_length_of_observations_plays_no_pa
 
 
 @pytest.mark.parametrize(("fault", "ending"), [("truncated", "truncated"), ("endless", "max_turns"), (None, "done")])
-def test_the_sampler_values_the_last_observation_of_cut_off_episodes_alone(tmp_path, tiny, fault, ending):
+def test_the_critic_values_a_cut_off_unless_it_is_ungraded(tmp_path, tiny, fault, ending):
     recipe = toy_recipe(tmp_path, tiny(), PPO, "env.max_turns=2", f"env.options.fault={fault}", env="Faulty")
     with launch(recipe) as runtime:
         [[played]] = runtime.workers.play([Task(0)], 1, training_agent(recipe, for_learner=True))
     assert played.ending == ending
     assert {turn.sampled.values for turn in played.turns} == {(0.0,)}  # the head starts at zero
-    assert played.final_values == (() if ending == "done" else (0.0,))
+    assert played.final_values == ((0.0,) if ending == "truncated" else ())
 
 
 def test_a_multiplier_counts_by_its_size():

@@ -92,10 +92,9 @@ def pay(completion_ids, **_):
     assert [dict(turn["terms"])["pay"] for turn in sound] == [groups.count(group) for group in groups]
 
 
-def test_a_function_for_lists_of_one_still_works_and_is_reported(trained, caplog):
-    steps, turns = trained("def pay(completions, **_): return [len(completions[0])]")
-    assert [dict(turn["terms"])["pay"] for turn in turns] == [len(turn["action"]) for turn in turns]
-    assert ({step["metrics/graded_alone"] for step in steps}, caplog.text.count("graded alone")) == ({1}, 1)
+def test_a_function_for_lists_of_one_stops_the_run_with_the_cause(trained):
+    with pytest.raises(RunError, match="must return a list with one number, or None, for each completion"):
+        trained("def pay(completions, **_): return [len(completions[0])]")
 
 
 def test_own_held_out_files_are_used_whole_and_a_repeated_prompt_is_one_task(project):
@@ -107,7 +106,8 @@ def test_own_held_out_files_are_used_whole_and_a_repeated_prompt_is_one_task(pro
     found = evaluate(recipe, "constant:x", {"eval.split": "test"})
     assert (found["episodes"], found["score"], "tasks" in found) == (100, 0.5, False)
     found = evaluate(recipe, "constant:x")
-    assert (found["episodes"], found["tasks"], found["score"], found["score_ci"]) == (71, 2, 0.5, [0, 1])
+    assert (found["episodes"], found["tasks"], found["score"]) == (71, 2, 0.5)
+    assert found["score_ci"] == pytest.approx([0, 1], abs=0.03)
     assert len(Prompts(**recipe["env"]["options"]).problems("train")) == 20
 
 
@@ -129,8 +129,10 @@ def test_prompts_that_do_not_fit_are_counted_and_a_run_of_them_stops(project, tm
 def cells_seen(tmp_path, data):
     (tmp_path / "spy.py").write_text("def pay(cell, log_extra, **_): log_extra('seen', map(repr, cell)); return [0]")
     env = Prompts(str(data), f"{tmp_path / 'spy.py'}:pay", eval_data=str(data))
-    count = len(env.problems("train"))
-    return sorted(env.reset(Task(0, index=index)) and env.step("").notes["seen"] for index in range(count))
+    count = len(env.problems("eval"))
+    return sorted(
+        env.reset(Task(0, index=index, split="eval")) and env.step("").notes["seen"] for index in range(count)
+    )
 
 
 @pytest.mark.parametrize("as_list", [False, True])

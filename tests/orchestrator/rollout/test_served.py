@@ -25,11 +25,12 @@ def server(monkeypatch):
 
         def do_POST(self):
             served.requests.append(body := json.loads(self.rfile.read(int(self.headers["content-length"]))))
+            served.headers.append(str(self.headers))
             served.keys.add(self.headers["authorization"])
             if isinstance(reply := served.reply(body), tuple):
                 self.send(reply[0], {"error": {"message": reply[1]}})
             else:
-                self.send(200, {"choices": [{"message": reply, "finish_reason": "stop"}]})
+                self.send(200, {"choices": [{"message": reply, "finish_reason": served.finish()}]})
 
         def send(self, status, body):
             self.send_response(status)
@@ -41,9 +42,10 @@ def server(monkeypatch):
         def log_message(self, *_):
             pass
 
-    monkeypatch.setenv("OPENAI_API_KEY", "sk-do-not-show")
+    monkeypatch.setenv("DRILLYARD_POLICY_KEY", "sk-do-not-show\r")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as served:
         served.models, served.requests, served.keys = ["teacher"], [], set()
+        served.headers, served.finish = [], lambda: "stop"
         served.url = f"http://127.0.0.1:{served.server_port}"
         threading.Thread(target=served.serve_forever, args=(0.01,)).start()
         yield served
@@ -61,6 +63,25 @@ def test_a_served_model_is_scored_and_its_passing_errors_are_retried(server):
     assert [message["role"] for message in last["messages"]] == ["system", "user", "assistant", "user"]
     assert last["messages"][-1]["content"].endswith("one of: red, blue")
     assert (last["model"], last["temperature"], server.keys) == ("teacher", 0, {"Bearer sk-do-not-show"})
+
+
+@pytest.mark.parametrize("meant_for_it", [False, True])
+def test_openais_key_and_account_go_only_to_the_server_that_they_are_meant_for(server, monkeypatch, meant_for_it):
+    monkeypatch.delenv("DRILLYARD_POLICY_KEY")
+    secrets = {"API_KEY": "sk-mine", "ORG_ID": "org-mine", "PROJECT_ID": "proj-mine", "CUSTOM_HEADERS": "X-Key: x-mine"}
+    for name, value in (secrets | {"BASE_URL": f"{server.url}/v1" if meant_for_it else ""}).items():
+        monkeypatch.setenv(f"OPENAI_{name}", value)
+    server.reply = colour
+    assert orchestrator.evaluate(ECHO, server.url)["score"] == 1
+    assert {headers.count("-mine") for headers in server.headers} == {4 * meant_for_it}
+
+
+def test_a_reply_that_the_server_broke_off_is_asked_for_again_or_left_out(server):
+    server.reply, server.finish = colour, lambda: "abort" if len(server.requests) < 3 else "stop"
+    assert orchestrator.evaluate(ECHO, server.url)["score"] == 1
+    server.finish = lambda: "error"
+    found = orchestrator.evaluate(ECHO, server.url, ["env.max_failure_share=1"])
+    assert (found["score"], found["outages"], "finish_reason error" in found["failed"][0]["error"]) == (None, 2, True)
 
 
 def test_a_teachers_episodes_through_an_agent_are_stored_without_the_key(server, tmp_path, cli):
@@ -102,7 +123,7 @@ def test_an_agents_wish_for_one_call_reaches_the_server(server):
     ("reply", "message", "requests"),
     [
         ((500, "broken"), "episodes failed(?s:.*)broken", 2 * (RETRIES + 1)),
-        ((401, "sk-do-not-show is wrong"), r"\$OPENAI_API_KEY is wrong", None),
+        ((401, "sk-do-not-show is wrong"), r"\[the key\] is wrong", None),
         ({"content": "red or blue"}, "not one of the choices", 2),
         (None, "no chat completion", 2),
     ],

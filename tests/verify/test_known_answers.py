@@ -1,0 +1,18 @@
+"""Real training of a tiny model, with the default settings, finds the best policy."""
+
+import pytest
+
+from experiments.benchmarks.known_answers import ENOUGH, save_tiny_model, share_of_gap
+from experiments.known_answers.doors import DOORS, kinds_for
+
+pytestmark = pytest.mark.verify
+
+
+@pytest.mark.parametrize("door", DOORS)
+@pytest.mark.parametrize("algorithm", ["grpo", "ppo"])
+def test_training_closes_the_gap_to_the_best_policy(tmp_path, door, algorithm):
+    save_tiny_model(tmp_path)
+    seeds = range(3 if (door, algorithm) == ("env", "grpo") else 1)
+    problems = [(kind, seed) for seed in seeds for kind in kinds_for(door, algorithm)]
+    missed = [problem for problem in problems if share_of_gap(tmp_path, door, algorithm, *problem) < ENOUGH]
+    assert len(missed) <= 0.05 * len(problems), missed
