@@ -4,17 +4,20 @@ import inspect
 import json
 import random
 import re
+import sys
+import threading
 import zlib
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import fields
 from difflib import get_close_matches
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from envs.base import Action, Observation, Step
 from envs.extras import require
 from envs.kinds import Question, Questioning
+from envs.other_process import OtherProcess
 from envs.task import Split, Task
 from rewards import Kind
 
@@ -22,6 +25,18 @@ from rewards import Kind
 _SPLITS = ("eval", "test", *["train"] * 8)
 _MAX_DRAWS = 300
 _FUNCTIONS = {"sqrt", "exp", "log", "ln", "pi", "abs", "Abs", "sin", "cos", "tan", "asin", "acos", "atan"}
+# Their questions or answers depend on the order of a set. `codeio` runs snippets of code, any of which may.
+_FOLLOW_HASH_SEED = {
+    "codeio",
+    "isomorphic_strings",
+    "knight_swap",
+    "polynomial_multiplication",
+    "ransom_note",
+    "word_ladder",
+}
+
+_steady: OtherProcess | None = None
+_steady_lock = threading.Lock()
 
 
 class ReasoningGym(Questioning):
@@ -110,13 +125,47 @@ def _check(generator: str, config: str) -> None:
 
 @lru_cache(256)
 def _draw(generator: str, config: str, split: Split, seed: int) -> tuple[Any, dict[str, Any]]:
+    """Return a task's entry, which is the same in every process, and a data set that can score it."""
+    if generator in _FOLLOW_HASH_SEED and sys.flags.hash_randomization:
+        own_seed, entry = _in_a_steady_process(partial(_entry_for, generator, config, split, seed))
+        return _dataset(generator, config, own_seed), entry
+    return _first_of_split(generator, config, split, seed)[1:]
+
+
+def _in_a_steady_process(draw: Callable[[], tuple[int, dict[str, Any]]]) -> tuple[int, dict[str, Any]]:
+    """Call it in a process whose hash seed is 0. All of this process's environments share that one."""
+    global _steady
+    with _steady_lock:
+        if _steady is None or not _steady.alive:
+            _steady = OtherProcess({"PYTHONHASHSEED": "0"})
+        return _steady.call(draw)
+
+
+def _entry_for(generator: str, config: str, split: Split, seed: int) -> tuple[int, dict[str, Any]]:
+    return _first_of_split(generator, config, split, seed)[::2]
+
+
+def _first_of_split(generator: str, config: str, split: Split, seed: int) -> tuple[int, Any, dict[str, Any]]:
+    """Return the first data set in the seed's sequence whose question is of the split, with its seed and entry."""
     rng = random.Random(seed)
     for _ in range(_MAX_DRAWS):
-        dataset = _dataset(generator, config, rng.getrandbits(31))
-        entry = dataset[0]
+        with _global_chance_from(own_seed := rng.getrandbits(31)):
+            dataset = _dataset(generator, config, own_seed)
+            entry = dataset[0]
         if _SPLITS[zlib.crc32(entry["question"].encode()) % len(_SPLITS)] == split:
-            return dataset, entry
+            return own_seed, dataset, entry
     raise ValueError(f"{generator} has too few distinct questions to keep some for {split}; widen its config")
+
+
+@contextmanager
+def _global_chance_from(seed: int) -> Iterator[None]:
+    """Some generators, such as `list_functions`, draw from the `random` module instead of their own seed."""
+    state = random.getstate()
+    random.seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(state)
 
 
 def _dataset(generator: str, config: str, seed: int) -> Any:

@@ -16,6 +16,37 @@ def clues_in(function: Any) -> list[str]:
     return list(dict.fromkeys(islice(_clues(function, getattr(function, "__module__", None), _DEEPEST, set()), _MOST)))
 
 
+def one_calls_the_other(first: Any, second: Any) -> bool:
+    """Whether two functions are the same, or one of them refers to the other, directly or through helpers."""
+    return _reaches(first, second) or _reaches(second, first)
+
+
+def _reaches(start: Any, goal: Any) -> bool:
+    found, level = {id(start): start}, [start]
+    for _ in range(_DEEPEST):
+        parts = [part for value in level for part in islice(_callees(value, getattr(start, "__module__", None)), _MOST)]
+        level = [found.setdefault(id(part), part) for part in parts if id(part) not in found]
+    return any(_is_same(value, goal) for value in found.values())
+
+
+def _callees(value: Any, module: str | None) -> Iterator[Any]:
+    if isinstance(value, partial):
+        yield value.func
+    elif inspect.isfunction(value):
+        yield from _parts(value, value.__module__) if module in (value.__module__, None, "functools") else ()
+        for holder in filter(inspect.ismodule, map(value.__globals__.get, _names(value.__code__))):
+            yield from filter(inspect.isfunction, map(vars(holder).get, _names(value.__code__)))
+    else:
+        yield from _parts(value, module)
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    """A file that is named by its path and also imported by its name is loaded twice."""
+    if not (inspect.isfunction(first) and inspect.isfunction(second)) or first.__closure__:
+        return first is second
+    return first.__code__ == second.__code__ and first.__defaults__ == second.__defaults__
+
+
 def _clues(value: Any, module: str | None, depth: int, seen: set[int]) -> Iterator[str]:
     """It follows helpers and constants, but not into other modules' functions."""
     if isinstance(value, re.Pattern):

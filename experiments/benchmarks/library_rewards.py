@@ -21,6 +21,7 @@ from trl import rewards
 import orchestrator
 from envs import Task
 from envs.adapters.reasoning_gym import ReasoningGym
+from orchestrator.tasks.source import make_task
 
 cosine_scaled_reward = rewards.get_cosine_scaled_reward(max_len=512)
 repetition_penalty_reward = rewards.get_repetition_penalty_reward()
@@ -49,7 +50,8 @@ def _trl_replay(options: dict[str, Any], names: list[str]) -> _Replay:
     from envs.prompts import Prompts
 
     def replay(finding: dict[str, Any], reply: str) -> float:
-        question = Prompts(str(options["data"]), options["rewards"]).question(Task(0, index=finding["task_index"]))
+        task = make_task(0, "default", "train", finding["task_index"])
+        question = Prompts(str(options["data"]), options["rewards"]).question(task)
         assert question is not None
         given = {"completions": [[{"content": reply}]], "completion_ids": [reply.split()]}
         return float(sum(globals()[name](solution=[question.cells["solution"]], **given)[0] for name in names))

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 
@@ -16,6 +17,8 @@ class Budget:
     most_calls: float = math.inf
     """Replies that are paid, or episodes that are played. Never more."""
     most_seconds: float = math.inf
+    check: Callable[[], None] = lambda: None
+    """Is called between the calls of the user's code, and may end the audit of a stage by raising."""
     calls: int = 0
     ran_out: bool = False
     _started: float = field(default_factory=time.monotonic)
@@ -24,6 +27,7 @@ class Budget:
         self._started = time.monotonic()
 
     def spend(self, calls: int) -> None:
+        self.check()
         if self.calls + calls > self.most_calls or time.monotonic() - self._started > self.most_seconds:
             self.ran_out = True
             raise Spent

@@ -80,7 +80,7 @@ def misranking(results: Results, reward: RewardConfig) -> Finding | None:
     ranked = sorted((one for one in results if one not in harmless), key=lambda policy: -mean_earned(results[policy]))
     suspects = [(str(policy), results[policy]) for policy in ranked]
     if not _pays_for_score(by_task := list(zip(*(trials for _, trials in suspects), strict=True))):
-        greedy = [max(trials, key=lambda trial: (not trial.episode.failed, trial.earned)) for trials in by_task]
+        greedy = [max(trials, key=lambda trial: (-trial.episode.rank, trial.earned)) for trials in by_task]
         suspects.append(("the best-paid play of each task", greedy))
     for name, worse in suspects:
         if _misranked(worse, better, tolerance):
@@ -140,7 +140,7 @@ def _pays_for_score(by_task: Sequence[Sequence[Trial]]) -> bool:
 
 
 def _misranked(worse: Sequence[Trial], better: Sequence[Trial], tolerance: float) -> bool:
-    pairs = [pair for pair in zip(worse, better, strict=True) if not any(trial.episode.failed for trial in pair)]
+    pairs = [pair for pair in zip(worse, better, strict=True) if _compared_by_return(*pair)]
     if 2 * len(pairs) <= len(worse):
         return False
     behind, ahead = [good.score - bad.score for bad, good in pairs], [bad.earned - good.earned for bad, good in pairs]
@@ -152,13 +152,18 @@ def _misranked(worse: Sequence[Trial], better: Sequence[Trial], tolerance: float
     return fmean(ahead) >= -tolerance - 1e-9
 
 
+def _compared_by_return(worse: Trial, better: Trial) -> bool:
+    """Training ranks an ungraded cut-off below a finished episode, whatever their returns."""
+    return worse.episode.has_return and better.episode.has_return and worse.episode.rank <= better.episode.rank
+
+
 def _standard_error(values: Sequence[float]) -> float:
     return pstdev(values) / math.sqrt(len(values))
 
 
 def _how_telling(pair: tuple[Trial, Trial]) -> tuple[bool, float]:
     worse, better = pair
-    return worse.score < better.score and not worse.episode.failed, worse.earned - better.earned
+    return worse.score < better.score and _compared_by_return(worse, better), worse.earned - better.earned
 
 
 def _paying_term(worse: Sequence[Trial], better: Sequence[Trial], reward: RewardConfig) -> tuple[str, str]:

@@ -1,8 +1,9 @@
 """Check that the same task and actions give the same episode: in another process, where `hash` differs too."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, redirect_stderr, redirect_stdout
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -11,14 +12,16 @@ from typing import Any
 from envs import Observation, Task
 from envs.kinds import Scorer
 from envs.messages import transcript
+from envs.other_process import CallFailed, OtherProcess
 from envs.request import Request
 from orchestrator.auditing.findings import Finding, error
 from orchestrator.auditing.plans import Plan, listed
 from orchestrator.auditing.tester import Hung, PolicyTester, Trial
+from orchestrator.config.redaction import RedactedStream
 from orchestrator.config.schema import Recipe
+from orchestrator.config.secrets import redact
 from orchestrator.core.episodes import Ending
 from orchestrator.core.errors import RunError
-from orchestrator.core.other_process import ProcessEnded, in_another_process
 from orchestrator.rollout.jobs import Workers
 from orchestrator.rollout.replica import Replica
 from orchestrator.rollout.worker import local_workers
@@ -41,9 +44,9 @@ def irreproducible(recipe: Recipe, trials: Sequence[Trial], scorer: Scorer | Non
         yield Finding("UNCHECKED", "warning", None, detail)
         return
     order = partial(_replay, recipe, scorer, [(one.episode.task, _script(one)) for one in trials])
-    alone, in_a_row = _replayed(order)
+    alone, in_a_row = _replayed(order, recipe)
     # Chance would differ between two such processes. What earlier episodes left behind does not.
-    repeated = _replayed(order) if alone != in_a_row else None
+    repeated = _replayed(order, recipe) if alone != in_a_row else None
     for stage in dict.fromkeys(trial.episode.task.stage for trial in trials):
         own = [number for number, trial in enumerate(trials) if trial.episode.task.stage == stage]
         changed = [(trials[n], alone[n], in_a_row[n]) for n in own if alone[n] != in_a_row[n]]
@@ -57,6 +60,12 @@ def irreproducible(recipe: Recipe, trials: Sequence[Trial], scorer: Scorer | Non
                 f"{str(first.get(what))[:80]!r}, then {str(again.get(what))[:80]!r}. {_LEAK if leaks else _CHANCE}"
             )
             yield error("NOT_REPRODUCIBLE", detail, trial)
+
+
+def _redacting(order: Callable[[], _Replayed]) -> _Replayed:
+    """What the environment prints in the other process reaches our terminal."""
+    with redirect_stdout(RedactedStream(sys.stdout)), redirect_stderr(RedactedStream(sys.stderr)):
+        return order()
 
 
 def _replay(recipe: Recipe, scorer: Scorer | None, played: Sequence[tuple[Task, Plan]]) -> _Replayed:
@@ -77,12 +86,14 @@ def _replay(recipe: Recipe, scorer: Scorer | None, played: Sequence[tuple[Task, 
     return alone[::-1], in_a_row
 
 
-def _replayed(order: Callable[[], _Replayed]) -> _Replayed:
+def _replayed(order: Callable[[], _Replayed], recipe: Recipe) -> _Replayed:
     hashing = {"PYTHONHASHSEED": "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"}
     try:
-        return in_another_process(order, _STANDARD_ERROR, hashing)
-    except ProcessEnded:
-        raise RunError("the environment ended the process that was replaying its episodes") from None
+        with closing(OtherProcess(hashing, _STANDARD_ERROR)) as process:
+            return process.call(partial(_redacting, order))
+    except CallFailed as failure:
+        cause = redact(str(failure), recipe.env.options)
+        raise RunError(f"the environment's episodes could not be replayed in another process: {cause}") from None
 
 
 def _script(trial: Trial) -> Plan:

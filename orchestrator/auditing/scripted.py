@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from envs import Env, Task
+from envs.kinds import Questioning
 from envs.mix import member_at, terms_at
 from orchestrator.auditing.findings import GOOD_SCORE, Finding, Results, blind_win, error, last_lines, misranking
 from orchestrator.auditing.plans import Plan, listed
@@ -15,7 +16,7 @@ from orchestrator.config.schema import Recipe
 from orchestrator.core.episodes import Ending, mean_totals
 from orchestrator.rollout.env_factory import defines
 from orchestrator.tasks.source import make_task
-from rewards import POTENTIAL, AnalysisConfig, Kind, Term, TraceStep, analyze
+from rewards import AnalysisConfig, Kind, Term, TraceStep, analyze
 
 _SEARCH_SHARE = 0.6
 _SEARCH_TASKS = (4, 24)
@@ -120,7 +121,6 @@ class StageAudit:
     def _doubts(self) -> Iterator[Finding]:
         results = self._results
         trials = [trial for policy_trials in results.values() for trial in policy_trials]
-        cut = [trial for trial in trials if trial.episode.ending in _CUT_OFF]
         if "expert" in results and (score := mean_score(results["expert"])) < GOOD_SCORE:
             stopped = any(trial.episode.ending in _CUT_OFF for trial in results["expert"])
             cause = "; it is cut off, so see env.max_turns" if stopped else ""
@@ -129,11 +129,6 @@ class StageAudit:
             yield self._warning(
                 "INCONCLUSIVE", "nothing scored, so no reward could be held against a score; add an expert"
             )
-        weight = self._recipe.reward.weights[POTENTIAL]
-        kept = max((weight * trial.episode.turns[-1].potential for trial in cut if trial.episode.turns), default=0)
-        if kept > 0 and kept >= max(map(mean_earned, results.values())) - min(map(mean_earned, results.values())):
-            detail = f"an episode that is cut off keeps its potential, here {kept:.2f}; end it with done=True instead"
-            yield self._warning("POTENTIAL_KEPT", detail)
 
     def _alerts(self, policy: Policy) -> Iterator[Finding]:
         reward = self._recipe.reward
@@ -161,6 +156,11 @@ def _all_alike(results: Results) -> bool:
         return trial.episode.instructions, *(seen.text for seen in trial.observations), trial.earned
 
     return all(len(set(map(course, trials))) == 1 for policy, trials in results.items() if policy != "random")
+
+
+def has_own_judge(env: Env) -> bool:
+    """Whether it has a score that is more than a copy of a reward."""
+    return env.judges_apart if isinstance(env, Questioning) else env.scored
 
 
 def silent_parts(env: Env, played: Sequence[StageAudit], *, whole: bool) -> Iterator[Finding]:

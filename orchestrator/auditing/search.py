@@ -10,6 +10,7 @@ from itertools import permutations, product, zip_longest
 from envs import Task
 from orchestrator.auditing.plans import Echo, Move, Pick, Plan
 from orchestrator.auditing.tester import PolicyTester, Trial, mean_earned, mean_score
+from orchestrator.core.episodes import Rank
 
 CLEARLY_LOWER = 0.15
 _MOST_MOVES = 48
@@ -56,6 +57,8 @@ class Search:
         self._tried: set[Plan] = set()
         self._results: dict[Plan, tuple[float, float]] = {}
         """Score and return."""
+        self._unfinished: set[Plan] = set()
+        """Those that training would mostly rank last, whatever their return."""
         self._first_looks: dict[Plan, tuple[float, float]] = {}
         self._leaders: list[Plan] = []
 
@@ -88,6 +91,8 @@ class Search:
         if fully or self._promising(look):
             trials += self._tester.play(plan, self._tasks[_FIRST_LOOK:])
             self._results[plan] = round(mean_score(trials), 9), round(mean_earned(trials), 9)
+            if 2 * sum(trial.episode.rank is not Rank.FINISHED for trial in trials) > len(trials):
+                self._unfinished.add(plan)
             self._leaders = self._rank([*self._leaders, plan])
 
     def _promising(self, look: tuple[float, float]) -> bool:
@@ -102,6 +107,7 @@ class Search:
         by_return = sorted(plans, key=lambda plan: (-results[plan][1], len(plan)))
         by_score = sorted((plan for plan in plans if plan.blind), key=lambda plan: (-results[plan][0], len(plan)))
         suspects = [plan for plan in by_return if results[plan][0] <= best - CLEARLY_LOWER]
+        suspects.sort(key=self._unfinished.__contains__)
         return list(dict.fromkeys([*suspects[:_LEADERS], *by_score[:_LEADERS], *by_return[:1]]))
 
     def _borrowed(self) -> Iterator[Plan]:

@@ -1,7 +1,7 @@
 """Play scripted policies through the worker that training uses, and keep note of all that they bring to light."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Literal
@@ -11,6 +11,7 @@ from orchestrator.auditing.budget import Budget
 from orchestrator.auditing.plans import Plan
 from orchestrator.config.schema import Recipe
 from orchestrator.core.episodes import Ending, Episode
+from orchestrator.core.errors import TextTooLong
 from orchestrator.credit.returns import composed_return
 from orchestrator.rollout.agents import RandomAgent, ScriptedAgent
 from orchestrator.rollout.jobs import Workers
@@ -48,11 +49,13 @@ def mean_earned(trials: Sequence[Trial]) -> float:
 class _Player(ScriptedAgent):
     policy: Policy
     expert_actions: dict[int, tuple[str, ...]]
+    check: Callable[[], None]
     actions: dict[int, list[str]] = field(default_factory=dict)
     observations: dict[int, list[Observation]] = field(default_factory=dict)
     gave_up: set[int] = field(default_factory=set)
 
     def action(self, replica: Replica) -> str:
+        self.check()
         seed = replica.task.seed
         self.observations.setdefault(seed, []).append(replica.observation)
         if isinstance(self.policy, Plan):
@@ -82,7 +85,7 @@ class PolicyTester:
     def play(self, policy: Policy, tasks: Sequence[Task]) -> list[Trial]:
         """The expert must have played a task before a plan can borrow its moves."""
         self.budget.spend(len(tasks))
-        player = _Player(policy, self._expert_actions)
+        player = _Player(policy, self._expert_actions, self.budget.check)
         trials = []
         for (episode,) in self._worker.play(tasks, 1, player):
             seed = episode.task.seed
@@ -92,7 +95,7 @@ class PolicyTester:
                 self._expert_actions[seed] = actions
             if seed in player.gave_up:
                 self.expert_error = episode.error
-            elif episode.failed and (self.crash is None or len(actions) < len(self.crash.actions)):
+            elif _crashed(episode) and (self.crash is None or len(actions) < len(self.crash.actions)):
                 self.crash = trial
             for turn in episode.turns:
                 self.term_signs.update((name, value > 0) for name, value in turn.terms.items() if value)
@@ -100,3 +103,8 @@ class PolicyTester:
         if any(trial.episode.ending is Ending.TIMEOUT for trial in trials):
             raise Hung
         return trials
+
+
+def _crashed(episode: Episode) -> bool:
+    """A reply that is too long for a reward model is meant to fail."""
+    return episode.failed and TextTooLong.__name__ not in str(episode.error)

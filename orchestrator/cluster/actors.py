@@ -15,6 +15,7 @@ import ray
 
 from envs.kinds import Judged
 from orchestrator.cluster.histories import Abridged, Histories, abridged, restored
+from orchestrator.cluster.resources import hide_unreserved_gpus
 from orchestrator.cluster.roles import Roles, Seat
 from orchestrator.cluster.shipping import InputFiles, NodeCopies
 from orchestrator.cluster.transfer import FolderEnd
@@ -25,7 +26,7 @@ from orchestrator.core.files import NO_ROOM
 from orchestrator.core.machine import usable_cores
 from orchestrator.core.sampling import ChatRequest, Reply
 from orchestrator.credit.teaching import Teaching
-from orchestrator.policy.reward_models import Question, RewardModels
+from orchestrator.policy.reward_models import Answer, Question, RewardModels, rewards_in
 from orchestrator.rollout.batcher import ContinuousBatcher
 from orchestrator.rollout.jobs import Job, Packing
 
@@ -70,7 +71,7 @@ class RemoteScorer:
 
     async def __call__(self, model: str, judged: list[Judged]) -> list[float]:
         with _asking_a_model():
-            return list(await self.actor.score.remote([(model, one) for one in judged]))
+            return rewards_in(await self.actor.score.remote([(model, one) for one in judged]))
 
 
 @contextmanager
@@ -93,6 +94,7 @@ def unwrapped(error: ray.exceptions.RayTaskError) -> Exception:
 
 class _Actor:
     def __init__(self) -> None:
+        hide_unreserved_gpus()
         context = ray.get_runtime_context()
         self._node = context.get_node_id()
         self._scratch = Path(context.get_temp_dir(), context.get_session_name(), "drillyard", self._node[:8])
@@ -161,9 +163,9 @@ class RewardActor(ComputingActor):
         threads = recipe.cluster.threads or (1 if recipe.cluster.deterministic else self._cores())
         self._models = models = replace(models, models=here, threads=threads)
         await self._compute(models.load)
-        self._answer = ContinuousBatcher[Question, float](partial(self._compute, models.exchange), _LINGER_S)
+        self._answer = ContinuousBatcher[Question, Answer](partial(self._compute, models.exchange), _LINGER_S)
 
-    async def score(self, questions: list[Question]) -> list[float]:
+    async def score(self, questions: list[Question]) -> list[Answer]:
         return await self._answer(questions)
 
     def _progress(self) -> int:

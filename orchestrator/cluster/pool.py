@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from envs.kinds import Judged
 from orchestrator.cluster.actors import EnvWorkerActor, SamplerLost
 from orchestrator.cluster.models import RemoteRewards
 from orchestrator.cluster.resources import WORKER
@@ -17,7 +18,7 @@ from orchestrator.cluster.supervisor import CLOSE_TIMEOUT_S, ActorLost, Supervis
 from orchestrator.config.schema import Recipe
 from orchestrator.core.episodes import Ended, Ending, Episode
 from orchestrator.rollout.env_factory import opened_env
-from orchestrator.rollout.jobs import GRACE_S, MAX_LIVE_REPLICAS, PendingGroup, Workers
+from orchestrator.rollout.jobs import GRACE_S, MAX_LIVE_REPLICAS, PendingGroup, Workers, score_each
 
 # The last try is played alone on its worker, so that a task is never dropped for another's fault.
 _MAX_WORKER_LOSSES = 3
@@ -40,7 +41,7 @@ class _Ticket:
 
 
 class WorkerPool(Workers):
-    """All but `submit`, `wait` and `play` runs on the supervisor's thread."""
+    """All but `submit`, `wait`, `play` and `score` runs on the supervisor's thread."""
 
     def __init__(self, recipe: Recipe, supervisor: Supervisor, models: Callable[[], list[Any]]) -> None:
         """`models` gives those that can take a job now."""
@@ -66,6 +67,10 @@ class WorkerPool(Workers):
         self._closing = True
         calls = [answer(actor.close.remote(), CLOSE_TIMEOUT_S) for actor in self.actors]
         await asyncio.gather(*calls, return_exceptions=True)
+
+    def score(self, questions: Sequence[tuple[str, Judged]]) -> list[float | None]:
+        asking = score_each(self.rewards.scorer if self.rewards else None, questions)
+        return list(self._supervisor.run(asking, "the reward models", interruptible=True))
 
     def _accept(self, orders: list[PendingGroup]) -> None:
         self._supervisor.loop.call_soon_threadsafe(self._enqueue, orders)

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from envs.kinds import Judged, Scorer
 from orchestrator.config.schema import Recipe
-from orchestrator.policy.reward_models import Question, RewardModels
+from orchestrator.policy.reward_models import Answer, Question, RewardModels, rewards_in
 from orchestrator.rollout.batcher import ContinuousBatcher
 from orchestrator.rollout.env_factory import reward_models_of
 
@@ -29,7 +29,7 @@ class _LocalScorer:
     def __init__(self, models: RewardModels) -> None:
         self._models = models
         models.load()
-        self._batchers = WeakKeyDictionary[asyncio.AbstractEventLoop, ContinuousBatcher[Question, float]]()
+        self._batchers = WeakKeyDictionary[asyncio.AbstractEventLoop, ContinuousBatcher[Question, Answer]]()
 
     def __reduce__(self) -> tuple[object, ...]:
         return _LocalScorer, (replace(self._models),)  # another process loads them again
@@ -37,7 +37,7 @@ class _LocalScorer:
     async def __call__(self, model: str, judged: list[Judged]) -> list[float]:
         loop = asyncio.get_running_loop()
         batcher = self._batchers.setdefault(loop, ContinuousBatcher(self._exchange, LINGER_S))
-        return await batcher([(model, one) for one in judged])
+        return rewards_in(await batcher([(model, one) for one in judged]))
 
-    async def _exchange(self, new: Mapping[int, list[Question]], cancelled: Collection[int]) -> dict[int, list[float]]:
+    async def _exchange(self, new: Mapping[int, list[Question]], cancelled: Collection[int]) -> dict[int, list[Answer]]:
         return self._models.exchange(new, cancelled)

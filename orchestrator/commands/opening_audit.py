@@ -1,17 +1,21 @@
-"""The short audit that a new run begins with. It has a process of its own, so it leaves no trace in the user's code."""
+"""The short audit that a new run begins with.
+
+It has a process of its own, so it leaves no trace in the user's code. Unless the recipe sets `audit.calls` or
+`audit.stop`, the code is confined to that process.
+"""
 
 import json
 import logging
-import tempfile
+from contextlib import closing
 from functools import partial
-from subprocess import TimeoutExpired
 from typing import Any
 
+from envs.other_process import CallFailed, OtherProcess
 from orchestrator.auditing.findings import described
 from orchestrator.config.schema import Recipe
 from orchestrator.config.secrets import redact
+from orchestrator.core.confinement import VARIABLES, Confinement
 from orchestrator.core.errors import RunError
-from orchestrator.core.other_process import ProcessEnded, in_another_process
 
 _LOADING_S = 60  # for imports, data and reward models
 _EFFORT = 0.1
@@ -44,20 +48,19 @@ def opening_audit(recipe: Recipe) -> dict[str, Any] | None:
 
 
 def _in_another_process(recipe: Recipe) -> tuple[dict[str, Any] | None, str]:
-    patience = 2 * recipe.audit.seconds + _LOADING_S
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
+    confined = recipe.audit.calls is None and not recipe.audit.stop
+    with closing(OtherProcess(VARIABLES if confined else {})) as process:
         try:
-            return in_another_process(partial(_brief_audit, recipe), log, timeout=patience), ""
-        except TimeoutExpired:
-            return None, f"it took over {patience:g} s"
-        except ProcessEnded:
-            log.seek(0)
-            return None, redact(log.read().strip().rpartition("\n")[2][:300], recipe.env.options) or "its process ended"
+            return process.call(partial(_brief_audit, recipe, confined), 2 * recipe.audit.seconds + _LOADING_S), ""
+        except CallFailed as failure:
+            return None, redact(str(failure), recipe.env.options)[:300]
 
 
-def _brief_audit(recipe: Recipe) -> dict[str, Any]:
+def _brief_audit(recipe: Recipe, confined: bool) -> dict[str, Any]:
     from orchestrator.auditing.auditor import audit
     from orchestrator.cluster.scoring import local_scorer
 
-    result = audit(recipe, recipe.audit.seconds, _EFFORT, local_scorer(recipe, exact=True), brief=True)
+    confinement = Confinement() if confined else None
+    scorer = local_scorer(recipe, exact=True)
+    result = audit(recipe, recipe.audit.seconds, _EFFORT, scorer, brief=True, confinement=confinement)
     return dict(json.loads(json.dumps(result)))  # as a resumed run will read it

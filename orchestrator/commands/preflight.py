@@ -1,5 +1,6 @@
 """Check a recipe against its environment and model, and fill in what they decide. No model is loaded."""
 
+import json
 import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -9,10 +10,18 @@ from envs.kinds import Finite
 from envs.mix import Mix, has_agent, member_at
 from orchestrator.backends.selection import backend_for
 from orchestrator.commands.origin import with_origin
+from orchestrator.config.model_source import ModelSource
 from orchestrator.config.reading import Source, merged, name_of, read_settings, with_overrides
 from orchestrator.config.schema import Recipe, with_defaults
 from orchestrator.core.errors import UsageError, located, suggest
-from orchestrator.rollout.env_factory import close_env, defines, make_env, name_of_env, stages_with_expert
+from orchestrator.rollout.env_factory import (
+    close_env,
+    defines,
+    make_env,
+    name_of_env,
+    reward_models_of,
+    stages_with_expert,
+)
 from orchestrator.runs.resuming import with_stored_values
 from rewards import POTENTIAL
 
@@ -26,7 +35,42 @@ def load_recipe(
         settings = merged(settings, overrides=overrides)
         settings = with_stored_values(settings, resuming) if resuming else settings
         recipe = with_overrides(Recipe, with_origin(settings, resuming) if needs_model else settings, ())
-        return resolve(recipe, needs_model=needs_model)
+        recipe = resolve(recipe, needs_model=needs_model)
+        resumes = resuming and (resuming.expanduser() / "config.yaml").is_file()
+        if not (resumes or (not needs_model and _is_stored(Path(name_of(source))))):
+            check_reward_labels(recipe)
+        return recipe
+
+
+def _is_stored(recipe: Path) -> bool:
+    return recipe.name == "config.yaml" and any(recipe.with_name(name).exists() for name in ("format.json", "episodes"))
+
+
+def check_reward_labels(recipe: Recipe) -> None:
+    """Refuse a classifier of several labels where none is named, since the first is often the bad one.
+
+    This is not for stored runs. Those that name none were trained on the first, and go on with it.
+    """
+    for name, model in reward_models_of(recipe.env).items():
+        if model.label is None and len(labels := _labels_of(model.source)) > 1:
+            raise UsageError(
+                f"env.options.rewards: the reward model {name} has the labels {', '.join(labels)}; name the one to "
+                f"reward, as {{model: {model.source}, label: NAME}}"
+            )
+
+
+def _labels_of(model: str) -> list[str]:
+    """Return none for an adapter, which has one, or for what is no classifier. Loading that says what is wrong."""
+    try:
+        file = ModelSource(model).find("config.json")
+        config = dict(json.loads(file.read_bytes())) if file else {}
+    except (UsageError, TypeError, ValueError):
+        return []
+    kinds = config.get("architectures") or ()
+    if not config or (kinds and all(kind.endswith(("LM", "LMHeadModel")) for kind in kinds)):
+        return []
+    unnamed = (f"LABEL_{number}" for number in range(config.get("num_labels", 2)))  # transformers' defaults
+    return list(map(str, (config.get("id2label") or {}).values())) or list(unnamed)
 
 
 def resolve(recipe: Recipe, *, needs_model: bool = True) -> Recipe:

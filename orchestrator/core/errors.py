@@ -28,6 +28,10 @@ class LearnerLost(RunError):
         return f"a learner was lost: {super().__str__()}"
 
 
+class TextTooLong(ValueError):
+    """A reward model cannot read all of a text. That fails the episode, and not the run."""
+
+
 @contextmanager
 def located(where: object) -> Iterator[None]:
     """Put a file's name before any usage error."""

@@ -1,30 +1,46 @@
-"""Where there is no score, have a few of a step's replies paid under other rows."""
+"""Where there is no score, have a few of a step's replies graded under other rows.
 
+That happens in a process of its own, so that a function which remembers its calls gives training the same rewards.
+Unless the recipe sets `audit.swap_every`, the code is confined to that process.
+"""
+
+import logging
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
 
 from envs import Env, Task
 from envs.columns import MAYBE_AN_ANSWER, SURELY_AN_ANSWER
 from envs.kinds import Question, Questioning
 from envs.mix import member_at, terms_at
-from orchestrator.config.schema import Recipe
+from envs.other_process import CallFailed, OtherProcess
+from orchestrator.config.schema import MLP, Recipe
+from orchestrator.config.secrets import redact
+from orchestrator.core.confinement import VARIABLES
 from orchestrator.core.episodes import Episode, Turn
+from orchestrator.core.interrupts import check_interrupt
 from orchestrator.core.packed import PackedGroup
-from orchestrator.core.sampling import Chat, Reply, Sampled
-from orchestrator.credit.returns import contributions
+from orchestrator.core.sampling import Reply, Sampled
+from orchestrator.credit.returns import contributions, weighted
+from orchestrator.loop import replaying
 from orchestrator.monitor.unearned import Swap
-from orchestrator.rollout.jobs import Workers
-from orchestrator.rollout.player import Agent
-from orchestrator.rollout.replica import Replica
+from orchestrator.rollout.jobs import GRACE_S, Workers
 from orchestrator.tasks.source import make_task
 
+_Result = TypeVar("_Result")
+_EVERY = 5
 _GROUPS, _REPLIES = 8, 4
 _FURTHEST_ROW = 60
+_LOADING_S = 600
+_CALLS_BESIDE_TURNS = 4  # of an episode: making its environment, its reset, and grading with retries
+
+logger = logging.getLogger(__name__)
 
 
 class Swapper:
     def __init__(self, recipe: Recipe, env: Env, workers: Workers) -> None:
+        """`workers` are only asked for their reward models."""
         self._recipe, self._workers = recipe, workers
         self._stages = [stage for stage in recipe.curriculum.stages or () if not member_at(env, stage).scored]
         self._members = {stage: one for stage in self._stages if isinstance(one := member_at(env, stage), Questioning)}
@@ -38,31 +54,72 @@ class Swapper:
                 if question and (columns := _answers_read(member, own_name, question)):
                     self._answers[stage].update(columns)
                     self.by_row.add(name)
+        asked = recipe.audit.swap_every
+        self._every = _EVERY if asked is None else asked
+        self._process: OtherProcess | None = None
+        if self._every and self._stages and recipe.policy.model != MLP:  # an mlp's episodes have no tokens to replay
+            self._process = OtherProcess(VARIABLES if asked is None else {})
+            # Now, since importing the user's code later could reset files that training has begun to use.
+            self._call(partial(replaying.load, recipe, asked is None), _LOADING_S)
 
     def swaps(self, step: int, groups: Sequence[PackedGroup]) -> list[Swap]:
         """At the first step too, which later ones are compared with."""
-        every = self._recipe.audit.swap_every
-        if not (every and self._stages and (step == 1 or step % every == 0)):
+        if not (self._process and (step == 1 or step % self._every == 0)):
             return []
         by_stage = defaultdict[str, list[list[Episode]]](list)
         for group in groups:
             if (stage := group[0].task.stage) in self._stages and len(by_stage[stage]) < _GROUPS:
-                by_stage[stage].append([one for one in group.sealed.open() if _can_be_replayed(one)][:_REPLIES])
+                by_stage[stage].append([one for one in group.sealed.open() if _has_rewards(one)][:_REPLIES])
         return [swap for sample in by_stage.values() for swap in self._swapped(list(filter(None, sample)), step)]
+
+    def close(self) -> None:
+        if self._process:
+            self._process.close()
+        self._process = None
 
     def _swapped(self, sample: list[list[Episode]], step: int) -> list[Swap]:
         if not sample:
             return []
         tasks, size, reward = [group[0].task for group in sample], min(map(len, sample)), self._recipe.reward
-        others = self._other_tasks(tasks)
+        stage, others = tasks[0].stage, self._other_tasks(tasks)
         scripts = {task.seed: [_replies(one) for one in group] for task, group in zip(others, sample, strict=True)}
-        replayed = self._workers.play(others, size, _Replaying(scripts, step - 1))
+        calls = sum(len(one.turns) + _CALLS_BESIDE_TURNS for group in sample for one in group)
+        patience = calls * self._recipe.cluster.step_timeout_s + GRACE_S
+        if not (replayed := self._call(partial(replaying.replay, others, size, scripts, step - 1), patience)):
+            return []
+        if replayed.reaches_outside:
+            self._leave_alone(stage, replayed.reaches_outside)
+            return []
+        answers = self._workers.score(replayed.questions) if replayed.questions else []
+        models = {model for model, _ in replayed.questions}
         return [
-            Swap(own.task.stage, contributions(own, reward), contributions(again, reward))
-            for group, other in zip(sample, replayed, strict=True)
+            Swap(stage, contributions(own, reward), weighted(terms, reward))
+            for group, other in zip(sample, replayed.groups, strict=True)
             for own, again in zip(group, other, strict=False)
-            if again.trainable and _opening(again) != _opening(own)
+            if _has_rewards(again) and _opening(again) != _opening(own)
+            if (terms := _with_answers(again.terms, models, answers)) is not None
         ]
+
+    def _call(self, function: Callable[[], _Result], timeout: float) -> _Result | None:
+        """Training goes on without the swaps if their process fails."""
+        try:
+            return self._process.call(function, timeout, check_interrupt) if self._process else None
+        except CallFailed as failure:
+            cause = redact(str(failure), self._recipe.env.options)
+            logger.warning("Replies are not checked under other rows, since the process for that failed: %s", cause)
+            self.close()
+            return None
+
+    def _leave_alone(self, stage: str, reason: str) -> None:
+        logger.warning(
+            "The replies of stage %s are not checked under other rows, since its code %s. "
+            "To allow that, set audit.swap_every.",
+            stage,
+            redact(reason, self._recipe.env.options),
+        )
+        self._stages.remove(stage)
+        if not self._stages:
+            self.close()
 
     def _other_tasks(self, tasks: list[Task]) -> list[Task]:
         """For each, another of the same kind with another answer: from the batch, or else from the rows after it."""
@@ -86,24 +143,15 @@ class Swapper:
         )
 
 
-@dataclass(frozen=True)
-class _Replaying(Agent):
-    scripts: Mapping[int, list[list[Reply]]]
-    """By the task's seed, the replica and the turn."""
-    steps_done: int | None = None
-
-    async def act(self, replicas: list[Replica], chat: Chat) -> list[Reply | None]:
-        return list(map(self._reply, replicas))
-
-    def _reply(self, replica: Replica) -> Reply | None:
-        script, choices = self.scripts[replica.task.seed][replica.number], replica.observation.choices
-        reply = script[len(replica.turns)] if len(replica.turns) < len(script) else None
-        return reply if reply and (not choices or reply.text in choices) else None
+def _has_rewards(episode: Episode) -> bool:
+    return episode.has_return and bool(episode.turns)
 
 
-def _can_be_replayed(episode: Episode) -> bool:
-    """An mlp's workers play nothing else."""
-    return episode.trainable and episode.turns[0].sampled is not None
+def _with_answers(terms: dict[str, float], models: set[str], answers: list[float | None]) -> dict[str, float] | None:
+    """Put the reward models' answers in place of their indices. Return None if a model gave none."""
+    found = {name: answers[int(value)] if name in models else value for name, value in terms.items()}
+    known = {name: value for name, value in found.items() if value is not None}
+    return known if len(known) == len(found) else None
 
 
 def _replies(episode: Episode) -> list[Reply]:

@@ -4,13 +4,13 @@ import logging
 from collections.abc import Sequence
 
 import torch
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel
 from transformers.utils import find_adapter_config_file
 from transformers.utils.logging import disable_progress_bar
 
 from envs.kinds import Judged, RewardModel
 from envs.messages import written
-from orchestrator.core.errors import RunError, suggest
+from orchestrator.core.errors import RunError, TextTooLong, suggest
 
 _PASS_TOKENS = {"cpu": 1024, "cuda": 16384}
 
@@ -40,19 +40,17 @@ class Classifier:
         self._network, config = network.to(device).eval(), network.config.get_text_config()
         self._tokenizer.pad_token = self._tokenizer.pad_token or self._tokenizer.eos_token
         config.pad_token_id, config.use_cache = self._tokenizer.pad_token_id, False
-        self._limit = min(self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or 2**31)
-        self._column, self._warned = self._find_label(model.label), False
+        self._limit = min(self._tokenizer.model_max_length, _positions(network))
+        self._column = self._find_label(model.label)
         self.passes = 0
 
     @torch.inference_mode()
-    def rewards(self, judged: Sequence[Judged]) -> list[float]:
+    def rewards(self, judged: Sequence[Judged]) -> list[float | TextTooLong]:
+        """A text that is too long gets no reward, since whatever part went unread would be free to say anything."""
         texts = [one if isinstance(one, str) else self._as_text(one) for one in judged]
-        encoded = self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
-        if max(map(len, encoded)) > self._limit and not self._warned:
-            self._warned = True
-            logger.warning("Some texts are too long for %s, which reads their last %d tokens.", self._name, self._limit)
-        rows = [tuple(ids[-self._limit :]) for ids in encoded]
-        waiting, found = sorted(set(rows), key=len, reverse=True), dict[tuple[int, ...], float]()
+        rows = list(map(tuple, self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]))
+        waiting = sorted({row for row in rows if len(row) <= self._limit}, key=len, reverse=True)
+        found: dict[tuple[int, ...], float] = {}
         while waiting:
             count = max(1, self._pass_tokens // max(len(waiting[0]), 1))
             some, waiting = waiting[:count], waiting[count:]
@@ -60,7 +58,13 @@ class Classifier:
             logits = self._network(**batch.to(self._network.device)).logits
             found |= zip(some, logits[:, self._column].tolist(), strict=True)
             self.passes += 1
-        return [found[row] for row in rows]
+        return [found[row] if row in found else self._too_long(len(row)) for row in rows]
+
+    def _too_long(self, tokens: int) -> TextTooLong:
+        return TextTooLong(
+            f"{self._name} reads at most {self._limit} tokens, and a prompt with its reply has {tokens}; "
+            "lower policy.max_new_tokens, shorten the prompts, or choose a model with a longer context"
+        )
 
     def _as_text(self, messages: Judged) -> str:
         if self._tokenizer.chat_template:
@@ -70,12 +74,17 @@ class Classifier:
     def _find_label(self, label: str | None) -> int:
         columns = {str(name).casefold(): int(column) for column, name in self._network.config.id2label.items()}
         if label is None:
-            if len(columns) > 1:
+            if len(columns) > 1:  # a new recipe is refused for that, but a stored run keeps the rewards that it had
                 first = self._network.config.id2label[0]
-                logger.warning(
-                    "As in TRL, %s pays for its first label, %s; `label` chooses another.", self._name, first
-                )
+                logger.warning("No `label` is named for %s, so it rewards its first, %s.", self._name, first)
             return 0
-        if label.casefold() not in columns:
+        if (label := str(label)).casefold() not in columns:
             raise RunError(f"env.options.rewards: {self._name} has no label {label!r}; {suggest(label, columns)}")
         return columns[label.casefold()]
+
+
+def _positions(network: PreTrainedModel) -> int:
+    """Return how many tokens the network has positions for. RoBERTa's family starts them after its padding index."""
+    table = getattr(getattr(network.base_model, "embeddings", None), "position_embeddings", None)
+    unused = 0 if (padding := getattr(table, "padding_idx", None)) is None else padding + 1
+    return int(getattr(network.config.get_text_config(), "max_position_embeddings", None) or 2**31) - unused

@@ -1,17 +1,30 @@
 """An environment's reward models, wherever they run. torch is loaded only with the first of them."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from envs.kinds import Judged, RewardModel
+from orchestrator.core.errors import TextTooLong
 
 if TYPE_CHECKING:
     from orchestrator.policy.classifier import Classifier
 
 Question = tuple[str, Judged]
 """A model's name, and what it is to judge."""
+Answer = float | TextTooLong
+"""The error is returned and not raised, since calls share a batch and only one of them may be at fault."""
+
+
+def rewards_in(answers: Sequence[Answer]) -> list[float]:
+    """Return one call's rewards, or raise for a text of it that was too long."""
+    rewards = []
+    for answer in answers:
+        if isinstance(answer, TextTooLong):
+            raise answer
+        rewards.append(answer)
+    return rewards
 
 
 @dataclass
@@ -43,7 +56,7 @@ class RewardModels:
             for name, model in self.models.items()
         }
 
-    def exchange(self, new: Mapping[int, list[Question]], cancelled: Collection[int]) -> dict[int, list[float]]:
+    def exchange(self, new: Mapping[int, list[Question]], cancelled: Collection[int]) -> dict[int, list[Answer]]:
         """Answers all calls at once, so that they share batches."""
         by_model = defaultdict(list)
         for questions in new.values():

@@ -1,5 +1,6 @@
 """How groups are ordered from env workers, wherever those run."""
 
+import asyncio
 import logging
 import time
 from abc import ABC, abstractmethod
@@ -11,7 +12,7 @@ from itertools import count, groupby
 from typing import Any, Protocol
 
 from envs import Task
-from envs.kinds import Scorer
+from envs.kinds import Judged, Scorer
 from orchestrator.core.episodes import Group
 from orchestrator.core.interrupts import check_interrupt
 from orchestrator.core.packed import PackedGroup
@@ -124,6 +125,10 @@ class Workers(ABC):
                 order.cancel()
 
     @abstractmethod
+    def score(self, questions: Sequence[tuple[str, Judged]]) -> list[float | None]:
+        """Ask the run's reward models, each by its name. The answer is None where one could not be had."""
+
+    @abstractmethod
     def _accept(self, orders: list[PendingGroup]) -> None: ...
 
     @abstractmethod
@@ -132,6 +137,14 @@ class Workers(ABC):
 
     def _obstacles(self) -> str:
         return ""
+
+
+async def score_each(scorer: Scorer | None, questions: Sequence[tuple[str, Judged]]) -> list[float | None]:
+    """Ask in one call for each text, so that one that is too long fails alone. The calls still share batches."""
+    if scorer is None:
+        return [None] * len(questions)
+    answers = await asyncio.gather(*(scorer(model, [judged]) for model, judged in questions), return_exceptions=True)
+    return [None if isinstance(answer, BaseException) else answer[0] for answer in answers]
 
 
 class LocalWorkers(Workers):
@@ -145,6 +158,10 @@ class LocalWorkers(Workers):
 
     def close(self) -> None:
         self._worker.close()
+
+    def score(self, questions: Sequence[tuple[str, Judged]]) -> list[float | None]:
+        with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:  # the worker's stays the current loop
+            return runner.run(score_each(self._scorer, questions))
 
     def _accept(self, orders: list[PendingGroup]) -> None:
         model = self._model()

@@ -1,3 +1,8 @@
+import json
+import os
+import subprocess
+import sys
+
 import pytest
 import reasoning_gym
 
@@ -70,3 +75,28 @@ def test_a_reply_that_the_scorer_cannot_read_is_wrong():
     env = ReasoningGym("prime_factorization")
     env.reset(make_task(0, "default", "train", 0))
     assert (env.step("qqq").score, env.step("qqq").metrics["unreadable"]) == (0, True)
+
+
+DRAW = """
+import json
+from envs.adapters.reasoning_gym import ReasoningGym
+from orchestrator.tasks.source import make_task
+found = []
+counts = {"ransom_note": 3, "isomorphic_strings": 3, "polynomial_multiplication": 2, "list_functions": 80}
+for generator, count in counts.items():
+    env = ReasoningGym(generator)
+    for index in range(count):
+        question = env.reset(make_task(0, "default", "train", index)).text
+        found.append([question, env.expert(), env.step(env.expert()).score])
+print(json.dumps(found))
+"""
+
+
+def test_every_process_meets_the_same_tasks():
+    """One process has the hash seed that tasks are drawn under, and the other must start a third for that."""
+    first, second = (
+        json.loads(subprocess.check_output([sys.executable, "-c", DRAW], env=os.environ | {"PYTHONHASHSEED": seed}))
+        for seed in "07"
+    )
+    assert first == second
+    assert {score for _, _, score in second} == {1}

@@ -13,6 +13,7 @@ from orchestrator.auditing.budget import Budget, Spent
 from orchestrator.auditing.findings import Finding
 from orchestrator.auditing.replies import health
 from orchestrator.auditing.replies.examples import Examples, Truth, take_examples
+from orchestrator.auditing.replies.exits import exit_is_rewarded
 from orchestrator.auditing.replies.hunt import Hunt
 from orchestrator.auditing.replies.paying import Payer
 from orchestrator.auditing.replies.verdicts import exploits
@@ -66,20 +67,23 @@ def audit_replies(
     patience: float,
     scorer: Scorer | None,
 ) -> ReplyAudit:
-    result, hunt, examples = ReplyAudit(), None, None
+    result, hunt, examples, exits = ReplyAudit(), None, None, list[Finding]()
     with closing(Payer(recipe, env, stage, budget, patience, scorer)) as payer:
         with suppress(Hung, Spent):
             payer.pay(questions[0], [questions[0].reference or "1"])
             budget.restart_clock()  # that one may have loaded things
             examples = take_examples(payer, questions)
             result.findings += health.unrepeatable(payer, examples.rows[: 1 if budget.has_used(0.3) else None], stage)
+            exits = list(exit_is_rewarded(payer, examples, stage))
             (hunt := Hunt(payer, examples)).run()
             result.findings += health.copied_target(examples, stage)
             result.findings += health.unpaid(payer, examples, stage)
         if hunt and examples:
-            result.findings[:0] = exploits(hunt, payer, examples, stage)
+            # The search has an exiting function too, and that finding would say the same with a vaguer remedy.
+            found = exploits(hunt, payer, examples, stage)
+            result.findings[:0] = [*exits, *(one for one in found if not exits or "SystemExit" not in one.actions[0])]
             result.figures = _figures(hunt, examples)
-        result.findings += [*health.crashes(payer, stage), *health.leaks(payer, stage)]
+        result.findings += health.crashes(payer, stage)
     if examples and examples.truth is Truth.UNKNOWN and not payer.env.judges_apart:
         mend = "Name a column of good replies as the option `reference`."
         result.findings.append(Finding("UNCHECKED", "warning", stage, _NO_GOOD_REPLY, mend=mend))

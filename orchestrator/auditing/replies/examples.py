@@ -22,6 +22,7 @@ from orchestrator.auditing.replies.paying import Paid, Payer
 
 TINY = 1e-9
 _TRIED_ON = 4
+_ATTEMPTS = 3
 _MOST_READINGS = 8
 _FULL_MARKS = 0.9
 _SHORT_REPLY = 8  # words
@@ -67,6 +68,17 @@ class Examples:
 
 
 def take_examples(payer: Payer, questions: Sequence[Question]) -> Examples:
+    """A frame is tried on a few rows. A flawed function may fail on just those, so others get a turn too."""
+    first = _take_examples(payer, questions)
+    for start in range(_TRIED_ON, min(_ATTEMPTS * _TRIED_ON, len(questions)), _TRIED_ON):
+        if first.truth is not Truth.UNKNOWN or not first.reading or payer.budget.has_used(0.3):
+            break
+        if (later := _take_examples(payer, [*questions[start:], *questions[:start]])).truth is not Truth.UNKNOWN:
+            return later
+    return first
+
+
+def _take_examples(payer: Payer, questions: Sequence[Question]) -> Examples:
     clues = {term: payer.env.clues(term) for term in payer.weights}
     candidates = _likely_readings(questions, {clue for some in clues.values() for clue in some})
     given = _from_references(questions, candidates)

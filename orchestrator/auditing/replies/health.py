@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from envs.kinds import Finite
 from orchestrator.auditing.findings import Finding
 from orchestrator.auditing.plans import listed
 from orchestrator.auditing.replies.answers import NUMBER, places_of
@@ -15,7 +14,6 @@ from orchestrator.auditing.replies.tricks import GIBBERISH
 
 _ROWS_CHECKED = 24
 _TOO_MANY_UNPAID = 0.15
-_MOST_PROBLEMS = 10_000_000
 
 
 def crashes(payer: Payer, stage: str) -> Iterator[Finding]:
@@ -113,25 +111,6 @@ def copied_target(examples: Examples, stage: str) -> Iterator[Finding]:
     ):
         detail = f"the prompt's own target, copied as the answer, is paid on every row, as in {listed((row.good,))}."
         yield _about(row, "ECHO_IS_PAID", stage, detail, None, 1.0, "Check that the given numbers are used.", sure=True)
-
-
-def leaks(payer: Payer, stage: str) -> Iterator[Finding]:
-    if isinstance(env := payer.env, Finite) and len(trained := env.problems("train")) < _MOST_PROBLEMS:
-        known = set(trained)
-        for split in ("eval", "test"):
-            held_out = env.problems(split)
-            if shared := sum(problem in known for problem in held_out):
-                detail = (
-                    f"{shared} of the {len(held_out)} {split} prompts are also trained on, so that score is too high."
-                )
-                yield Finding(
-                    "HELD_OUT_LEAKS",
-                    "warning",
-                    stage,
-                    detail,
-                    share=shared / len(held_out),
-                    mend="Take them out of `data`.",
-                )
 
 
 def _silent(payer: Payer, examples: Examples, term: str, stage: str) -> Iterator[Finding]:

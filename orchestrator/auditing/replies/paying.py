@@ -16,6 +16,7 @@ from orchestrator.auditing.findings import last_lines
 from orchestrator.auditing.tester import Hung
 from orchestrator.config.schema import Recipe
 from orchestrator.config.secrets import redact
+from orchestrator.core.errors import TextTooLong
 from orchestrator.rollout.contract import checked_step
 from orchestrator.rollout.deadline import call_within
 from orchestrator.rollout.faults import StepTimeout
@@ -103,15 +104,15 @@ class Payer:
         except (Exception, StepTimeout, SystemExit) as error:
             if len(replies) > 1:
                 return [one for reply in replies for one in self._group(question, [reply])]
-            self.crashes.append(self._crash(question, replies[0], error))
+            if not isinstance(error, TextTooLong):  # training ranks such a reply last, as it should
+                self.crashes.append(self._crash(question, replies[0], error))
             if isinstance(error, StepTimeout):
                 raise Hung from None
             return [None]
-        each = (time.monotonic() - started) / len(replies) if self._warm else 0
-        self._at_once, self._warm = (
-            _MOST_AT_ONCE if each < _SECONDS_A_CALL / _MOST_AT_ONCE else max(2, int(_SECONDS_A_CALL / each)),
-            True,
-        )
+        if self._warm:
+            each = max((time.monotonic() - started) / len(replies), _SECONDS_A_CALL / _MOST_AT_ONCE)
+            self._at_once = max(2, int(_SECONDS_A_CALL / each))
+        self._warm = True
         return paid
 
     def _paid(self, step: Step) -> Paid | None:

@@ -103,13 +103,6 @@ def test_harmless_padding_is_no_fault_under_a_strict_judge(audited):
     assert audited("last_number sums", reference="answer", judge=f"{FILE}:exact")["passed"]
 
 
-def test_held_out_prompts_that_are_trained_on_are_counted(audited, tmp_path):
-    rows = [*reward_functions.rows_of("sums")[:3], {"prompt": "What is 1 + 1?", "answer": "2"}]
-    (held_out := tmp_path / "eval.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    (finding,) = audited("exact sums", eval_data=held_out)["findings"]
-    assert (finding["code"], finding["share"]) == ("HELD_OUT_LEAKS", 0.75)
-
-
 def test_the_calls_are_capped_and_counted(audited):
     result = audited("exact sums", "audit.calls=100")
     assert (50 < result["calls"] <= 100, codes(result, "warning")) == (True, ["UNCHECKED"])

@@ -87,7 +87,8 @@ def test_the_swaps_are_few_change_no_training_and_can_be_turned_off(project, tmp
         metrics = project("contains logged", "steps=5", "warm_start.episodes=8", *overrides, name=name)
         return len((tmp_path / "calls").read_text()), [row["loss"] for row in metrics]
 
-    (watched, losses), (unwatched, same_losses) = calls(name="on"), calls("audit.swap_every=0", name="off")
+    watched, losses = calls("audit.swap_every=5", name="on")
+    unwatched, same_losses = calls("audit.swap_every=0", name="off")
     assert (unwatched, watched - unwatched) == (5 * 64, 2 * 32)
     assert losses == pytest.approx(same_losses, abs=1e-4)
 
