@@ -53,11 +53,11 @@ class FormerDefaults:
         settings = merged(self.settings, settings)
         given = flatten(settings).get
         ours = given("algorithm.loss", "clip") == "clip" and given("algorithm.advantage", "group") == "group"
-        if not (self.before_running_scale and ours):
+        if given("algorithm.scale") or not (self.before_running_scale and ours):
             return settings
         grpo = given("algorithm.name", "grpo") == "grpo" and given("policy.model") != MLP
         by_group = grpo and not (settings.get("reward") or {}).get("stage_multipliers")
-        return merged(nested("algorithm.scale", "success" if by_group else "batch"), settings)
+        return merged(settings, nested("algorithm.scale", "success" if by_group else "batch"))
 
 
 def with_stored_values(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
