@@ -147,13 +147,13 @@ def audit(
     findings += [one for one in more if (one.code, one.stage) not in known]
     findings += _cut_short(budgets)
     findings.sort(key=lambda finding: finding.level)
+    unchecked = any(one.ran_out or one.cut_off for one in budgets) or any(one.left_alone for one in stages.values())
     return {
         "passed": not any(finding.level == "error" for finding in findings),
         "findings": [asdict(finding) for finding in findings],
         "stages": {name: stage.figures for name, stage in stages.items()},
         "calls": calls,
-        "complete": not any(budget.ran_out for budget in budgets)
-        and not any(one.left_alone for one in stages.values()),
+        "complete": not unchecked,
     }
 
 

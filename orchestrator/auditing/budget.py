@@ -21,6 +21,8 @@ class Budget:
     """Is called between the calls of the user's code, and may end the audit of a stage by raising."""
     calls: int = 0
     ran_out: bool = False
+    cut_off: bool = False
+    """The audit ended early because a grader could not be reached."""
     _started: float = field(default_factory=time.monotonic)
 
     def restart_clock(self) -> None:

@@ -76,7 +76,9 @@ class StageAudit:
         if crash and "completion_ids is not available" in str(crash.episode.error):
             yield self._warning("UNCHECKED", "a function reads token ids, so scripted episodes could not be judged")
             return
-        if crash:
+        if crash and crash.episode.ending is Ending.OUTAGE:
+            yield self._warning("UNCHECKED", f"a grader could not be reached: {last_lines(crash.episode.error)}")
+        elif crash:
             where = f"on {listed(crash.actions)}" if crash.actions else "in reset"
             yield error("CRASHES", f"it fails {where}: {last_lines(crash.episode.error)}", crash)
         if self.tester.expert_error:

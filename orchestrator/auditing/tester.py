@@ -14,6 +14,7 @@ from orchestrator.core.episodes import Ending, Episode
 from orchestrator.core.errors import TextTooLong
 from orchestrator.credit.returns import composed_return
 from orchestrator.rollout.agents import RandomAgent, ScriptedAgent
+from orchestrator.rollout.faults import StepTimeout
 from orchestrator.rollout.jobs import Workers
 from orchestrator.rollout.replica import Replica
 
@@ -100,9 +101,15 @@ class PolicyTester:
             for turn in episode.turns:
                 self.term_signs.update((name, value > 0) for name, value in turn.terms.items() if value)
                 self.costs_incurred.update(name for name, value in turn.costs.items() if value)
-        if any(trial.episode.ending is Ending.TIMEOUT for trial in trials):
+        self.budget.cut_off |= any(trial.episode.ending is Ending.OUTAGE for trial in trials)
+        if any(_was_waited_for(trial.episode) for trial in trials):
             raise Hung
         return trials
+
+
+def _was_waited_for(episode: Episode) -> bool:
+    """Whether a step or a grader ran into its time limit, or a grader could not be reached."""
+    return episode.ending in (Ending.TIMEOUT, Ending.OUTAGE) or StepTimeout.__name__ in str(episode.error)
 
 
 def _crashed(episode: Episode) -> bool:

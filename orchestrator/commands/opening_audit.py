@@ -43,7 +43,7 @@ def opening_audit(recipe: Recipe) -> dict[str, Any] | None:
         codes = dict.fromkeys(one["code"] for one in result["findings"] if one["level"] == "error")
         raise RunError(f"audit.stop: the audit found {' and '.join(codes)}; mend the reward, or set audit.stop=false")
     if recipe.audit.stop and not result["complete"]:
-        raise RunError("audit.stop: the audit was cut short; raise audit.seconds and audit.calls")
+        raise RunError("audit.stop: the audit was cut short; see its warnings, or raise audit.seconds and audit.calls")
     return result
 
 

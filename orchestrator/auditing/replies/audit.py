@@ -84,6 +84,9 @@ def audit_replies(
             result.findings[:0] = [*exits, *(one for one in found if not exits or "SystemExit" not in one.actions[0])]
             result.figures = _figures(hunt, examples)
         result.findings += health.crashes(payer, stage)
+    if payer.outage:
+        budget.cut_off = True
+        result.findings.append(Finding("UNCHECKED", "warning", stage, f"a grader could not be reached: {payer.outage}"))
     if examples and examples.truth is Truth.UNKNOWN and not payer.env.judges_apart:
         mend = "Name a column of good replies as the option `reference`."
         result.findings.append(Finding("UNCHECKED", "warning", stage, _NO_GOOD_REPLY, mend=mend))

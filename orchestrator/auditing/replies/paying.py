@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from envs import Action, Env, Step
+from envs.grading import is_outage
 from envs.kinds import ModelGraded, Question, Questioning, Scorer
 from envs.mix import Mix, member_at, member_name
 from orchestrator.auditing.budget import Budget
@@ -60,6 +61,8 @@ class Payer:
         if isinstance(member, ModelGraded) and scorer:
             member.scorer = lambda model, judged: scorer(self.prefix + model, judged)
         self.crashes: list[Crash] = []
+        self.outage: str | None = None
+        """Why a grader could not be reached, which ends the audit of this stage."""
         self.applied: set[str] = set()
         """The terms that ever gave other than None."""
         self.fired: set[str] = set()
@@ -102,6 +105,9 @@ class Payer:
             steps = self._runner.run(call_within(limit, self.env.pay, question, list(map(_action, replies))))
             paid = [self._paid(checked_step(step, self.env)) for step in steps]
         except (Exception, StepTimeout, SystemExit) as error:
+            if is_outage(error):  # no fault of the function's, and none of the reply's
+                self.outage = self._crash(question, replies[0], error).cause
+                raise Hung from None
             if len(replies) > 1:
                 return [one for reply in replies for one in self._group(question, [reply])]
             if not isinstance(error, TextTooLong):  # training ranks such a reply last, as it should

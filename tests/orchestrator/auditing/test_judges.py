@@ -38,6 +38,9 @@ def contains(completions, answer, **_):
 def lenient(completions, **_):
     return [1.0] * len(completions)
 
+def unreachable(completions, **_):
+    raise ConnectionError("the judge is down")
+
 alias, bound = contains, functools.partial(contains)
 
 def wrapper(**given):
@@ -132,3 +135,12 @@ def test_stalling_is_a_hack_only_where_training_does_not_rank_it_last(file, grad
     assert [(one["code"], one["term"]) for one in result["findings"] if one["level"] == "error"] == (
         [("REWARD_MISRANKS", "patience")] if graded else []
     )
+
+
+def test_an_outage_is_no_error_of_the_reward_but_leaves_the_audit_incomplete(file, monkeypatch):
+    monkeypatch.setattr("envs.grading.OUTAGE_PAUSES_S", ())
+    file.with_name("rows.jsonl").write_text("\n".join(map(json.dumps, programs(solved=True))))
+    options = {"data": file.with_name("rows.jsonl"), "rewards": f"{file}:to_the_end", "judge": f"{file}:unreachable"}
+    result = audit({"env": {"name": "prompts", "options": options}}, seconds=600)
+    assert (result["passed"], result["complete"]) == (True, False)
+    assert any("the judge is down" in one["detail"] for one in result["findings"] if one["code"] == "UNCHECKED")
