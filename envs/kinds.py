@@ -146,7 +146,7 @@ class Agentic(Env):
     """The most episodes that a worker should have in play."""
 
     @abstractmethod
-    def refuse_prompt(self) -> Awaitable[Step | None] | None:
+    async def refuse_prompt(self) -> Step | None:
         """Tell the agent that its request is too long. Return its next request or last step, or None if it gave up."""
 
     @abstractmethod

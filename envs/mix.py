@@ -76,9 +76,9 @@ class Mix(GroupGraded, ModelGraded, Agentic):
     def expert(self) -> str:
         return self._member.expert()
 
-    def refuse_prompt(self) -> Awaitable[Step | None] | None:
-        refusal = self._member.refuse_prompt() if isinstance(self._member, Agentic) else None
-        return refusal and cast(Awaitable[Step | None], then(refusal, lambda step: step and self._renamed(step)))
+    async def refuse_prompt(self) -> Step | None:
+        step = await self._member.refuse_prompt() if isinstance(self._member, Agentic) else None
+        return step and self._renamed(step)
 
     def end(self) -> None:
         if isinstance(self._member, Agentic):
