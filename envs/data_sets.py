@@ -25,6 +25,7 @@ MAX_FILE_BYTES = 2_000_000_000
 _FORMATS = {".csv": "csv", ".tsv": "csv", ".json": "json", ".jsonl": "json", ".parquet": "arrow"}
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _JSON_OBJECTS = re.compile(r"\s*(\[\s*)?\{")
+_BARE_MESSAGES = ({"role", "content"}, {"from", "value"})
 _NOT_SPACE = re.compile(r"\S")
 
 Row = dict[str, Any]
@@ -121,8 +122,8 @@ def _under_both_names(row: Row, keys: Mapping[str, str]) -> Row:
 
 def _filled(cell: Any) -> bool:
     """pandas writes a gap as NaN."""
-    if isinstance(cell, list) and all(isinstance(one, dict) and one.keys() == {"role", "content"} for one in cell):
-        return any(_filled(message["content"]) for message in cell)
+    if isinstance(cell, list) and all(isinstance(one, dict) and one.keys() in _BARE_MESSAGES for one in cell):
+        return any(_filled(message.get("content", message.get("value"))) for message in cell)
     if isinstance(cell, float):
         return not math.isnan(cell)
     return bool(cell.strip()) if isinstance(cell, str) else cell is not None

@@ -166,7 +166,7 @@ def _unnamed_header(path: Path, text: str, candidates: list[tuple[str, _Record]]
     above, below = records[: records.index(top)], records[records.index(top) + 1 :]
     if wider := [record for record in above if _filled(record.cells) > len(top.cells) > 1]:  # rows may stop short
         top = wider[0]
-    elif len(top.cells) == 1 or (above and not _is_under_a_title(text, separator, top, above[-1], below)):
+    elif len(top.cells) == 1 or (above and not _is_under_a_title(text, separator, top, above, below)):
         top = _header_of_one_column(path, text)
         for other in _SEPARATORS:
             widths = [_filled(one.cells) for one in islice(_records(text, other, after=top), _MOST_TITLE_ROWS)]
@@ -182,14 +182,17 @@ def _unnamed_header(path: Path, text: str, candidates: list[tuple[str, _Record]]
     return separator, top
 
 
-def _is_under_a_title(text: str, separator: str, top: _Record, title: _Record, below: Sequence[_Record]) -> bool:
+def _is_under_a_title(text: str, separator: str, top: _Record, above: list[_Record], below: list[_Record]) -> bool:
     """The other reading is a file of one column, in which some rows happen to hold the separator."""
-    if _filled(top.cells) < 2 or 3 * sum(len(record.cells) > 1 for record in below) < 2 * len(below):
+    if _filled(top.cells) < 2 or 2 * sum(len(record.cells) > 1 for record in below) <= len(below):
         return False
-    if title.end < top.start or len(title.cells) == len(top.cells) or _COMMENT.match(text[title.start : title.end]):
+    if not (title := [one for one in above if not _COMMENT.match(text[one.start : one.end].strip())]):
         return True
-    like_prose = f"{separator} " in text[top.start : top.end] and " " not in title.cells[0].strip()
-    return not like_prose and all(_COLUMN_NAME.fullmatch(cell.strip()) for cell in top.cells if cell.strip())
+    names_a_column = any(len(one.cells) == 1 and one.cells[0].strip().isidentifier() for one in title)
+    if names_a_column and (len(title) > 1 or f"{separator} " in text[top.start : top.end]):
+        return False
+    is_set_apart = above[-1].end < top.start or len(above[-1].cells) == len(top.cells)
+    return is_set_apart or all(_COLUMN_NAME.fullmatch(cell.strip()) for cell in top.cells if cell.strip())
 
 
 def _header_of_one_column(path: Path, text: str) -> _Record:

@@ -18,6 +18,8 @@ from envs.data_sets import Row, cell_of
 from envs.delimited import column_key
 from envs.messages import Message, written
 
+ALL_HELD_OUT = "every row of `data` repeats a held-out one, so none is left to train on; give `data` rows of its own"
+
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014\u2212", "''\"\"---", "\u200b\ufeff")
 _TOKEN = re.compile(r"\d+(?:[.,]\d+)+|\w+|\S")
 _SENTENCE_ENDS = ".?!\u3002"

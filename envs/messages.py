@@ -20,11 +20,11 @@ ROLES = {
 }
 """From each spelling of a role to the one that chat templates know."""
 ROLE_KEYS = ("role", "from", "speaker")
-THINKING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 _ROLES_OF_SOME_TEMPLATES = ("environment", "document", "documents", "control", "latest_reminder")
+_THINKING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _CONTENT_KEYS = ("content", "value", "text", "parts")
-_KEYS = frozenset((*ROLE_KEYS, *_CONTENT_KEYS, *THINKING_KEYS, "tool_calls", "function_call"))
+_KEYS = frozenset((*ROLE_KEYS, *_CONTENT_KEYS, *_THINKING_KEYS, "tool_calls", "function_call"))
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA = re.compile("image|audio|video|file|document")
 _OTHER_ARGUMENT_KEYS = ("parameters", "args", "input")
@@ -58,7 +58,7 @@ class ChatMessage:
             raise ValueError(f"a message of the {spelt} has no content")
         role, said = _role(spelt, own_roles), _one_of(fields, _CONTENT_KEYS)
         content, thought = _read_content("" if said is None else said)
-        if not isinstance(thinking := _one_of(fields, THINKING_KEYS) or thought, str):
+        if not isinstance(thinking := _one_of(fields, _THINKING_KEYS) or thought, str):
             raise ValueError(f"a message's thinking should be text, not {type(thinking).__name__}")
         calls, single = fields.pop("tool_calls", None), fields.pop("function_call", None)
         if spelt == "function_call" and not calls:  # ShareGPT writes the calls as the content
@@ -168,7 +168,7 @@ def _read_content(content: object) -> tuple[str, str]:
     texts, thoughts = [], []
     for part in ({"text": part} if isinstance(part, str) else part for part in content):
         kind = part.get("type") or "text"
-        if kind in THINKING_KEYS or part.get("thought") is True:
+        if kind in _THINKING_KEYS or part.get("thought") is True:
             thoughts.append(_read_content(part.get(kind) or part.get("text") or "")[0])
         elif kind not in _TEXT_PARTS:
             why = "images, audio and video are not supported" if _MEDIA.search(str(kind)) else "only text is supported"

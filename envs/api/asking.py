@@ -161,8 +161,7 @@ def _stop_strings(given: Any) -> tuple[str, ...]:
 
 def _for_a_template(sent: Sequence[Any]) -> tuple[Message, ...]:
     """Ids and the clients' own keys are left out, so that a reply that comes back equals the one that was sampled."""
-    with_content = [{**one, "content": ""} if _lacks_content(one) else one for one in sent]
-    messages = checked_messages(with_content, own_roles=False)
+    messages = checked_messages(list(map(_with_content, sent)), own_roles=False)
     for message in messages:
         kept = ("role", "content", "reasoning_content", "tool_calls", *["name"] * (message["role"] != "assistant"))
         for key in message.keys() - kept:
@@ -174,6 +173,8 @@ def _for_a_template(sent: Sequence[Any]) -> tuple[Message, ...]:
     return messages
 
 
-def _lacks_content(message: Any) -> bool:
+def _with_content(message: Any) -> Any:
     """Clients send an empty reply back with null as its content."""
-    return isinstance(message, dict) and message.get("content") is None
+    if not isinstance(message, dict):
+        return message
+    return {"content": ""} | {key: value for key, value in message.items() if value is not None}

@@ -7,7 +7,7 @@ from typing import Any
 
 from envs.conversations import conversation_in, drop_padding, split_off_answer
 from envs.data_sets import Location, Row, cell_of, format_of, load_rows, rows_with
-from envs.messages import checked_messages
+from envs.messages import checked_messages, written
 from envs.prompts.samples import SAMPLES
 
 _BUNDLED = "bundled:"
@@ -97,13 +97,13 @@ def rows_of(source: Source, *, needs_prompt: bool = True) -> list[Row]:
     return rows_with(list(map(reader.convert, load_rows(location, reader.column))), "prompt", location.path)
 
 
-def tidy_prompts(rows: list[Row], source: Source, *, keep_answers: bool) -> None:
+def tidy_prompts(rows: list[Row], source: Source, *, needs_prompt: bool) -> None:
     """Respell, in place, each prompt that is a conversation, and take off the assistant's messages at its end.
 
-    With `keep_answers`, those become the `completion` of a row that has none.
+    Where the prompt is the whole task, those become the `completion` of a row that has none.
     """
     drop_padding(rows, from_arrow=source.format == "arrow")
-    answered = []
+    answered, blank = [], []
     for number, row in enumerate(rows, 1):
         if (cell := row["prompt"]) is NO_PROMPT:
             continue
@@ -111,7 +111,7 @@ def tidy_prompts(rows: list[Row], source: Source, *, keep_answers: bool) -> None
             if (messages := conversation_in(cell)) is None and isinstance(cell, str):
                 continue
             prompt, answer = split_off_answer(messages or checked_messages(cell, own_roles=False))
-            if answer and all(message["role"] == "system" for message in prompt):
+            if answer and all(message["role"] == "system" or not written(message).strip() for message in prompt):
                 raise ValueError("it has the assistant's answer, but no question")
         except (TypeError, ValueError) as error:
             raise ValueError(
@@ -119,15 +119,17 @@ def tidy_prompts(rows: list[Row], source: Source, *, keep_answers: bool) -> None
                 f"{error}, in prompt {number}: {str(cell)[:80]}"
             ) from None
         row["prompt"] = list(prompt)
+        if needs_prompt and prompt[-1]["role"] == "user" and not prompt[-1]["content"].strip():
+            blank.append(number)
         if answer:
             answered.append(number)
-            if keep_answers and cell_of(row, "completion") is None:
+            if needs_prompt and cell_of(row, "completion") is None:
                 row["completion"] = list(answer)
-    if answered:
-        logging.getLogger(__name__).warning(
-            "%s: %d of %d prompts end with the assistant's answer, which the model is not shown; the first is row %d.",
-            *(source.path, len(answered), len(rows), answered[0]),
-        )
+    endings = {"the assistant's answer, which the model is not shown": answered, "an empty question": blank}
+    for ending, numbers in endings.items():
+        if numbers:
+            message = "%s: %d of %d prompts end with %s; the first is row %d."
+            logging.getLogger(__name__).warning(message, source.path, len(numbers), len(rows), ending, numbers[0])
 
 
 def _as_prompt(cell: Any) -> Any:

@@ -14,7 +14,7 @@ from typing import Any, get_args
 
 from envs.cell_types import type_alike
 from envs.data_sets import Row, stamp_of
-from envs.held_out import HeldOut, Identity, Partition, Parts, stock_questions
+from envs.held_out import ALL_HELD_OUT, HeldOut, Identity, Partition, Parts, stock_questions
 from envs.prompts.conduct import check_judgeable
 from envs.prompts.sources import NO_PROMPT, Source, rows_of, tidy_prompts
 from envs.task import Split, Task
@@ -22,7 +22,6 @@ from envs.task import Split, Task
 _HELD_OUT_SHARE = 0.15  # for each of eval and test
 _IN_THE_PROMPT = ("tools", "chat_template_kwargs")
 _ORDERS_KEPT = 4
-ALL_HELD_OUT = "every row of `data` repeats a held-out one, so none is left to train on; give `data` rows of its own"
 
 Sources = tuple[tuple[str, Source], ...]
 """With their names."""
@@ -189,7 +188,7 @@ def _entries(source: Source, needs_kind: bool, by_row: bool) -> list[_Entry]:
     if needs_kind:
         check_judgeable(str(source.path or source.reader), rows)
     entries = [_Entry(row, _key(row if by_row else row["prompt"])) for row in rows]
-    tidy_prompts(rows, source, keep_answers=not by_row)
+    tidy_prompts(rows, source, needs_prompt=not by_row)
     return entries
 
 

@@ -6,11 +6,10 @@ from contextlib import suppress
 
 from envs import Env, Task
 from envs.data_sets import Row
-from envs.held_out import Partition, Quotations
+from envs.held_out import ALL_HELD_OUT, Partition, Quotations
 from envs.kinds import Finite, Questioning
 from envs.messages import Message
 from envs.mix import member_at, members_of
-from envs.prompts.splits import ALL_HELD_OUT
 from orchestrator.config.schema import Recipe
 from orchestrator.core.errors import UsageError
 from orchestrator.rollout.env_factory import may_be_finite, opened_env

@@ -133,16 +133,30 @@ def _conversations(source: str, held_out: HeldOutPrompts) -> list[Script]:
     except ValueError as error:
         raise UsageError(str(error)) from None
     drop_padding(rows, from_arrow=format_of(source) == "arrow")
-    scripts = []
+    scripts, blank = [], []
     for number, row in enumerate(rows, 1):
         try:
             script = _script(row)
         except (TypeError, ValueError) as error:
             raise UsageError(f"{shown(source)}, row {number}: {error}") from None
-        if not held_out.are_in([message for line in script for message in line.request.messages], row):
+        if _has_a_blank(script):
+            blank.append(number)
+        elif not held_out.are_in([message for line in script for message in line.request.messages], row):
             scripts.append(script)
-    _report_held_out(source, len(rows) - len(scripts), len(scripts), "conversations")
+    if len(blank) == len(rows):
+        raise UsageError(f"every row of {shown(source)} has an empty question or an empty reply")
+    if blank:
+        message = "%s: %d of %d rows have an empty question or reply, and are left out; the first is row %d."
+        logger.warning(message, shown(source), len(blank), len(rows), blank[0])
+    _report_held_out(source, len(rows) - len(blank) - len(scripts), len(scripts), "conversations")
     return scripts
+
+
+def _has_a_blank(script: Script) -> bool:
+    """Whether it opens with an empty question, or would teach an empty reply."""
+    asked = [message["content"] for message in script[0].request.messages if message["role"] == "user"]
+    replies = [reply for line in script if isinstance(reply := line.request.demonstration, str)]
+    return not all(text.strip() for text in (*asked[-1:], *replies))
 
 
 def _script(row: Row) -> Script:
@@ -178,10 +192,10 @@ def _messages_of(row: Row) -> tuple[Sequence[Message], Sequence[Message]]:
     for cell in (cell_of(row, name) for name in _CONVERSATIONS):
         if cell is not None:
             return (), with_system(conversation_in(cell) or checked_messages(decoded(cell), own_roles=False))
-    prompt, completion = cell_of(row, "prompt"), cell_of(row, "completion")
-    if prompt is None or completion is None:
+    if not row.keys() >= {"prompt", "completion"}:
         filled = ", ".join(name for name in row if cell_of(row, name) is not None)
-        raise ValueError(f"it needs `messages`, or `prompt` and `completion`; it has something in {filled}")
+        raise ValueError(f"it needs `messages`, or `prompt` and `completion`; it has {filled}")
+    prompt, completion = ("" if (cell := cell_of(row, name)) is None else cell for name in ("prompt", "completion"))
     given, rest = with_system(as_conversation(prompt, "user")), as_conversation(completion, "assistant")
     if given[-1]["role"] == rest[0]["role"] == "assistant":
         raise ValueError("its `prompt` ends with a message of the assistant's; move that into `completion`")

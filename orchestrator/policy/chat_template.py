@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from jinja2 import TemplateError
 
-from envs.messages import THINKING_KEYS, Message, tool_call
+from envs.messages import Message, tool_call
 from envs.tools import Schema
 from orchestrator.core.errors import RunError
 from orchestrator.core.sampling import Tokens, shared_length
@@ -82,10 +82,9 @@ class ChatTemplate:
         self.stop_strings = ("\nUser:",) if _PLAIN_TEMPLATE in self.source else ()
         self.knows_thinking = bool(re.search("think|reasoning_content", self.source))
         self.is_raw = self.source.endswith(_RAW_TEMPLATE)
-        self._json_arguments, self._thinking_key, self._thinks_beside_calls = False, THINKING_KEYS[0], True
+        self._json_arguments, self._thinks_beside_calls = False, True
         self._find_shape()
-        shown_under = [key for key in THINKING_KEYS if _RESULT in self._tried([QUESTION, _ANSWER | {key: _RESULT}])]
-        self._shows_thinking, self._thinking_key = bool(shown_under), (*shown_under, *THINKING_KEYS)[0]
+        self._shows_thinking = _RESULT in self._tried([QUESTION, _ANSWER | {"reasoning_content": _RESULT}])
         self._system_role = REPLY in self._tried([{"role": "system", "content": REPLY}, QUESTION])
         exchange = [QUESTION, calling("probe"), {"role": "tool", "name": "probe", "content": _RESULT}]
         self._json_arguments = not self._tried(exchange, [PROBE_TOOL])
@@ -198,8 +197,9 @@ class ChatTemplate:
     def _thinking_before_a_call(self, thinking: str, arguments: Mapping[str, Any]) -> str:
         """Gemma's template shows thinking only there, though the model thinks before any reply."""
         call, thought = calling("probe"), {"reasoning_content": thinking}
-        bare, whole = (self.as_reply(one, [PROBE_TOOL], arguments)[1] for one in (call, call | thought))
-        return whole.removesuffix(bare) if whole.endswith(bare) else ""
+        (_, bare), (opening, whole) = (self.as_reply(one, [PROBE_TOOL], arguments) for one in (call, call | thought))
+        may_think = opening == self.render([QUESTION], [PROBE_TOOL], arguments)
+        return whole.removesuffix(bare) if may_think and whole.endswith(bare) else ""
 
     def _all_shown(
         self, messages: Sequence[Message], tools: Sequence[Schema], arguments: Mapping[str, Any], source: str | None
@@ -289,12 +289,13 @@ class ChatTemplate:
         return text
 
     def _in_its_dialect(self, message: Message) -> Message:
-        if thinking := message.get("reasoning_content"):
-            message = {key: value for key, value in message.items() if key != "reasoning_content"}
-            if "tool_calls" in message and message["content"] and not self._thinks_beside_calls:
-                message["content"] = f"{thinking}\n{message['content']}"  # gpt-oss shows either as thinking
-            else:
-                message[self._thinking_key] = thinking
+        if (
+            not self._thinks_beside_calls
+            and message["content"]
+            and message.keys() >= {"tool_calls", "reasoning_content"}
+        ):
+            message = dict(message)  # gpt-oss shows either as thinking, and refuses both
+            message["content"] = f"{message.pop('reasoning_content')}\n{message['content']}"
         if self._parts:
             message = message | {"content": [{"type": "text", "text": message["content"]}]}
         if self._json_arguments and "tool_calls" in message:

@@ -1,6 +1,8 @@
 import sys
 
-from envs.loading import find_function
+import pytest
+
+from envs.loading import code_folder, find_function
 
 
 def test_each_project_gets_its_own_neighbours(tmp_path, monkeypatch):
@@ -13,3 +15,29 @@ def test_each_project_gets_its_own_neighbours(tmp_path, monkeypatch):
         (folder.parent / "code.py").write_text(code)
     functions = [find_function(f"{tmp_path / name / 'code.py'}:whose") for name in ("first", "second")]
     assert [whose() for whose in functions] == [("first", "first"), ("second", "second")]
+
+
+@pytest.mark.parametrize("package", ["graded_package", "rewards", "not-a-name"])
+@pytest.mark.parametrize("initialiser", [True, False])
+def test_a_file_in_a_package_may_use_relative_imports(tmp_path, monkeypatch, package, initialiser):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (folder := tmp_path / package / "inner").mkdir(parents=True)
+    for place in (folder, folder.parent) if initialiser else ():
+        (place / "__init__.py").touch()
+    (folder.parent / "top.py").write_text(f"WHERE = {str(tmp_path)!r}")
+    (folder / "near.py").write_text("NAME = 'near'")
+    code = "from . import near\ndef both():\n    from ..top import WHERE\n    return near.NAME, WHERE"
+    (file := folder / "rewards.py").write_text(code)
+    assert find_function(f"{file}:both")() == ("near", str(tmp_path))
+    assert code_folder(file) == tmp_path / package
+
+
+def test_absolute_and_relative_imports_of_a_package_give_one_module(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (folder := tmp_path / "shared_state_package").mkdir()
+    (folder / "__init__.py").write_text("from .rewards import same")
+    (folder / "state.py").touch()
+    code = "import shared_state_package.state as other\nfrom . import state\ndef same(): return state is other"
+    (folder / "rewards.py").write_text(code)
+    function = find_function(f"{folder}/rewards.py:same")
+    assert (function(), function) == (True, sys.modules["shared_state_package"].same)
