@@ -6,6 +6,7 @@ from typing import Any
 
 from orchestrator.config.reading import flatten, read_recipe
 from orchestrator.config.schema import Recipe
+from orchestrator.config.secrets import public_settings
 from orchestrator.core.errors import UsageError
 from orchestrator.core.intervals import TaskScores
 from orchestrator.credit.returns import plain_return
@@ -33,7 +34,7 @@ class Run:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return flatten(self.recipe.model_dump(mode="json"))
+        return flatten(public_settings(self.recipe))
 
     @property
     def events(self) -> list[dict[str, Any]]:
