@@ -12,14 +12,18 @@ _SAID = ("action", "message", "spaced")
 _TEXTS = (*_SEEN, *_SAID, "notes", "metrics")
 
 
-def redacted_episode(episode: Episode, redact: Redactor) -> Episode:
-    """The sampled ids stay as they are, for the learner. Those that would spell a secret are marked as `withheld`."""
+def redacted_episode(episode: Episode, redact: Redactor, template_args: Any = None) -> Episode:
+    """The sampled ids stay as they are, for the learner. Those that would spell a secret are marked as `withheld`.
+
+    `template_args` are those that its prompts were rendered with. An episode does not record them.
+    """
     if not redact:
         return episode
     own = _fields(episode, _OF_THE_EPISODE)
-    if not redact.finds_in([*own.values(), *(getattr(turn, name) for turn in episode.turns for name in _TEXTS)]):
+    texts = (getattr(turn, name) for turn in episode.turns for name in _TEXTS)
+    if not redact.finds_in([template_args, *own.values(), *texts]):
         return episode
-    turns, in_history = [], redact.finds_in([episode.instructions, episode.tools])
+    turns, in_history = [], redact.finds_in([template_args, episode.instructions, episode.tools])
     for turn in episode.turns:
         in_prompt = in_history or redact.finds_in(_fields(turn, _SEEN))
         in_reply = redact.finds_in(_fields(turn, _SAID))

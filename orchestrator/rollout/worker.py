@@ -6,17 +6,17 @@ However many environments it holds, it reports after one slice and one call of t
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from envs.kinds import Scorer
 from envs.own_thread import on_own_thread
 from orchestrator.config.redaction import Redactor
 from orchestrator.config.schema import Recipe
 from orchestrator.core.episodes import Group
-from orchestrator.core.sampling import Chat
+from orchestrator.core.sampling import Chat, ChatRequest, Reply
 from orchestrator.rollout.faults import interrupt_in, one_line
 from orchestrator.rollout.group_rewards import player_for
 from orchestrator.rollout.jobs import MAX_LIVE_REPLICAS, SLICE_S, Job, LocalWorkers
@@ -88,9 +88,15 @@ class EnvWorker:
 
     async def _play(self, job: Job) -> Group:
         groups = max(1, min(MAX_LIVE_REPLICAS, self._player.at_once or MAX_LIVE_REPLICAS) // job.replicas)
+        template_args: list[Mapping[str, Any]] = []
+
+        def chat(requests: list[ChatRequest]) -> Awaitable[list[Reply | None]]:
+            template_args.extend(one.template_args for one in requests if one.template_args not in template_args)
+            return cast(Chat, job.model)(requests)
+
         async with self._slots.setdefault(job.replicas, asyncio.Semaphore(groups)):
-            group = await self._player.play(job.task, job.replicas, job.agent, job.model, job.scorer)
-        return [redacted_episode(episode, self._redactor) for episode in group]
+            group = await self._player.play(job.task, job.replicas, job.agent, chat, job.scorer)
+        return [redacted_episode(episode, self._redactor, template_args) for episode in group]
 
 
 class _OwnThreads(ThreadPoolExecutor):

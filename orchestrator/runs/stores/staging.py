@@ -103,7 +103,7 @@ class _Writer(ExitStack):
         self._behind = self._keeps_copy = False
         self.callback(abort, None)
         # By the claim that stays, a resume knows that the copy is ahead of the store.
-        self.callback(lambda: self._keeps_copy or claim.release())
+        self.callback(self._unless_kept, claim.release)
         self._repeat(lambda: self._check(claim.renew), lease.BEAT_S)
 
     def begin(self, *, resume: bool | None) -> Path:
@@ -112,7 +112,7 @@ class _Writer(ExitStack):
         left = LocalCopy.left_behind(prefix, () if resume is None else self._claim.stale)
         self._copy = copy = left or LocalCopy.new(prefix)
         self.callback(copy.close)
-        self.callback(lambda: self._keeps_copy or copy.delete())
+        self.callback(self._unless_kept, copy.delete)
         self._keeps_copy = left is not None
         copy.belongs_to(self._claim.name)
         stored = _patiently(prefix, prefix.names)
@@ -124,6 +124,10 @@ class _Writer(ExitStack):
         self.callback(self._finish, ", or add --resume on this machine" * (resume is not None))
         self._repeat(self._push, _PAUSE_S, restful=True)
         return copy.folder
+
+    def _unless_kept(self, remove: Callable[[], None]) -> None:
+        if not self._keeps_copy:
+            remove()
 
     def _before_change(self) -> None:
         self._check(self._claim.holds)

@@ -15,7 +15,7 @@ from orchestrator.config.schema import Recipe
 from orchestrator.config.secret_search import Concealer, mapped
 from orchestrator.config.secrets import concealed, expand_references, public_settings, redact
 from orchestrator.runs.folder import claim_folder
-from tests.support import rows, snapshot, write_recipe
+from tests.support import CHATML, rows, snapshot, write_recipe
 
 KEY = "canary-1234567890"
 HOLDERS = [
@@ -179,6 +179,16 @@ def test_a_key_that_the_environment_repeats_is_trained_on_and_saved_nowhere(tmp_
     (metrics,) = rows(out / "run" / "metrics.jsonl")
     assert metrics["grad_norm"] > 0
     assert metrics["logprob_gap"] < 1e-3  # so the learner had the ids that were sampled
+
+
+def test_ids_are_withheld_where_the_chat_template_was_given_a_secret(tmp_path, tiny, tokenizer_with):
+    (tmp_path / "leaky.py").write_text(LEAKY.replace('"colour red"', '"colour red", template_args={"a": self.key}'))
+    (tmp_path / "chat.jinja").write_text("{{ a }}" + CHATML)
+    given = {"env.name": f"{tmp_path}/leaky.py:Leaky", "env.options.anything": KEY, "eval.episodes": 1}
+    given["policy.chat_template"] = str(tmp_path / "chat.jinja")
+    orchestrator.evaluate(write_recipe(tmp_path, tiny()), "model", given, out=tmp_path / "out")
+    assert [turn["prompt_ids"] for turn in pq.read_table(tmp_path / "out/episodes").to_pylist()] == [[], []]
+    assert leaks(tmp_path / "out", tokenizer_with()) == []
 
 
 def test_errors_and_their_causes_are_redacted(tmp_path, caplog):
