@@ -37,8 +37,8 @@ def type_alike(from_csv: Sequence[tuple[str, Sequence[_Row]]], typed: Sequence[S
     """
     columns = defaultdict[str, list[_Cell]](list)
     for path, rows in from_csv:
-        for name in rows[0]:
-            columns[column_key(name)] += ((path, row, name) for row in rows)
+        for name in rows[0]:  # a conversation that was read from a cell is a list by now
+            columns[column_key(name)] += ((path, row, name) for row in rows if not isinstance(row.get(name, []), list))
     columns.pop("prompt", None)
     for key, cells in columns.items():
         texts = [str(row[name]) for _, row, name in cells]

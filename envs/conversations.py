@@ -71,6 +71,8 @@ def _is_message(value: Any) -> bool:
     """A record such as `{"from": "Oslo", "to": "Bergen"}` is none."""
     if not isinstance(value, Mapping):
         return False
+    if "role" in value and "content" in value:
+        return True
     fields = {str(key).strip().lower(): item for key, item in value.items()}
     spellings = (str(fields.get(key)).strip().casefold() for key in (*ROLE_KEYS, "type"))
     return fields.keys() >= {"role", "content"} or any(spelt in ROLES for spelt in spellings)

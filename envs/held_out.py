@@ -1,7 +1,6 @@
 """Recognise held-out rows wherever else they turn up: among other rows, and within recorded conversations."""
 
 import hashlib
-import json
 import re
 import unicodedata
 from abc import ABC, abstractmethod
@@ -196,5 +195,5 @@ def _passage(text: str) -> _Passage:
 
 
 def _digest(texts: Sequence[tuple[str, str]]) -> bytes:
-    folded = [(name, " ".join(_plain(text).split())) for name, text in texts]
-    return hashlib.blake2b(json.dumps(folded).encode(), digest_size=16).digest() if texts else b""
+    folded = "\n".join(f"{name}\t{' '.join(_plain(text).split())}" for name, text in texts)
+    return hashlib.blake2b(folded.encode(errors="surrogatepass"), digest_size=16).digest() if texts else b""

@@ -28,6 +28,7 @@ _KEYS = frozenset((*ROLE_KEYS, *_CONTENT_KEYS, *_THINKING_KEYS, "tool_calls", "f
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA = re.compile("image|audio|video|file|document")
 _OTHER_ARGUMENT_KEYS = ("parameters", "args", "input")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _THINKING = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 _CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
@@ -62,7 +63,7 @@ class ChatMessage:
             raise ValueError(f"a message's thinking should be text, not {type(thinking).__name__}")
         calls, single = fields.pop("tool_calls", None), fields.pop("function_call", None)
         if spelt == "function_call" and not calls:  # ShareGPT writes the calls as the content
-            single, content = json.loads(content), ""
+            single, content = _from_json(content), ""
         calls = calls or (single if isinstance(single, list) else single and [single]) or ()
         if not isinstance(calls, list | tuple) or not all(isinstance(call, Mapping) for call in calls):
             raise ValueError(f"a message's tool_calls should be a list of mappings, not {str(calls)[:60]!r}")
@@ -82,6 +83,8 @@ def checked_messages(messages: Sequence[Any], *, own_roles: bool = True) -> tupl
     """Return the messages in the one spelling that chat templates take, with every `content` as one string."""
     if not isinstance(messages, Sequence) or isinstance(messages, str) or not messages:
         raise ValueError("messages should be a list of mappings with role and content")
+    if all(map(_is_standard, messages)):  # nearly all are, and a data set may have a million
+        return tuple({"role": message["role"], "content": message["content"]} for message in messages)
     parsed = [ChatMessage.parse(message, own_roles=own_roles) for message in messages]
     return tuple(message.as_dict() for message in _in_order_of_calls(parsed))
 
@@ -131,10 +134,18 @@ def tool_call(function: object) -> dict[str, Any]:
     if "arguments" not in function and (other := function.keys() & _OTHER_ARGUMENT_KEYS):
         raise ValueError(f"a tool call has `arguments`, not `{min(other)}`")
     arguments = function.get("arguments") or {}
-    if not isinstance(arguments := json.loads(arguments) if isinstance(arguments, str) else arguments, dict):
+    if not isinstance(arguments := _from_json(arguments) if isinstance(arguments, str) else arguments, dict):
         raise ValueError("a tool call's arguments should be a mapping")
     json.dumps([name, arguments], ensure_ascii=False).encode()  # JSON can spell a lone surrogate
     return {"type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _is_standard(message: Any) -> bool:
+    """Whether parsing would leave it as it is."""
+    if type(message) is not dict or len(message) != 2:
+        return False
+    role, content = message.get("role"), message.get("content")
+    return type(role) is type(content) is str and ROLES.get(role) == role and not _SURROGATE.search(content)
 
 
 def _known_key(key: Any) -> Any:
@@ -187,10 +198,14 @@ def _read_call(call: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(function, Mapping):
         arguments = (function.get(key) for key in ("arguments", *_OTHER_ARGUMENT_KEYS))
         function = {"name": function.get("name"), "arguments": next(filter(None, arguments), None)}
+    return ({} if call.get("id") is None else {"id": call["id"]}) | tool_call(function)
+
+
+def _from_json(text: str) -> Any:
     try:
-        return ({} if call.get("id") is None else {"id": call["id"]}) | tool_call(function)
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise ValueError(f"a tool call's arguments are not valid JSON ({error})") from None
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"a tool call is not valid JSON ({error})") from None
 
 
 def _in_order_of_calls(messages: Sequence[ChatMessage]) -> list[ChatMessage]:

@@ -110,7 +110,7 @@ def read_ask(body: Body, sent: list[Any], where: str, limit: str) -> Ask:
         raise invalid(limit, "should be at least 1")
     try:
         messages = _for_a_template(sent)
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
         raise invalid(where, str(error)) from None
     return Ask(
         sent=sent,

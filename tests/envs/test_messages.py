@@ -152,6 +152,13 @@ def test_an_answer_at_the_end_of_a_prompt_goes_to_the_expert(tmp_path, caplog):
         prompts_in(saved(tmp_path / "b.jsonl", [{"prompt": [SAID]}]))
 
 
+def test_so_does_an_answer_in_a_csv_cell(tmp_path):
+    (file := tmp_path / "a.csv").write_text(f'prompt,level\n"{[ASKED, SAID]!r}",1\nSure?,2\n')
+    env, shown = prompts_in(str(file))
+    env.reset(Task(0, split="eval", index=shown.index((ASKED,))))
+    assert env.expert() == "6"
+
+
 @pytest.mark.parametrize("name", ["a.parquet", "from-parquet.jsonl"])
 def test_arrows_nulls_are_no_arguments(tmp_path, name):
     calls = [tool_call(ADD), tool_call({"name": "weather", "arguments": {"city": "Oslo"}})]

@@ -20,7 +20,7 @@ def odd_only(prompts, completions, completion_ids, answer, log_metric, **kwargs)
     return [2 if right % 2 else None for right in answer]
 
 async def remote(completions, **kwargs):
-    return [0.5]
+    return [0.5] * len(completions)
 
 def chatty(prompts, completions, **kwargs):
     return [len(prompts[0]) + len(completions[0][0]["content"])]
@@ -226,7 +226,7 @@ def test_without_a_judge_the_run_says_that_it_cannot_check_for_hacking(tiny, tmp
     }
     (tmp_path / "r.yaml").write_text(yaml.safe_dump(recipe))
     status, out, err = cli("train", tmp_path / "r.yaml", "--out", tmp_path / "run")
-    assert status == 0
+    assert status == 0, err
     assert all("cannot check for reward hacking" in text for text in (out, err))
     assert ("recent return 0.50" in err, "held-out return" in out) == (True, True)
     assert "return went from 0.50 to 0.50" in (tmp_path / "run" / "report.html").read_text()
