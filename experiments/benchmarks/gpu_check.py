@@ -14,10 +14,12 @@ from tokenizers import Tokenizer, models
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from experiments.benchmarks.decoding import ours, plain_loop, random_prompts, sample, tokens_a_second
-from orchestrator.config.schema import AlgorithmConfig, PolicyConfig
+from orchestrator.config.schema import AlgorithmConfig, Lora, PolicyConfig
 from orchestrator.credit.batch import Example
 from orchestrator.learn.chunks import lay_out
 from orchestrator.learn.learner import NativeLearner
+from orchestrator.policy.export import export
+from orchestrator.policy.flex import FLEX
 from orchestrator.policy.loading import Placement
 from orchestrator.policy.model import PolicyModel
 from orchestrator.sample.sampler import NativeSampler
@@ -38,7 +40,7 @@ _CHECKED: dict[str, dict[str, Any]] = {
     "gpt_oss": _SMALL | _WINDOW | {"num_local_experts": 2, "num_experts_per_tok": 2},  # rounding can swap no expert
     "lfm2": _SMALL | {"layer_types": ["conv", "full_attention"]},
 }
-_OFF_THE_TREE = ("lfm2",)
+_OFF_THE_TREE, _ALL_WEIGHTS = ("lfm2",), ("mistral",)
 _MOST_GAP, _LEAST_COSINE = 0.25, 0.98
 
 
@@ -50,12 +52,12 @@ def save_random_model(folder: Path, kind: str, shape: dict[str, Any]) -> None:
     PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>").save_pretrained(folder)
 
 
-def check(folder: Path, placement: Placement, length: int, *, on_the_tree: bool) -> tuple[str, bool]:
+def check(folder: Path, placement: Placement, length: int, *, on_the_tree: bool, whole: bool) -> tuple[str, bool]:
     """Against padded rows in fp32 on the CPU, under the model's own attention."""
-    model = PolicyModel(PolicyConfig(model=str(folder)), 0, placement)
-    plain = PolicyModel(PolicyConfig(model=str(folder), prefix_tree=False))
+    config = PolicyConfig(model=str(folder), lora=None if whole else Lora())
+    model, plain = PolicyModel(config, 0, placement), PolicyModel(config.model_copy(update={"prefix_tree": False}))
     shaken = {name: 0.02 * torch.randn(weight.shape) for name, weight in plain.weights.items()}  # a new adapter adds 0
-    for one in (model, plain):
+    for one in () if whole else (model, plain):
         one.set_weights(shaken)
     sampler, prompts = NativeSampler(model), random_prompts(2, 8, 64, seed=0)
     first = sample(sampler, prompts, length)
@@ -65,6 +67,9 @@ def check(folder: Path, placement: Placement, length: int, *, on_the_tree: bool)
     (found, gap), (expected, plain_gap) = (_gradient(one, examples) for one in (model, plain))
     cosine = float(torch.cosine_similarity(found, expected, dim=0))
     update = NativeLearner(model, AlgorithmConfig(kl=0.1, epochs=2)).update(examples, 1e-3)
+    export(model, folder / "export")  # It raises if what it wrote is another model.
+    if FLEX.fault:
+        return f"FlexAttention was given up: {FLEX.fault}", False
     if not model.path.shares_prefixes == sampler.shares_prefixes == on_the_tree:
         return "the sampler or the learner fell back to another path", False
     good = max(gap, plain_gap) < _MOST_GAP and cosine > _LEAST_COSINE
@@ -88,7 +93,8 @@ def main() -> None:
     for kind, shape in _CHECKED.items():
         with tempfile.TemporaryDirectory() as name:
             save_random_model(Path(name), kind, shape)
-            figures, good = check(Path(name), placement, length, on_the_tree=kind not in _OFF_THE_TREE)
+            on_the_tree, whole = kind not in _OFF_THE_TREE, kind in _ALL_WEIGHTS
+            figures, good = check(Path(name), placement, length, on_the_tree=on_the_tree, whole=whole)
         print(f"{'ok' if good else 'FAILED'}: {kind}: {figures}", flush=True)
         failed += [] if good else [kind]
     with tempfile.TemporaryDirectory() as name:

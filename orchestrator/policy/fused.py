@@ -82,7 +82,7 @@ def _norm(module: Any) -> Callable[[Tensor], Tensor]:
     def normed(inputs: Tensor) -> Tensor:
         if inputs.requires_grad and inputs.is_cpu and inputs.dtype == torch.float32 and not weight.requires_grad:
             return _FrozenNorm.apply(inputs, weight, epsilon)  # type: ignore[no-any-return, no-untyped-call]
-        return torch.rms_norm(inputs, weight.shape, weight, epsilon)
+        return torch.rms_norm(inputs.float(), weight.shape, weight, epsilon)
 
     return normed
 

@@ -35,7 +35,7 @@ class WorkingCopies:
         for name, module in network.named_modules() if dtype != torch.float32 else ():
             multiplies = isinstance(module, nn.Linear | Conv1D) or "Expert" in type(module).__name__
             # FSDP's weights are of another type. It gathers them in 16 bits itself.
-            matrices = {
+            matrices: dict[str, Tensor] = {
                 key: weight
                 for key, weight in module.named_parameters(recurse=False)
                 if type(weight) is nn.Parameter and weight.requires_grad and weight.dim() > 1

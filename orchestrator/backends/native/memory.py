@@ -21,6 +21,8 @@ _VLLM_PROCESSES = 2.0e9
 _NF4_BYTES = 0.56
 # The values that the backward pass keeps, for each output of a linear layer.
 _KEPT_BY_OWN_LAYERS, _KEPT_BY_FUSED, _KEPT_BY_FUSED_AND_FROZEN = 2.4, 1.8, 1.5
+# More of them where all weights are trained in 16 bits: the residual stream stays in fp32, and each layer rounds it.
+_KEPT_IN_MIXED_PRECISION = 0.5
 _LOGITS = 128 * 4 * 4  # rows at once, copies, bytes
 _SPARE_PAGES = 1.5
 
@@ -136,7 +138,8 @@ def _trained_layers(recipe: Recipe, model: Dimensions) -> int:
 
 def _kept_per_output(recipe: Recipe, model: Dimensions, bytes_each: int) -> float:
     if not (model.fusable and recipe.policy.prefix_tree and bytes_each == 4) or recipe.cluster.shard == "fsdp":
-        return _KEPT_BY_OWN_LAYERS
+        mixed = bytes_each == 2 and not recipe.policy.lora and recipe.cluster.shard != "fsdp"
+        return _KEPT_BY_OWN_LAYERS + _KEPT_IN_MIXED_PRECISION * mixed
     return _KEPT_BY_FUSED_AND_FROZEN if recipe.policy.lora else _KEPT_BY_FUSED
 
 

@@ -149,11 +149,11 @@ class TrlLearner(NativeLearner):
     def progress(self) -> int:
         return super().progress + self._trainer.passes
 
-    def _descend(self, lr: float) -> dict[str, float]:
+    def _descend(self, lr: float, max_norm: float | None) -> dict[str, float]:
         """In the warm start, whose gradient is on the sampler's model."""
         for name, weight in self._theirs.items():
             weight.grad = self._model.trainable[name].grad
-        return super()._descend(lr)
+        return super()._descend(lr, max_norm)
 
     def _optimizers(self) -> list[tuple[torch.optim.Optimizer, dict[str, nn.Parameter]]]:
         return [(self._optimizer, self._theirs)]
