@@ -10,6 +10,7 @@ algorithm:
   groups: 1
   group_size: 48
   gamma: 0
+  scale: batch
   optimizer: muon
   lr: 5e-3
   value_lr: 0.02

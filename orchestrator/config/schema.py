@@ -135,7 +135,7 @@ class AlgorithmConfig(Section):
     entropy: Coefficient = 0.0
     """Weight of the entropy bonus."""
     explore: Coefficient = 0.0
-    """Weight of a pull towards the uniform distribution over `choices`. Unlike entropy, it revives a lost choice."""
+    """Weight of a pull towards the uniform distribution over `choices`. Under `scale: running` it fades."""
     epochs: Positive = 1
     """Passes over each batch."""
     splits: Positive = 1

@@ -27,6 +27,8 @@ class Example:
     """Weighs the entropy, exploration and KL terms. Under constraints they shrink as the reward does."""
     targets: tuple[float, ...] = ()
     """What the critic should have said, under PPO."""
+    pull: float = 1.0
+    """How much of the pull towards uniform choices is left, from 1 to 0."""
 
 
 @dataclass(frozen=True)

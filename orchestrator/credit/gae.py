@@ -51,6 +51,7 @@ def gae_credit(groups: Sequence[Group], algorithm: AlgorithmConfig, objective: O
             objective.joined([value - mean for value, mean in zip(advantages, means, strict=True)]) / scale,
             number,
             objective.regularizer_weight,
+            pull=objective.pull,
             targets=tuple(
                 value + advantage / size
                 for value, advantage, (_, size) in zip(sampled.values, advantages, units, strict=True)

@@ -68,7 +68,7 @@ def grpo_credit(groups: Sequence[Group], algorithm: AlgorithmConfig, objective: 
         return objective.joined(credit.centred) / divisor
 
     examples = [
-        Example(turn, advantage(credit), episode_number, objective.regularizer_weight)
+        Example(turn, advantage(credit), episode_number, objective.regularizer_weight, pull=objective.pull)
         for episode_number, turn, credit in credited_turns
     ]
     return Batch(examples, fmean(tied) if tied else 0.0, rewarded.running.updated)

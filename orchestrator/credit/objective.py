@@ -42,6 +42,8 @@ class Objective:
         self._stages_with: dict[str, set[str]] = {cost: set() for cost in reward.constraints}
         self._averages: dict[str, float] = {}
         self.running: Averages = {}
+        self.pull = 1.0
+        """How much of `algorithm.explore` is left at this step."""
 
     @property
     def multipliers(self) -> dict[str, float]:

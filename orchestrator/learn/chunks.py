@@ -33,6 +33,7 @@ class Slice:
     sampled_logprobs: Tensor
     advantages: Tensor
     regularizer_weights: Tensor
+    pulls: Tensor
     shares: Tensor
     reference_logprobs: Tensor | None = None
     start_logprobs: Tensor | None = None
@@ -161,7 +162,13 @@ def _slices(by_spot: list[list[_Decision]], share: dict[int, float], device: tor
             entries = [(row, one) for row, spot in enumerate(spots) for one in chosen[spot]]
             places = [(row, one.column, one.example.episode) for row, one in entries]
             figures = [
-                (one.logprob, one.example.advantage, one.example.regularizer_weight, share[one.example.episode])
+                (
+                    one.logprob,
+                    one.example.advantage,
+                    one.example.regularizer_weight,
+                    one.example.pull,
+                    share[one.example.episode],
+                )
                 for _, one in entries
             ]
             yield Slice(

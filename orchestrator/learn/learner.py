@@ -213,7 +213,7 @@ class NativeLearner:
         entropy = losses.entropy(distributions if config.entropy else distributions.detach())[part.rows]
         regularizers = -config.entropy * entropy
         if part.allowed is not None and config.explore:
-            regularizers = regularizers + losses.exploration(distributions, config)[part.rows]
+            regularizers = regularizers + losses.exploration(distributions, part.pulls, part.rows, config.explore)
         if part.start_logprobs is None:
             part.start_logprobs = logprobs.detach() if self._stale else part.sampled_logprobs
         importance = (part.start_logprobs - part.sampled_logprobs).exp().clamp(max=config.importance_cap)

@@ -13,6 +13,8 @@ from orchestrator.config.schema import AlgorithmConfig
 from orchestrator.core.errors import RunError
 from orchestrator.core.own_functions import call_own
 
+_LASTING_PULL = 0.1
+
 Average = Literal["token", "sequence"] | int
 """What weighs the same in a batch's loss; or the length that every episode counts as."""
 
@@ -82,15 +84,15 @@ def entropy(distributions: Tensor) -> Tensor:
     return -(distributions.exp() * distributions).sum(dim=-1)
 
 
-def exploration(distributions: Tensor, config: AlgorithmConfig) -> Tensor:
-    """Return, for each row of log-probabilities, a loss that pulls towards all of its choices.
+def exploration(distributions: Tensor, pulls: Tensor, rows: Tensor, weight: float) -> Tensor:
+    """Return each token's loss for neglecting some of the choices in its row of log-probabilities.
 
-    Under the running scale it lets go of a choice that has `explore` times its even share of the probability. The
-    policy then loses at most that much probability to exploring, however noisy the rewards are.
+    Where `pulls` is 1, that pulls towards the uniform distribution. Where it has faded to 0, only a weak pull on the
+    choices that have nearly died out is left, which costs the policy at most a tenth of `weight` in probability.
     """
-    if config.scale == "running":
-        distributions = distributions.clamp(max=math.log(config.explore / distributions.shape[-1]))
-    return -config.explore * distributions.mean(dim=-1)
+    floor = math.log(_LASTING_PULL * weight / distributions.shape[-1])
+    lasting = _LASTING_PULL * distributions.clamp(max=floor).mean(dim=-1)
+    return -weight * torch.lerp(lasting[rows], distributions.mean(dim=-1)[rows], pulls)
 
 
 def token_shares(episodes: Sequence[int], average: Average) -> list[float]:

@@ -18,7 +18,7 @@ from orchestrator.credit.objective import Objective
 from orchestrator.credit.registry import Credit
 from orchestrator.credit.running import as_metrics, take_averages
 from orchestrator.credit.teaching import finite
-from orchestrator.learn.schedule import learning_rate
+from orchestrator.learn.schedule import exploration_left, learning_rate
 from orchestrator.loop.evaluation import Evaluation, evaluate_agent, evaluation_agent, training_agent
 from orchestrator.loop.runtime import Runtime
 from orchestrator.loop.swaps import Swapper
@@ -106,6 +106,7 @@ class Trainer:
         groups, played = taken.played, time.perf_counter()
 
         lr = learning_rate(algorithm, step, recipe.steps)
+        self._objective.pull = exploration_left(algorithm, step, recipe.steps)
         sealed = [group.sealed for group in taken.taught]
         learned = self._runtime.teach(Lesson(sealed, self._runtime.credit, self._objective, lr))
         self._objective.running |= take_averages(learned)

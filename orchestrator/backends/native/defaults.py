@@ -16,7 +16,9 @@ _TARGETS = ("q_proj", "v_proj", "o_proj", "down_proj")
 _LIKE_LLAMA = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "olmo2", "granite", "smollm3")
 _SHALLOW = 12
 _OURS = {"credit": "turn", "scale": "running", "explore": 0.05}
-_UNBIASED_PPO = {"gae_lambda": 1.0}
+# Clipping, or trusting a critic's guess, would bring a bias back. Exploration fades here, so it can start strong.
+_WITH_RUNNING_SCALE: dict[str, Any] = {"max_grad_norm": None, "explore": 0.4}
+_PPO_WITH_RUNNING_SCALE = _WITH_RUNNING_SCALE | {"gae_lambda": 1.0}
 # Whoever names a paper's method gets its credit and scale, and not ours.
 _AS_PUBLISHED: dict[str, dict[str, Any]] = {
     "dr_grpo": {"scale": "none"},
@@ -29,11 +31,10 @@ def with_learning_defaults(recipe: Recipe) -> Recipe:
     policy, source = recipe.policy, ModelSource(recipe.policy.model, recipe.policy.revision)
     if policy.lora and source.adapter_settings() is None:
         policy = policy.model_copy(update={"lora": _lora(policy.lora, source.architecture())})
-    algorithm = with_defaults(
-        recipe.algorithm, optimizer="muon" if policy.lora else "adam", **_credit(recipe.algorithm)
-    )
-    if algorithm.scale == "running":  # Clipping, or trusting a critic's guess, would bring a bias back.
-        algorithm = with_defaults(algorithm, max_grad_norm=None, **(_UNBIASED_PPO if algorithm.name == "ppo" else {}))
+    credit = _credit(recipe.algorithm)
+    if with_defaults(recipe.algorithm, **credit).scale == "running":
+        credit = credit | (_PPO_WITH_RUNNING_SCALE if recipe.algorithm.name == "ppo" else _WITH_RUNNING_SCALE)
+    algorithm = with_defaults(recipe.algorithm, optimizer="muon" if policy.lora else "adam", **credit)
     _warn_of_our_credit(algorithm)
     rate = _RATES[algorithm.optimizer if policy.lora else "all weights"]
     rate *= min(1, _TUNED_WIDTH / _width(source)) ** 2 * math.sqrt(_TUNED_STEPS / max(recipe.steps, _TUNED_STEPS))
@@ -64,7 +65,8 @@ def _credit(given: AlgorithmConfig) -> dict[str, Any]:
 def _warn_of_our_credit(algorithm: AlgorithmConfig) -> None:
     """A run's config.yaml spells every default out, so naming a method beside it changes that one key."""
     named = algorithm.loss if algorithm.loss in _AS_PUBLISHED else algorithm.advantage
-    if named in (*_AS_PUBLISHED, "leave_one_out") and algorithm.model_dump(include=set(_OURS)) == _OURS:
+    ours = algorithm.credit == "turn" and algorithm.scale in ("running", "success") and algorithm.explore
+    if named in (*_AS_PUBLISHED, "leave_one_out") and ours:
         published = AlgorithmConfig().model_dump(include=set(_OURS)) | _credit(algorithm)
         compact = {key: json.dumps(value, separators=(",", ":")).strip('"') for key, value in published.items()}
         settings = " ".join(f"algorithm.{key}={value}" for key, value in compact.items())
