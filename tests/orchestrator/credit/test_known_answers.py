@@ -47,7 +47,7 @@ def batches_of(recipe, count):
 
 
 def expected_update(recipe, batches):
-    """By turn and state, the push towards action 1. The batches are met twice, so that running averages have settled."""
+    """By turn and state, the push towards action 1. Batches come twice, so that the running averages settle."""
     objective, pushes = Objective(recipe.reward), defaultdict(float)
     for number, groups in enumerate(batches * 2):
         batch = CREDITS[recipe.algorithm.name](groups, recipe.algorithm, objective)
