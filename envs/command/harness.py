@@ -7,6 +7,7 @@ import shlex
 import shutil
 import socket
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import asdict
 from functools import partial
@@ -132,8 +133,11 @@ def _several(given: str | Sequence[str]) -> Sequence[str]:
 
 
 def _script_in(words: list[str]) -> str | None:
-    """It may follow a launcher, as in `timeout 60 python agent.py`. The recipe has made its path absolute."""
-    scripts = [word for word in words[1:] if os.path.isabs(word) and os.path.isfile(word) and is_code(word)]
+    """It may follow a launcher, as in `timeout 60 python agent.py`, or be in a shell's line. Its path is absolute."""
+    given = words[1:]
+    with suppress(ValueError, IndexError):
+        given += shlex.split(words[words.index("-c") + 1])
+    scripts = [word for word in given if os.path.isabs(word) and os.path.isfile(word) and is_code(word)]
     own = [word for word in (script_of(words), *scripts) if word and not is_installed(word)]
     return own[0] if own else None
 

@@ -20,6 +20,7 @@ from typing import IO, Any
 
 from envs.own_thread import on_own_thread
 from envs.process_group import process_group
+from envs.sandbox.imports import modules_of_graders
 from envs.sandbox.options import Sandbox
 from envs.sandbox.output import MAX_OUTPUT_BYTES, collect
 from envs.sandbox.supervisor.confinement import LANDLOCK_CONFINES_SIGNALS, MIN_LANDLOCK_VERSION, landlock_version
@@ -133,12 +134,15 @@ class Program:
     def _view(self) -> View:
         assert self.sandbox is not None
         variables, granted = inherited_variables() | dict(self.variables), set(map(str, self.sandbox.read))
-        view = View({*self.hidden, *loaded_user_files(), *map(str, self.sandbox.hide)} - granted)
+        graders = {*self.hidden, *loaded_user_files()} - granted
+        view = View(graders | set(map(str, self.sandbox.hide)) - granted)
         view.show_software(shutil.which(self.argv[0], path=variables["PATH"]) or "", variables)
         if self.script:
             view.show_script(self.script)
         if self.imports_own_code:
             view.show_importable_code(variables)
+        if self.script or self.imports_own_code:
+            view.readable -= modules_of_graders(graders, self.argv, self.script, variables)
         for path in granted:
             view.show(path)
         return view

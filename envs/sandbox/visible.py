@@ -74,7 +74,7 @@ class View:
             self.show(str(folder / "node_modules"))
 
     def show_importable_code(self, variables: Mapping[str, str]) -> None:
-        for path in {*_folders(variables.get("PYTHONPATH")), *_editable_installs()}:
+        for path in {*folders_in(variables.get("PYTHONPATH")), *_editable_installs()}:
             self.show_code(path) if os.path.isdir(path) else self.show(path)
 
     def show_code(self, root: str) -> None:
@@ -118,7 +118,7 @@ class View:
 def _software(program: str, path: str, libraries: str, hidden: frozenset[str]) -> View:
     """Searching takes longer than starting a short program, so it is done once."""
     view, prefixes = View(hidden), {*_SYSTEM_PREFIXES, sys.prefix, sys.base_prefix}
-    for folder in map(os.path.realpath, [*_folders(path), *_folders_of(program)]):
+    for folder in map(os.path.realpath, [*folders_in(path), *_folders_of(program)]):
         if _is_installation(prefix := os.path.dirname(folder)) and os.path.basename(folder) in _SOFTWARE:
             # A virtual environment's Python is a link into another installation.
             python = os.path.realpath(os.path.join(folder, "python"))
@@ -127,7 +127,7 @@ def _software(program: str, path: str, libraries: str, hidden: frozenset[str]) -
     system = [file for pattern in _SYSTEM_FILES.split() for file in glob.glob(pattern)]
     for one in (*parts, *system, *([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])):
         view.show(one)
-    for folder in map(os.path.realpath, _folders(path) + _folders(libraries)):
+    for folder in map(os.path.realpath, folders_in(path) + folders_in(libraries)):
         if not _is_within(folder, view.readable):
             view.readable.update(view.code_among(_entries(folder)))
     return view
@@ -183,7 +183,7 @@ def _home() -> str:
     return os.path.realpath(os.path.expanduser("~"))
 
 
-def _folders(search_path: str | None) -> list[str]:
+def folders_in(search_path: str | None) -> list[str]:
     return [folder for folder in (search_path or "").split(os.pathsep) if os.path.isabs(folder)]
 
 

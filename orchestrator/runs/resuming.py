@@ -1,5 +1,6 @@
 """Decide whether a recipe may continue a stored run. A changed setting is applied or refused, never ignored."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,6 +30,8 @@ _MAY_CHANGE = (
     "policy.reuse_activations",
     "policy.gradient_checkpointing",
 )
+# A program may turn out to need more memory or another file, and a run that began without a sandbox may need grants.
+_SANDBOX = re.compile(r"\.options\.sandbox(\.|$)")
 # A run whose config has no `algorithm.loss` got these, whatever its model.
 _BEFORE_LEARNING_DEFAULTS = {
     **{
@@ -101,7 +104,8 @@ def check_same_run(stored: Recipe, asked: Recipe, folder: Path) -> None:
 def first_difference(stored: dict[str, Any], asked: dict[str, Any], may_change: tuple[str, ...]) -> str | None:
     old, new = flatten(stored), flatten(asked)
     for key in old | new:
-        if not key.startswith(may_change) and _portable(old.get(key)) != _portable(new.get(key)):
+        is_free = key.startswith(may_change) or _SANDBOX.search(key)
+        if not is_free and _portable(old.get(key)) != _portable(new.get(key)):
             return f"{key} is {old.get(key)!r} there, and {new.get(key)!r} here"
     return None
 

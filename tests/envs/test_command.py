@@ -144,6 +144,26 @@ def test_it_reads_the_code_beside_its_script_but_no_graders_data_or_recipe(proje
     ]
 
 
+@pytest.mark.parametrize("command", ["sh 'my agent.sh'", "sh -c 'sh \"{}/my agent.sh\" | cat'"])
+def test_it_reads_no_module_that_only_a_grader_imports(project, tmp_path, command):
+    modules = {
+        "marking.py": "import both, solutions\nfrom kept import table\ndef judge(output): return 1",
+        "solutions.py": "",
+        "kept/table.py": "from . import more",
+        "kept/more.py": "",
+        "both.py": "",
+        "tool.py": "import both",
+    }
+    (tmp_path / "kept").mkdir()
+    for name, code in modules.items():
+        (tmp_path / name).write_text(code)
+    script = (
+        f"ask >/dev/null; cd {tmp_path}; for file in {' '.join(modules)}; do cat $file >/dev/null && echo $file; done"
+    )
+    play(project(script, command=command.format(tmp_path), judge="marking.py:judge"))
+    assert [seen["output"].split() for seen in project.seen()] == [["both.py", "tool.py"]]
+
+
 def test_a_limit_fails_the_episode_and_is_named(project):
     (episode,) = play(project("ask; sleep 9 & sleep 9 & sleep 9", sandbox={"processes": 3}))
     assert "limit on processes (processes: 3" in episode.error

@@ -19,6 +19,7 @@ import pytest
 from envs import sandbox
 from envs.loading import find_function
 from envs.sandbox import Finished, SandboxUnavailable, run, run_async
+from envs.sandbox.imports import modules_of_graders
 
 ROOT = Path(sandbox.__file__).parents[2]
 NOBODY = 65534
@@ -385,3 +386,13 @@ def test_it_is_refused_where_the_kernel_refuses_a_part(monkeypatch, tmp_path):
 def test_bad_arguments_are_refused(argv, options, message):
     with pytest.raises(ValueError, match=message):
         run(argv, **options)
+
+
+def test_a_command_on_the_path_keeps_the_modules_that_it_shares_with_a_grader(tmp_path):
+    files = {"app/__init__.py": "", "app/cli.py": "", "app/key.py": "", "app/grade.py": "import app.key, app.cli"}
+    (tmp_path / "app").mkdir()
+    for name, code in (files | {"app-agent": "#!/usr/bin/env python\nfrom app.cli import main"}).items():
+        (tmp_path / name).write_text(code)
+    (tmp_path / "app-agent").chmod(0o755)
+    hidden = modules_of_graders([f"{tmp_path}/app/grade.py"], ["app-agent"], None, {"PATH": str(tmp_path)})
+    assert hidden == {f"{tmp_path}/app/grade.py", f"{tmp_path}/app/key.py"}
