@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from functools import reduce
 from pathlib import Path
@@ -114,6 +115,10 @@ def without_permissions(settings: dict[str, Any]) -> dict[str, Any]:
     for section, key in _PERMISSIONS:
         if isinstance(settings.get(section), dict):
             settings[section].pop(key, None)
+    with suppress(KeyError, TypeError, ValueError):  # There are no such arguments, or the schema refuses them.
+        vllm = settings["cluster"]["vllm"]
+        words = shlex.split(vllm["args"]) if isinstance(vllm["args"], str) else vllm["args"]
+        vllm["args"] = [word for word in words if not re.match("--trust[-_]r(?!eq)", str(word))]
     return settings
 
 

@@ -20,6 +20,13 @@ _LOOKS_LIKE_A_KEY = re.compile(r"(?=.*[0-9-])[\w.+=-][\w.+=/-]{9,}")
 _LOGIN_NAME = re.compile(r"(^|_)(auth|bearer|cookies?|credentials?|creds|login|pass|pat|pwd?|sig|signature)$")
 _PLAIN_WORD = re.compile(r"[A-Z]?[a-z]{1,14}|[0-9.]{1,7}")
 _PUBLIC_NAME = re.compile(r"(checksum|commit|digest|hash|(^|_)id|model|name|revision|seed|sha\d*|split|version)s?$")
+# What a reference under such a name holds belongs in the records, and a warm start may read it from them.
+_SETTING_NAME = re.compile(
+    r"(^|_)(commit|data|dataset|difficulty|game|host|instructions?|lang|language|level|mode|model|name|port|prompt"
+    r"|region|revision|seed|split|stage|system|task|template|topic|user|version)s?$"
+)
+_HINT_OF_A_KEY = re.compile("auth|cred|key|pass|private|secret|token")
+_PLACEHOLDER = re.compile(r"(?i)dummy|empty|fake|no[-_ ]?key|none|not[-_ ]?(needed|required|used)|null|test|unused")
 _ISSUED_KEY = re.compile(
     r"(?<![\w-])(?:(?:sk|pk|rk|gsk|xai|pplx|tvly|tml|nvapi|glpat|github_pat|gh[opsur]|hf|r8|xox[abps])[-_]"
     r"(?=[\w-]*[0-9A-Z])[\w-]{16,}|A[KS]IA[0-9A-Z]{16}|AIza[\w-]{35}|eyJ[\w-]+\.eyJ[\w-]+\.[\w-]+)"
@@ -44,27 +51,37 @@ def secrets_of(settings: Mapping[str, Any]) -> dict[str, str]:
     """Map each secret that code with these settings could know to the name of its variable.
 
     Those are the secrets written in the settings, the values of their references, and the keys in the environment.
+    Of a reference that is plainly an ordinary setting, only the secrets inside its value count.
     """
     conceal = Concealer(settings)
     mapped(settings, conceal)
     values = {name: value for name, value in conceal.found.items() if value not in conceal.users}
 
+    public, secret = set[str](), set[str]()
+
     def note_references(path: KeyPath, value: Any, _: Any) -> None:
         for name in REFERENCE.findall(value) if isinstance(value, str) else ():
             text = os.environ.get(name, "")
-            named = any(_SECRET_NAME.search(one) or _LOGIN_NAME.search(one) for one in (_name(path), name.lower()))
-            is_password = f":${{{name}}}@" in value
+            names = _name(path), name.lower()
+            named = any(_SECRET_NAME.search(one) or _LOGIN_NAME.search(one) for one in names)
             is_word = _PLAIN_WORD.fullmatch(text) and len(text) < _SHORTEST_GUESS
-            if (named or is_password or not is_word) and not _is_path(text):
+            is_setting = _SETTING_NAME.search(names[1]) and not (
+                _HINT_OF_A_KEY.search(" ".join(names)) or _is_random(text)
+            )
+            if not _is_path(text):
                 values[name] = text
+                is_public = (is_word or is_setting) and not (named or f":${{{name}}}@" in value)
+                (public if is_public else secret).add(name)
 
     mapped(settings, note_references)
     secrets = dict(conceal.ambient)
     for name, value in values.items():
         inner = Concealer({}, conceal.ambient)
         inner.within((name,), value)
-        secrets |= dict.fromkeys((value, *set(inner.found.values()) - inner.users, *inner.passwords), name)
-    return {text: name for text, name in (conceal.passwords | secrets).items() if len(text) >= _SHORTEST}
+        whole = () if name in public - secret else (value,)
+        secrets |= dict.fromkeys((*whole, *set(inner.found.values()) - inner.users, *inner.passwords), name)
+    found = (conceal.passwords | secrets).items()
+    return {text: name for text, name in found if len(text) >= _SHORTEST and not _PLACEHOLDER.fullmatch(text)}
 
 
 class Concealer:

@@ -16,6 +16,7 @@ from typing import Any
 from envs.open_files import allow_many_open_files
 from envs.process_group import process_group
 from orchestrator.config.schema import ClusterConfig
+from orchestrator.config.secrets import expand_references
 from orchestrator.core.errors import RunError
 from orchestrator.core.sampling import Piece, Sampled, SampleRequest
 from orchestrator.policy.weight_pieces import PROBE_FILE, Probe
@@ -46,7 +47,7 @@ class VllmSampler:
             (thread := threading.Thread(target=self._loop.run_forever, name="vllm", daemon=True)).start()
             stack.callback(self._stop, thread)
             servers: Sequence[ServerProcess | str] = urls or [
-                ServerProcess(cluster.vllm.command, arguments, threads, self._scratch)
+                ServerProcess(expand_references(cluster.vllm.command), arguments, threads, self._scratch)
             ]
             self._run(self._start(servers, cluster.actor_timeout_s, exact=exact and not urls))
             self.close = stack.pop_all().close

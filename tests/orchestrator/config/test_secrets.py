@@ -80,7 +80,8 @@ def test_what_is_no_secret_is_saved_as_it_is():
 def test_secrets_outside_the_options_are_not_saved():
     store = "s3://id:canary12@bucket/run"
     settings = {"start_from": f"{store}@5", "warm_start": {"data": store}}
-    saved = public_settings(Recipe(env={"name": "x"}, cluster={"vllm": {"args": "--hf-token canary12"}}, **settings))
+    vllm = {"args": "--hf-token canary12", "command": "env HF_TOKEN=canary12 vllm"}
+    saved = public_settings(Recipe(env={"name": "x"}, cluster={"vllm": vllm}, **settings))
     assert "canary12" not in str(saved)
     assert saved["start_from"] == "s3://${START_FROM_SECRET}@bucket/run@5"
     assert {shown(f"s3://id:{word}@bucket/run@5") for word in ("a", "a/b", "a@b", "a?b")} == {"s3://bucket/run@5"}
@@ -103,6 +104,17 @@ def test_common_words_and_paths_stay_in_the_text(monkeypatch, tmp_path):
     options = {"level": "${LEVEL}", "data": "${ROWS}", "a": "mysql://admin@db", "b": "mysql://user:pass@db"}
     result = {"pass": f"easy: admin passed {tmp_path}"}
     assert redact(result, options) == result
+
+
+def test_ordinary_settings_and_placeholders_stay_in_the_text(monkeypatch):
+    public = {"SYSTEM_PROMPT": "Be brief.", "JUDGE_MODEL": "gpt-4o-mini", "LANGUAGE": "portuguese", "DATA": "a/b-c"}
+    private = {"USER_DATA": "s3://me:canary12@bucket", "SECRET_NAME": "canary-abc", "NAME": KEY, "OTHER": "canary-def"}
+    for name, value in (public | private).items():
+        monkeypatch.setenv(name, value)
+    options = {"all": [f"${{{name}}}" for name in public | private], "api_key": "none", "judge": {"api_key": "EMPTY"}}
+    assert redact(text := " ".join([*public.values(), "none", "EMPTY"]), options) == text
+    assert "canary" not in redact(" ".join(private.values()), options)
+    assert redact("portuguese", options | {"password": "${LANGUAGE}"}) == "${LANGUAGE}"
 
 
 @pytest.mark.parametrize("stored", ["mysql://${DB_SECRET}@canary12@db", "mysql://me:p@canary12@db"])

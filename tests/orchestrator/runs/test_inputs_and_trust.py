@@ -14,8 +14,10 @@ from orchestrator.commands.collect import collect
 from orchestrator.commands.preflight import load_recipe
 from orchestrator.commands.trained import export
 from orchestrator.config.model_source import ModelSource
+from orchestrator.config.schema import Recipe
 from orchestrator.core.files import new_folder
 from orchestrator.runs.folder import claim_folder
+from orchestrator.runs.resuming import check_same_run, with_stored_values
 from orchestrator.sweep.folder import SweepFolder
 from orchestrator.sweep.plan import load_sweep
 from tests.support import TOYS, write_recipe
@@ -157,3 +159,19 @@ def test_the_advice_of_an_evaluation_on_a_full_disk_works(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, usual)
     assert orchestrator.evaluate(recipe, "expert", out=tmp_path)["score"] == 1
+
+
+def test_a_stored_recipe_grants_no_trust_through_the_arguments_of_vllm(tmp_path):
+    stored = {"env": {"name": "x"}, "cluster": {"vllm": {"args": ["--trust-remote-code", "--seed", "1"]}}}
+    (tmp_path / "config.yaml").write_text(json.dumps(stored))
+    assert with_stored_values({"env": {"name": "x"}}, tmp_path)["cluster"]["vllm"]["args"] == ["--seed", "1"]
+
+
+@pytest.mark.parametrize("sandbox", ["none", {"read": ["prompt.txt"], "memory_mb": 4096}])
+def test_a_run_that_began_without_a_sandbox_resumes_with_what_its_program_needs(tmp_path, sandbox):
+    def recipe(**options):
+        return Recipe(env={"name": "command", "options": {"command": "agent"} | options})
+
+    check_same_run(recipe(), recipe(sandbox=sandbox), tmp_path)
+    with pytest.raises(UsageError, match="holds another run"):
+        check_same_run(recipe(), recipe(sandbox=sandbox, command="other"), tmp_path)
