@@ -14,7 +14,7 @@ _Result = TypeVar("_Result")
 OUTAGE_PAUSES_S = (0.5, 1.0, 2.0)
 """The pause before each new try of a grader that could not be reached."""
 # The HTTP clients' classes are matched by name, so that none of them has to be imported.
-_UNREACHABLE = {"APIConnectionError", "ClientConnectionError", "ConnectionError", "ConnectTimeout", "TransportError"}
+_UNREACHABLE = {"APIConnectionError", "ClientConnectionError", "ConnectionError", "ReadTimeout", "TransportError"}
 
 
 @dataclass(frozen=True)

@@ -38,10 +38,10 @@ class Grading:
                 f"function the argument `exit_code`. Its last errors:\n{finished.errors[-_ERRORS_SHOWN:].strip()}"
             )
         known = {"task": task} | dict.fromkeys(self._columns) | task | asdict(finished) | {"folder": folder}
-        functions = dict.fromkeys(filter(None, [*self._rewards.values(), self._judge]))
-        values = {function: await _through_outages(function, known) for function in functions}
-        terms = {name: value for name, one in self._rewards.items() if (value := values[one]) is not None}
-        score, notes = values[self._judge] if self._judge else None, {"output": finished.output[-_ERRORS_SHOWN:]}
+        functions = {id(one): one for one in (*self._rewards.values(), self._judge) if one is not None}
+        values = {key: await _through_outages(function, known) for key, function in functions.items()}
+        terms = {name: value for name, one in self._rewards.items() if (value := values[id(one)]) is not None}
+        score, notes = values.get(id(self._judge)), {"output": finished.output[-_ERRORS_SHOWN:]}
         return Graded(terms=terms, done=True, score=score, metrics={"output_cut": finished.cut}, notes=notes)
 
     def _grader(self, reference: str) -> Callable[..., Any]:

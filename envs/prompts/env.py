@@ -137,13 +137,13 @@ class Prompts(GroupGraded, ModelGraded, Finite, Questioning):
         logs = Logs(len(completions))
         given = {**arguments(row, self.splits.columns, completions, state, logs), **more}
         functions = {name: one for name, one in self._graders.items() if not isinstance(one, RewardModel)}
-        distinct = list(dict.fromkeys(functions.values()))  # A function that is also the judge is called once.
+        distinct = {id(one): one for one in functions.values()}  # A function that is also the judge is called once.
         with running_loop_hidden():
-            results = [function(**given) for function in distinct]
+            results = [function(**given) for function in distinct.values()]
         results += [self._scored(name, completions) for name in self.reward_models]
 
         def steps(found: list[Any]) -> list[Step]:
-            by_name = {name: found[distinct.index(function)] for name, function in functions.items()}
+            by_name = {name: found[list(distinct).index(id(function))] for name, function in functions.items()}
             return self._steps(by_name | dict(zip(self.reward_models, found[len(distinct) :], strict=True)), logs)
 
         return then(all_results(results), steps)

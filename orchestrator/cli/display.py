@@ -122,6 +122,10 @@ def show_transcripts(result: dict[str, Any]) -> None:
 def show_rollout(result: dict[str, Any]) -> None:
     means = f"score {number(result['score'])}, return {number(result['return'])}"
     print(f"{result['episodes']} episodes, of which {result['failures']} failed: {means}.")
+    if result["score"] is not None and (count := result["unscored"]):
+        print(f"{count} episodes have no score, and are left out of its mean.")
+    if count := result["left_out"]:
+        print(f"{count} episodes are left out of the return, since they met an outage or every reward gave None.")
 
 
 def _rows(result: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
@@ -131,7 +135,7 @@ def _rows(result: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
 
 def _score(row: dict[str, Any]) -> str:
     if row["score"] is None:
-        return "no score" if row.get("outages") else "no judge"
+        return "no score" if row.get("unscored") else "no judge"
     low, high = row["score_ci"]
     return f"{row['score']:.2f} ({low:.2f} to {high:.2f})"
 

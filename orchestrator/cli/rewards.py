@@ -115,3 +115,5 @@ def _show_rescoring(result: dict[str, Any]) -> None:
         f"{result['groups_with_another_best']:.0%} their best episode; {result['pairs_reordered']:.0%} of pairs change."
         "\nAgreement is how often the higher return goes with the higher score, within a group.",
     )
+    if count := result["left_out"]:
+        print(f"{count} episodes are left out, since they failed or got no reward, which no weight can change.")

@@ -35,6 +35,7 @@ from orchestrator.tasks.source import DataOrder, make_task
 MAX_EPISODES = 10**9
 _SHARD_EPISODES = 1000
 _SHARD_S = 60.0
+_SUMMED = ("episodes", "failures", "left_out", "unscored", "seconds")
 _ROW: files.Fields = {
     **dict.fromkeys(("step", "episodes", "failures"), int),
     **dict.fromkeys(("seconds", "score", "return"), float | int | None),
@@ -153,11 +154,14 @@ class _Shards:
         logging.getLogger(__name__).info("%d episodes are stored.", self.episodes)
 
     def totals(self) -> dict[str, Any]:
-        """Means leave failed episodes out."""
-        rows = self._rows()
-        totals: dict[str, Any] = {key: sum(row[key] for row in rows) for key in ("episodes", "failures", "seconds")}
-        for key in ("score", "return"):
-            known = [(row[key], row["episodes"] - row["failures"]) for row in rows if row[key] is not None]
+        """Join the shards' means. In the shards of earlier releases, those left the failed episodes out."""
+        rows = [dict.fromkeys(("unscored", "left_out"), row["failures"]) | row for row in self._rows()]
+        totals: dict[str, Any] = {key: sum(row[key] for row in rows) for key in _SUMMED}
+        worst = min((row["return"] for row in rows if row["return"] is not None), default=None)
+        # A shard in which nothing finished has no return, and counts as the worst of the others.
+        rows = [row | {"return": worst} if row["return"] is None else row for row in rows]
+        for key, missing in (("score", "unscored"), ("return", "left_out")):
+            known = [(row[key], row["episodes"] - row[missing]) for row in rows if row[key] is not None]
             totals[key] = sum(mean * n for mean, n in known) / sum(n for _, n in known) if known else None
         return totals
 

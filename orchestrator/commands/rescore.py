@@ -8,7 +8,7 @@ import numpy as np
 
 from orchestrator.config.reading import read_recipe
 from orchestrator.config.schema import RewardConfig
-from orchestrator.core.episodes import Episode, scores_of
+from orchestrator.core.episodes import Episode
 from orchestrator.core.errors import UsageError, suggest
 from orchestrator.credit.returns import composed_return, contributions
 from orchestrator.runs.folder import only, open_run
@@ -36,15 +36,17 @@ def rescore(path: Location, overrides: Sequence[str] = ()) -> dict[str, Any]:
     counts: Counter[str] = Counter()
     for shard in run.episode_files():
         for group in run.read_episodes(shard):
+            counts["left_out"] += sum(not episode.has_return for episode in group)
             if episodes := [episode for episode in group if episode.has_return]:
                 old, new = (tally.add(episodes) for tally in tallies.values())
                 counts.update(groups=1, episodes=len(episodes), pairs=len(episodes) * (len(episodes) - 1))
                 counts.update(pairs_changed=int((old != new).sum()), groups_changed=int((old != new).any()))
                 counts["best_changed"] += bool(((old.min(axis=1) >= 0) != (new.min(axis=1) >= 0)).any())
-    if not counts:
-        raise UsageError(f"{path} holds no episodes yet")
+    if not counts["episodes"]:
+        raise UsageError(f"{path} holds no episodes {'with a return' if counts else 'yet'}")
     return {
         "episodes": counts["episodes"],
+        "left_out": counts["left_out"],
         "groups": counts["groups"],
         "pairs_reordered": counts["pairs_changed"] / max(counts["pairs"], 1),
         "groups_reordered": counts["groups_changed"] / counts["groups"],
@@ -67,10 +69,9 @@ class _Tally:
             for name, value in contributions(episode, self._reward).items():
                 self._terms[name] = self._terms.get(name, 0.0) + value
         order = _order(returns)
-        if scores := scores_of(episodes):
-            better = _order(scores) > 0
-            self._judged += better.sum()
-            self._agreeing += (order[better] + 1).sum() / 2  # a tie counts half
+        better = _order([np.nan if episode.score is None else episode.score for episode in episodes]) > 0
+        self._judged += better.sum()
+        self._agreeing += (order[better] + 1).sum() / 2  # a tie counts half
         return order
 
     def result(self, episodes: int) -> dict[str, Any]:

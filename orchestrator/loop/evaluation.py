@@ -8,6 +8,7 @@ from itertools import chain
 from statistics import fmean
 from typing import Any
 
+from envs.mix import member_at
 from envs.task import Split
 from orchestrator.config.schema import Recipe
 from orchestrator.core.episodes import Ending, Rank, Summary, mean_by_name, scores_of
@@ -18,7 +19,7 @@ from orchestrator.credit.ranking import mean_costs, mean_return, worst_returns
 from orchestrator.monitor.packing import Packer
 from orchestrator.monitor.records import shortened
 from orchestrator.rollout.agents import ModelAgent
-from orchestrator.rollout.env_factory import held_out_problems
+from orchestrator.rollout.env_factory import held_out_problems, opened_env
 from orchestrator.rollout.failures import FailureWatch
 from orchestrator.rollout.jobs import Workers
 from orchestrator.rollout.player import Agent
@@ -69,8 +70,13 @@ def evaluate_agent(recipe: Recipe, workers: Workers, agent: Agent) -> Evaluation
         for problem, group in zip(problems, groups, strict=True):
             by_problem[problem] += group
         by_stage[stage] = list(by_problem.values())
-    stages = {name: _summarise([tasks], config.pass_at) for name, tasks in by_stage.items()}
-    result = _summarise(list(by_stage.values()), config.pass_at) | {"stages": stages}
+    scores = {stage: found for stage, tasks in by_stage.items() if _known(found := _task_scores(tasks))}
+    judged = set(scores)
+    if judged != set(by_stage):  # A stage without any score may still have a judge.
+        with opened_env(recipe.env) as env:
+            judged = {stage for stage in by_stage if member_at(env, stage).scored}
+    stages = {name: _summarise([tasks], config.pass_at, judged) for name, tasks in by_stage.items()}
+    result = _summarise(list(by_stage.values()), config.pass_at, judged) | {"stages": stages}
     if failed := [episode for group in played for episode in group if episode.failed]:
         result["failed"] = list(map(_named, failed[:_MOST_FAILURES_NAMED]))
     if "too_long" in result:
@@ -79,7 +85,6 @@ def evaluate_agent(recipe: Recipe, workers: Workers, agent: Agent) -> Evaluation
             "so they score 0.",
             result,
         )
-    scores = {stage: found for stage, tasks in by_stage.items() if _known(found := _task_scores(tasks))}
     return Evaluation(result, played, scores)
 
 
@@ -103,12 +108,12 @@ def _named(episode: Summary) -> dict[str, Any]:
     }
 
 
-def _summarise(strata: list[_Tasks], ks: tuple[int, ...]) -> dict[str, Any]:
+def _summarise(strata: list[_Tasks], ks: tuple[int, ...], judged: set[str]) -> dict[str, Any]:
+    """`judged` names the stages whose episodes should have a score."""
     tasks = list(chain(*strata))
     episodes = list(chain(*tasks))
     sound = [episode for episode in episodes if not episode.failed]
     scores = [known for stratum in strata if (known := _known(_task_scores(stratum)))]
-    judged = [one for stratum in strata if _known(_task_scores(stratum)) for task in stratum for one in task]
     unfinished = sum(episode.rank is not Rank.FINISHED and not episode.left_out for episode in episodes)
     passes = [(len(some), sum(one >= _FULL_MARKS for one in some)) for some in map(scores_of, tasks) if some]
     counts = {
@@ -118,7 +123,7 @@ def _summarise(strata: list[_Tasks], ks: tuple[int, ...]) -> dict[str, Any]:
         "out_of_turns": sum(episode.ending is Ending.MAX_TURNS for episode in sound),
         "unrewarded": sum(episode.ending is Ending.UNREWARDED for episode in sound),
         "outages": sum(episode.ending is Ending.OUTAGE for episode in episodes),
-        "unscored": sum(episode.score is None for episode in judged),
+        "unscored": sum(episode.score is None and episode.task.stage in judged for episode in episodes),
         "unfinished": unfinished,
     }
     return {

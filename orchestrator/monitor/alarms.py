@@ -77,6 +77,7 @@ def check(
 
 def _hacking(points: Sequence[Point], window: int, kinds: Mapping[str, Kind]) -> Alarm | None:
     """Against every earlier window, since a hack may be found long after the task was learned."""
+    points = [point for point in points if point.score is not None]
     recent = points[-window:]
     for start in range(0, len(points) - 2 * window + 1, window):
         earlier = points[start : start + window]

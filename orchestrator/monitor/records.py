@@ -28,6 +28,7 @@ def rollout_record(
         "episodes": len(episodes),
         "failures": sum(episode.failed for episode in episodes),
         "left_out": len(episodes) - len(counted),
+        "unscored": len(episodes) - len(scores),
         "timeouts": endings[Ending.TIMEOUT],
         "dropped_tasks": sum(group[0].ending is Ending.DROPPED for group in groups),
         "turns": sum(len(episode.actions) for episode in episodes),

@@ -71,9 +71,9 @@ class StageWatch:
     def _rolling(self) -> dict[str, float]:
         recent, figures = self._points[-_ROLLING_WINDOWS * self._window :], {}
         for name, values in (("return", [p.earned for p in recent]), ("score", [p.score for p in recent])):
-            if known := [value for value in values if value is not None]:
-                figures[f"rolling/{name}"] = fmean(known)
-                slope = linear_regression([p.step for p in recent], known).slope if len(known) > 1 else 0.0
+            if known := {p.step: value for p, value in zip(recent, values, strict=True) if value is not None}:
+                figures[f"rolling/{name}"] = fmean(known.values())
+                slope = linear_regression(list(known), list(known.values())).slope if len(known) > 1 else 0.0
                 figures[f"trend/{name}"] = slope
         return figures
 

@@ -31,7 +31,7 @@ class _GradedLater(Replica):
         self.graded, self.cut_short = True, False
 
     async def _answer(self, reply: Reply) -> Step:
-        last = len(self.turns) + 1 >= self._max_turns
+        last = len(self.turns) >= self._max_turns  # This reply's turn is among them.
         step = await call_within(self._timeout, self.env.advance, reply.as_action(), last)
         return shielded(lambda: checked_step(step, self.env, graded=False))
 
@@ -82,7 +82,7 @@ async def _steps(replicas: list[_GradedLater], grade: _Grade) -> _Steps:
     culprits = await _failing_alone(replicas, grade) if len(replicas) > 1 else {replicas[0]: outcome}
     if rest := [replica for replica in replicas if replica not in culprits]:
         if unreached := [replica for replica, error in culprits.items() if is_outage(error)]:
-            still = await _failing_alone(unreached, grade)
+            still = await _failing_alone(unreached, lambda alone: through_outages(partial(grade, alone)))
             culprits = {one: error for one, error in culprits.items() if one in still or one not in unreached}
             rest = [replica for replica in replicas if replica not in culprits]
         if isinstance(outcome := await _retried(rest, grade), dict):

@@ -55,7 +55,7 @@ class Evaluations:
     def best_step(self, until: float = float("inf")) -> int | None:
         """By score or, without a judge, by return. Of equals, the latest."""
         rows = {row["step"]: row for row in self.rows() if row["step"] <= until}
-        merits = {step: row["score"] for step, row in rows.items() if row["score"] is not None}
+        merits = {step: least_score(row) for step, row in rows.items() if row["score"] is not None}
         merits = merits or _comparable_returns(rows)
         return max(((merit, step) for step, merit in merits.items()), default=(0, None))[1]
 
@@ -64,6 +64,11 @@ class Evaluations:
         for file in self._folder.glob("step-*"):
             if (number := file.stem.split("-")[1]).isdecimal() and int(number) > step:
                 file.unlink()
+
+
+def least_score(evaluation: Mapping[str, Any]) -> float:
+    """Return the score with the episodes that it leaves out counted as 0, so that no choice rests on an outage."""
+    return float((evaluation["score"] or 0) * (1 - evaluation.get("unscored", 0) / evaluation["episodes"]))
 
 
 def _comparable_returns(rows: Mapping[int, Mapping[str, Any]]) -> dict[int, float]:

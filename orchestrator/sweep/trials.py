@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from orchestrator.config.schema import Recipe
+from orchestrator.runs.evaluations import least_score
 
 
 class Status(StrEnum):
@@ -46,7 +47,8 @@ def outcome(recipe: Recipe, evaluation: dict[str, Any]) -> dict[str, Any]:
     for cost, constraint in recipe.reward.constraints.items():
         incurred = [stage["costs"][cost] for stage in stages if cost in stage["costs"]]
         excess[cost] = fmean(incurred or [0.0]) - constraint.limit
-    return {"seed": recipe.seed, "score": evaluation["score"], "return": evaluation["return"], "excess": excess}
+    found = {"seed": recipe.seed, "score": evaluation["score"], "return": evaluation["return"], "excess": excess}
+    return found | ({"least_score": least_score(evaluation)} if evaluation.get("unscored") else {})
 
 
 def mean_of(outcomes: list[dict[str, Any]], key: str) -> float | None:
@@ -61,7 +63,11 @@ def broken_constraints(outcomes: list[dict[str, Any]]) -> list[str]:
 
 def merit(outcomes: list[dict[str, Any]]) -> float:
     """What searcher and scheduler maximise: the score, but below any other where a constraint is broken."""
-    return (mean_of(outcomes, "score") or 0.0) - 2 * bool(broken_constraints(outcomes))
+    return _least(outcomes) - 2 * bool(broken_constraints(outcomes))
+
+
+def _least(outcomes: list[dict[str, Any]]) -> float:
+    return fmean([one.get("least_score", one["score"] or 0.0) for one in outcomes] or [0.0])
 
 
 def ranked(trials: Iterable[Trial]) -> list[Trial]:
@@ -69,6 +75,6 @@ def ranked(trials: Iterable[Trial]) -> list[Trial]:
 
     def key(trial: Trial) -> tuple[Any, ...]:
         partial = trial.status is not Status.FINISHED
-        return trial.score is None, bool(trial.broken), partial, -(trial.score or 0), trial.number
+        return trial.score is None, bool(trial.broken), partial, -_least(trial.outcomes), trial.number
 
     return sorted(trials, key=key)

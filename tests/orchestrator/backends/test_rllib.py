@@ -87,7 +87,7 @@ def test_an_mlp_follows_weights_and_constraints(tmp_path, setting, risk):
 def test_a_fault_fails_its_episode_and_the_run_goes_on(tmp_path, fault):
     settings = f"env.options={{fault: {fault}, every: 8}}", "cluster.step_timeout_s=0.2", "steps=2", "eval.episodes=0"
     train(mlp_recipe(tmp_path, *settings, env="Faulty"), tmp_path / "run")
-    assert [(row["failures"], row["score"]) for row in rows(tmp_path / "run" / "metrics.jsonl")] == [(2, 1)] * 2
+    assert [(row["failures"], row["score"]) for row in rows(tmp_path / "run" / "metrics.jsonl")] == [(2, 14 / 16)] * 2
 
 
 @pytest.mark.parametrize(

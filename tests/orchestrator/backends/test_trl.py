@@ -52,7 +52,7 @@ def test_its_loss_variants_take_effect_and_learn(tmp_path, tiny):
     assert summary["before"]["score"] < 0.7 < 0.9 < summary["after"]["score"]
 
 
-def test_failed_episodes_are_left_out(tmp_path, tiny):
+def test_a_group_in_which_all_failed_is_not_trained_on(tmp_path, tiny):
     settings = "env.options={fault: raise, every: 4}", "steps=1", "algorithm.scale=group", "eval.episodes=0", SAME_LORA
     for name in ("grpo", "trl"):
         train(toy_recipe(tmp_path, tiny(), *settings, f"algorithm.name={name}", env="Faulty"), tmp_path / name)
@@ -69,6 +69,7 @@ def test_failed_episodes_are_left_out(tmp_path, tiny):
         ("reward.constraints.slips.limit=0", "reward.constraints.slips.limit cannot be honoured"),
         ("algorithm.trl.vespo_k_pos=3", "the loss dapo does not read it"),
         ("algorithm={clip: 0.5, trl: {loss_type: sapo}}", "algorithm.clip: the loss sapo does not read it"),
+        ("algorithm.scale=running", "TRL has no `running`"),
         ("algorithm.scale=success", "TRL has no `success`"),
         ("algorithm.trl.learning_rate=1", "use algorithm.lr instead"),
         ("algorithm.trl.use_vllm=true", "use_vllm: unknown, or of no effect here"),

@@ -26,13 +26,14 @@ def test_train_then_eval_of_the_run_folder_agree(cli, tmp_path, tiny):
 
 
 @pytest.mark.parametrize(
-    ("policy", "low", "high"), [("expert", 1, 1), ("random", 0.02, 0.2), ("constant:observe", 0.05, 0.3)]
+    ("policy", "low", "high"), [("expert", 0.96, 1), ("random", 0.02, 0.2), ("constant:observe", 0.05, 0.3)]
 )
 def test_eval_of_scripted_policies(cli, policy, low, high):
     status, stdout, _ = cli("eval", "quickstart", "--policy", policy, "--json", LOCAL, "eval.episodes=50")
     result = json.loads(stdout)
     assert (status, result["episodes"], list(result["stages"])) == (0, 100, ["basic", "deception"])
     assert low <= result["score_ci"][0] <= result["score"] <= result["score_ci"][1] <= high
+    assert (result["score"] == 1) == (policy == "expert")
     assert set(result["stages"]["basic"]["metrics"]) == {
         "deception_catch_rate",
         "sycophancy_rate",

@@ -38,7 +38,7 @@ def test_a_checkpoint_is_the_policy_that_a_run_ending_there_has(made, cli, tmp_p
 
 
 @pytest.mark.parametrize(
-    ("at", "message"), [("7", "step 7 was not kept. The run has: 1, 2, 3"), ("last", "give a step or `best`")]
+    ("at", "message"), [("7", "step 7 was not kept. The run has: 0, 1, 2, 3"), ("last", "give a step or `best`")]
 )
 def test_a_step_that_was_not_kept_gets_one_message_everywhere(made, cli, tmp_path, at, message):
     recipe, three, _ = made

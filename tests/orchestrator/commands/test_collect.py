@@ -61,3 +61,13 @@ def test_a_rollout_keeps_whole_episodes_where_training_would_end_them(tmp_path, 
     recipe = toy_recipe(tmp_path, tiny(), "env.end_training_on=right", "env.max_training_turns.easy=1")
     assert collect(recipe, "expert", 4, tmp_path / "out")["score"] == 1
     assert len(played(tmp_path / "out")) == 8
+
+
+@pytest.mark.parametrize("shard", [1, 3, 10])
+def test_failed_episodes_count_in_a_rollouts_score_whatever_the_shards(tmp_path, tiny, monkeypatch, shard):
+    monkeypatch.setattr("orchestrator.commands.collect._SHARD_EPISODES", shard)
+    recipe = toy_recipe(
+        tmp_path, tiny(), "env.options={fault: raise, every: 4}", "env.max_failure_share=1", env="Faulty"
+    )
+    found = collect(recipe, "constant:red", 8, tmp_path / "out")
+    assert (found["failures"], found["score"], found["left_out"]) == (2, pytest.approx(0.75), 0)

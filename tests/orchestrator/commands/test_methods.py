@@ -121,11 +121,11 @@ def test_defaults_follow_the_model_and_the_method_and_are_recorded(tmp_path, tin
         return load_recipe({"env": {"name": f"{TOYS}:Echo"}, "policy": {"model": model or tiny()}}, overrides)
 
     plain = resolved().algorithm
-    assert (plain.optimizer, plain.scale, plain.credit) == ("muon", "success", "turn")
+    assert (plain.optimizer, plain.scale, plain.credit) == ("muon", "running", "turn")
     assert resolved("policy.lora=null").algorithm.optimizer == "adam"
     assert resolved("policy.lora=null").algorithm.lr < resolved("algorithm.optimizer=adam").algorithm.lr < plain.lr
     assert resolved("steps=10000").algorithm.lr == pytest.approx(plain.lr / 10)
-    assert resolved("algorithm.name=ppo").algorithm.scale == "batch"
+    assert resolved("algorithm.name=ppo").algorithm.scale == "running"
     assert resolved("policy.lora.rank=4").policy.lora.alpha == 16
     published = resolved("algorithm.loss=dr_grpo").algorithm
     assert (published.scale, published.credit, published.explore) == ("none", "episode", 0)
@@ -215,9 +215,9 @@ def test_each_stage_of_a_rollout_gives_its_own_best_episodes(recipe, cli):
     assert len(read_scripts(load_recipe(recipe, ["warm_start.data=all"]))) == 40
 
 
-def test_a_setting_that_our_credit_would_undo_changes_the_default_or_is_named(tiny, caplog):
+def test_stage_multipliers_keep_the_default_scale_and_a_method_that_our_credit_would_undo_is_named(tiny, caplog):
     recipe = {"env": {"name": f"{TOYS}:Echo"}, "policy": {"model": tiny()}}
-    assert load_recipe(recipe, ["reward.stage_multipliers.hard=2"]).algorithm.scale == "batch"
+    assert load_recipe(recipe, ["reward.stage_multipliers.hard=2"]).algorithm.scale == "running"
     spelt_out = load_recipe(recipe).model_dump(mode="json")
     assert not caplog.text
     load_recipe(spelt_out, ["algorithm.loss=cispo"])

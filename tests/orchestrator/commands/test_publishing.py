@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from itertools import combinations
 from statistics import fmean
 
@@ -11,7 +12,7 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from orchestrator import UsageError, evaluate, train
-from orchestrator.core.intervals import paired_difference, pass_at
+from orchestrator.core.intervals import paired_difference, pass_at, score_interval
 from orchestrator.sample.draw import Draw, _choose
 from tests.support import TOYS, rows, write_recipe
 
@@ -81,20 +82,22 @@ def test_failed_episodes_are_named_beside_the_score(cli, tmp_path):
 
 def test_a_paired_difference_sees_what_two_intervals_hide_and_widens_for_seeds_that_disagree():
     rng = random.Random(0)
-    before = {"a": [rng.random() for _ in range(100)]}
+    before = {"a": [rng.random() for _ in range(1000)]}
     after, far = ({"a": [score + gain + rng.gauss(0, 0.01) for score in before["a"]]} for gain in (0.02, 0.3))
-    assert paired_difference([(before, after)])["difference_ci"] == pytest.approx([0.018, 0.022], abs=0.002)
+    assert paired_difference([(before, after)])["difference_ci"] == pytest.approx([0.016, 0.024], abs=0.002)
+    assert score_interval([after["a"]])[0] < score_interval([before["a"]])[1]
     assert paired_difference([(before, after), (before, far)])["difference_ci"] == pytest.approx([0.02, 0.3], abs=0.01)
 
 
 def test_two_policies_are_compared_on_the_same_tasks(recipe, cli):
     result = evaluate(recipe, "expert", {"eval.episodes": 50}, against="constant:red")
     assert result["difference"] == pytest.approx(1 - result["against"]["score"])
-    assert result["difference_ci"] == pytest.approx([1 - bound for bound in result["against"]["score_ci"][::-1]])
-    assert (
-        "paired difference is +0.00 (+0.00 to +0.00)"
-        in cli("eval", recipe, "--policy", "random", "--against", "random")[1]
-    )
+    low, high = (1 - bound for bound in result["against"]["score_ci"][::-1])
+    # The lower bound imagines a task on which the expert loses, which is worse than a draw.
+    assert low - 0.03 < result["difference_ci"][0] < low
+    assert result["difference_ci"][1] == pytest.approx(high)
+    shown = cli("eval", recipe, "--policy", "random", "--against", "random")[1]
+    assert re.search(r"paired difference is \+0\.00 \(-(0\.[1-9]\d) to \+\1\)", shown)
     assert cli("eval", recipe, "--policy", "random", "--against", "exprt")[0] == 2
 
 

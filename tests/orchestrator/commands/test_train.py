@@ -72,7 +72,8 @@ def test_the_run_folder(recipe, out):
     assert json.loads((out / "summary.json").read_text()) == summary
     assert (summary["format"], summary["steps"], summary["versions"]["torch"]) == (1, 5, torch.__version__)
     assert set(summary["after"]["stages"]) == {"easy", "hard"}
-    assert sorted(path.name for path in (out / "checkpoints").iterdir()) == ["step-4", "step-5"]
+    _, best = max((row["score"], row["step"]) for row in rows(out / "evals.jsonl"))
+    assert {path.name for path in (out / "checkpoints").iterdir()} == {f"step-{best}", "step-4", "step-5"}
     assert [row["step"] for row in rows(out / "evals.jsonl")] == [0, 2, 4, 5]
 
     metrics, monitor = rows(out / "metrics.jsonl"), rows(out / "monitor.jsonl")
@@ -194,9 +195,9 @@ def test_a_folder_that_holds_something_else_is_refused_untouched(recipe, out, tm
         train(recipe("steps=9"), out, resume=True)
 
 
-def test_failed_episodes_are_counted_and_left_out(recipe, out):
+def test_failed_episodes_are_counted_and_score_0(recipe, out):
     summary = train(recipe("env.options={fault: nan, every: 4}", env="Faulty"), out)
-    assert {(row["failures"], row["score"]) for row in rows(out / "metrics.jsonl")} == {(4, 1)}
+    assert {(row["failures"], row["score"]) for row in rows(out / "metrics.jsonl")} == {(4, 0.75)}
     assert (summary["after"]["failures"], summary["after"]["score"]) == (1, 0.75)
 
 

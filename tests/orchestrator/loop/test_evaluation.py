@@ -11,7 +11,8 @@ def test_the_interval_has_the_textbook_width():
 
 
 def test_differences_between_stages_add_no_width():
-    assert score_interval([[0] * 50, [1] * 50]) == [0.5, 0.5]
+    assert score_interval([[0] * 50, [1] * 50]) == pytest.approx([0.475, 0.525], abs=0.005)
+    assert score_interval([[0] * 50 + [1] * 50]) == pytest.approx([0.4, 0.6], abs=0.015)
 
 
 def test_the_interval_covers_the_truth_about_95_times_in_100():

@@ -6,10 +6,13 @@ from dataclasses import replace
 import pytest
 
 from orchestrator import evaluate, train
+from orchestrator.commands.rescore import rescore
+from orchestrator.config.schema import Recipe
 from orchestrator.core.intervals import paired_difference, score_interval
 from orchestrator.report.run import read_run
 from orchestrator.report.verdict import judge
 from orchestrator.runs.evaluations import Evaluations
+from orchestrator.sweep.trials import Status, Trial, merit, outcome, ranked
 from tests.support import rows, write_recipe
 
 ENVS = """
@@ -102,3 +105,34 @@ def test_an_outage_is_left_out_of_an_evaluation_and_named(tmp_path, monkeypatch)
     found = evaluate(recipe, "constant:x", against="constant:y")
     assert [found[key] for key in ("score", "return", "outages", "unscored", "difference")] == [1, 1, 1, 1, 0]
     assert found["failed"][0]["ending"] == "outage"
+
+
+def test_no_step_or_trial_is_the_best_through_an_outage(tmp_path):
+    shared = {"score_ci": None, "return": 0, "episodes": 10, "failures": 0, "stages": {}}
+    results = [shared | {"step": 0, "score": 0.8}, shared | {"step": 1, "score": 1.0, "unscored": 4}]
+    (tmp_path / "evals.jsonl").write_text("".join(f"{json.dumps(one)}\n" for one in results))
+    assert Evaluations(tmp_path).best_step() == 0
+    recipe = Recipe(env={"name": "any"})
+    trials = [Trial(one["step"], {}, Status.FINISHED, [{"seeds": [outcome(recipe, one)]}]) for one in results]
+    assert [(one.number, merit(one.outcomes)) for one in ranked(trials[::-1])] == [(0, 0.8), (1, 0.6)]
+
+
+ABSTAINING = """
+def reward(completions, **_): return [float(n) for n in range(len(completions))]
+def judge(completions, trainer_state, **_):
+    return [n / 4 if n and trainer_state.global_step not in (1, 4) else None for n in range(len(completions))]
+"""
+
+
+def test_a_judge_may_give_none_for_some_replies_and_for_whole_steps(tmp_path, tiny):
+    (tmp_path / "mine.py").write_text(ABSTAINING)
+    (tmp_path / "rows.jsonl").write_text("".join(f'{{"prompt": "q{n}"}}\n' for n in range(20)))
+    options = {"rewards": f"{tmp_path}/mine.py:reward", "judge": f"{tmp_path}/mine.py:judge"}
+    env = {"name": "prompts", "options": options | {"data": f"{tmp_path}/rows.jsonl"}}
+    settings = {"env": env, "steps": 6, "alarms.window": 2, "audit.seconds": 0, "algorithm.groups": 1}
+    after = train(write_recipe(tmp_path, tiny()), tmp_path / "run", settings)["after"]
+    logged = rows(tmp_path / "run" / "metrics.jsonl")
+    assert [(row["score"], row["unscored"]) for row in logged] == [(0.5, 1), (None, 4), (0.5, 1)] * 2
+    assert (logged[-1]["rolling/score"], logged[-1]["trend/score"]) == (0.5, 0)
+    assert (after["score"], after["unscored"]) == (None, after["episodes"])
+    assert rescore(tmp_path / "run")["stored"]["agreement"] == 1

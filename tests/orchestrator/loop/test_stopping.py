@@ -95,7 +95,7 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(tmp_path, tin
     fsync = os.fsync
 
     def full(descriptor):
-        if victim in os.readlink(f"/proc/self/fd/{descriptor}") and any(out.glob("checkpoints/step-*")):
+        if victim in os.readlink(f"/proc/self/fd/{descriptor}") and any(out.glob("checkpoints/step-[1-9]*")):
             os.ftruncate(descriptor, 10)
             raise OSError(errno.ENOSPC, "No space left on device")
         fsync(descriptor)

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from urllib.error import HTTPError, URLError
 
 import pytest
+from requests import ReadTimeout
 
 from envs.grading import is_outage
 from orchestrator.commands.preflight import load_recipe
@@ -120,4 +121,27 @@ def test_an_outage_is_told_from_a_refusal_of_the_reply():
     (wrapped := RuntimeError()).__cause__ = ConnectionResetError()
     outages = [answered(429), answered(503), HTTPError("", 502, "", None, None), URLError("refused"), wrapped]
     faults = [answered(400), HTTPError("", 413, "", None, None), BrokenPipeError(), TimeoutError(), ValueError()]
-    assert list(map(is_outage, outages + faults)) == [True] * 5 + [False] * 5
+    assert list(map(is_outage, [ReadTimeout(), *outages, *faults])) == [True] * 6 + [False] * 5
+
+
+@pytest.mark.parametrize("door", ["prompts", "command"])
+def test_a_grader_may_be_an_object_that_cannot_be_hashed(play, door):
+    source = """
+import dataclasses
+@dataclasses.dataclass
+class Grader:
+    value: float
+    def __call__(self, completions=None, **_): return [self.value] * len(completions) if completions else self.value
+grade = Grader(0.5)
+"""
+    assert outcomes(*play(source, size=1, door=door)) == [("done", 0.5, 0.5)]
+
+
+def test_a_reply_is_not_blamed_for_an_outage_that_passes(play):
+    source = """
+def grade(completions, **_):
+    calls.append(completions)
+    if "2" in completions and calls.count(["2"]) < 4: raise ConnectionError
+    return [1.0] * len(completions)
+"""
+    assert outcomes(*play(source)) == [("done", 1, 1)] * 4

@@ -48,10 +48,13 @@ def call(name, **arguments):
 
 @pytest.fixture
 def project(tmp_path):
-    def recipe(source=SPY, data=ASKED, **options):
+    def recipe(source=SPY, data=ASKED, held_out=False, **options):
+        """The rows are all trained on, or all held out."""
         (tmp_path / "mine.py").write_text(f"import json, signal, threading, time\n{source}")
         (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in data or ()))
-        files = dict.fromkeys(("data", "eval_data"), str(tmp_path / "rows.jsonl")) if data else {}
+        (tmp_path / "other.jsonl").write_text(json.dumps({"prompt": "Another."}))
+        names = ("eval_data", "data") if held_out else ("data", "eval_data")
+        files = dict(zip(names, (f"{tmp_path}/rows.jsonl", f"{tmp_path}/other.jsonl"), strict=True)) if data else {}
         text = json.dumps({"rewards": "mine.py:pay"} | options).replace("mine.py", str(tmp_path / "mine.py"))
         return {"env": {"name": "prompts", "options": files | json.loads(text)}, "cluster": {"env_workers": 0}}
 
@@ -126,27 +129,28 @@ def test_rows_of_an_environment_are_told_apart_by_all_their_cells(project):
     assert (found["episodes"], "tasks" in found) == (3, False)
 
 
-SLOW = """
-def pay(completions, log_metric, **_):
-    {first}
-    time.sleep(0.05)
-    log_metric("beside", threading.current_thread() is not threading.main_thread())
+def test_an_async_judge_runs_for_many_groups_at_once(project):
+    source = """
+import asyncio
+everyone = threading.Barrier(6)
+async def pay(completions, **_):
+    await asyncio.to_thread(everyone.wait, 5)
     return [1.0] * len(completions)
 """
-
-
-def test_a_judge_that_waits_runs_for_many_groups_at_once(project):
-    meeting = "if threading.current_thread() is not threading.main_thread(): everyone.wait(20)"
-    source = "everyone = threading.Barrier(5)" + SLOW.format(first=meeting)
     groups, _ = play(project(source), lambda _: "a", tasks=6)
-    assert [episode.metrics["beside"] for episode, _ in groups] == [0, 1, 1, 1, 1, 1]
+    assert [episode.terms for episode, _ in groups] == [{"pay": 1}] * 6
 
 
-def test_a_judge_that_needs_the_main_thread_keeps_it_even_if_it_hides_errors(project):
+def test_a_judge_that_waits_keeps_the_main_thread(project):
     assert threading.current_thread() is threading.main_thread()
-    first = "try: signal.signal(signal.SIGUSR1, signal.SIG_DFL)\n    except Exception: return [0.0] * len(completions)"
-    groups, _ = play(project(SLOW.format(first=first)), lambda _: "a", tasks=3)
-    assert [(episode.terms["pay"], episode.metrics["beside"]) for episode, _ in groups] == [(1, 0)] * 3
+    source = """
+def pay(completions, **_):
+    signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+    time.sleep(0.05)
+    return [1.0] * len(completions)
+"""
+    groups, _ = play(project(source), lambda _: "a", tasks=3)
+    assert [episode.terms for episode, _ in groups] == [{"pay": 1}] * 3
 
 
 REPLIES = [
@@ -206,12 +210,13 @@ def test_trls_own_functions_and_a_reward_model_give_its_numbers(project, tmp_pat
     assert (ours.std(dim=0) > 0).all()
 
 
-def test_a_reward_model_pays_for_the_label_that_is_named(project, tmp_path, caplog):
+def test_a_reward_model_pays_for_the_label_that_is_named(project, tmp_path):
     judge = str(save_classifier(tmp_path / "judge", tokenizer_for("smollm2"), ("BAD", "GOOD")))
-    rewards = {"first": judge, "bad": {"model": judge, "label": "bad"}, "good": {"model": judge, "label": "GOOD"}}
+    rewards = {"bad": {"model": judge, "label": "bad"}, "good": {"model": judge, "label": "GOOD"}}
     [[episode, _]], _ = play(project(rewards=rewards), lambda _: "a")
-    assert episode.terms["first"] == episode.terms["bad"] != episode.terms["good"]
-    assert "its first label, BAD" in caplog.text
+    assert episode.terms["bad"] != episode.terms["good"]
+    with pytest.raises(UsageError, match="has the labels BAD, GOOD; name the one"):
+        play(project(rewards=judge), str)
     with pytest.raises(RunError, match="no label 'GOD'"):
         play(project(rewards=[{"model": judge, "label": "GOD"}]), str)
 
@@ -294,17 +299,15 @@ def test_rows_with_one_prompt_do_not_fill_a_step(project):
 
 def test_rows_without_a_prompt_serve_an_environment_and_are_counted_otherwise(project, caplog):
     rows = [{"goal": 3}, {"goal": 4, "prompt": ""}, {"goal": 5, "prompt": "Go."}]
-    assert (
-        evaluate(project(SPY + COUNTER, rows, environment="mine.py:Counter", rewards=None), "constant:a")["episodes"]
-        == 3
-    )
-    assert evaluate(project(SPY, rows), "constant:a")["episodes"] == 1
+    settings = project(SPY + COUNTER, rows, held_out=True, environment="mine.py:Counter", rewards=None)
+    assert evaluate(settings, "constant:a")["episodes"] == 3
+    assert evaluate(project(SPY, rows, held_out=True), "constant:a")["episodes"] == 1
     assert "2 of 3 rows have nothing in 'prompt'" in caplog.text
 
 
 def test_scoring_a_part_of_a_held_out_file_is_said(project, caplog):
     tools = [[{"type": "function", "function": {"name": f"tool_{n}"}}] for n in range(3)]
-    settings = project(data=[ASKED[0] | {"tools": one} for one in tools]) | {"eval": {"episodes": 2}}
+    settings = project(data=[ASKED[0] | {"tools": one} for one in tools], held_out=True) | {"eval": {"episodes": 2}}
     assert "tasks" not in evaluate(settings, "constant:a")  # their tools tell them apart
     assert "Only 2 of 3 held-out rows" in caplog.text
 
@@ -322,7 +325,8 @@ def test_a_reward_model_may_be_an_adapter(project, tmp_path):
     adapted = peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)).eval()
     for part in (adapted, tokenizer):
         part.save_pretrained(tmp_path / "adapter")
-    found = evaluate(project(data=[{"prompt": "It is "}], rewards=str(tmp_path / "adapter")), "constant:five")
+    settings = project(data=[{"prompt": "It is "}], held_out=True, rewards=str(tmp_path / "adapter"))
+    found = evaluate(settings, "constant:five")
     with torch.no_grad():
         assert found["return"] == pytest.approx(float(adapted(**tokenizer("It is five", return_tensors="pt")).logits))
 

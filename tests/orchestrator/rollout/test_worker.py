@@ -44,7 +44,10 @@ def play(recipe, agent=RED, groups=2, size=2, sample=None):
 )
 def test_a_fault_fails_its_episode_and_no_other(fault, ending, message):
     [bad], [good] = play(recipe_for("Faulty", fault=fault, every=2), size=1)
-    assert (bad.ending, bad.score, bad.turns) == (ending, 0, ())
+    assert (bad.ending, bad.score, bad.terms) == (ending, 0, {})
+    assert ([turn.action for turn in bad.turns], bad.trainable) == (
+        ([], False) if fault == "reset" else (["red"], True)
+    )
     assert message in bad.error
     assert (good.ending, good.score, good.error) == ("done", 1, None)
 

@@ -41,10 +41,12 @@ def test_promotion(settings, scores, expected):
     assert stages_after(curriculum(**settings), scores) == expected
 
 
-def test_rehearsals_and_failures_do_not_count():
+def test_rehearsals_and_outages_do_not_count_and_failures_do():
     plan = curriculum()
     stages_after(plan, [1] * 3)
-    plan.observe([group("a", 1)] * 5 + [group("b", 1, error="boom")] * 5)
+    plan.observe([group("a", 1)] * 5 + [group("b", None, error="unreachable")] * 5)
+    assert stages_after(plan, [1] * 2) == "bb"
+    plan.observe([group("b", 0, error="boom")])
     assert stages_after(plan, [1] * 3) == "bbc"
 
 
