@@ -67,7 +67,7 @@ def _warn_of_our_credit(algorithm: AlgorithmConfig) -> None:
     named = algorithm.loss if algorithm.loss in _AS_PUBLISHED else algorithm.advantage
     ours = algorithm.credit == "turn" and algorithm.scale in ("running", "success") and algorithm.explore
     if named in (*_AS_PUBLISHED, "leave_one_out") and ours:
-        published = AlgorithmConfig().model_dump(include=set(_OURS)) | _credit(algorithm)
+        published = AlgorithmConfig().model_dump(include={*_OURS, *_WITH_RUNNING_SCALE}) | _credit(algorithm)
         compact = {key: json.dumps(value, separators=(",", ":")).strip('"') for key, value in published.items()}
         settings = " ".join(f"algorithm.{key}={value}" for key, value in compact.items())
         message = "This recipe keeps Drillyard's own credit. For %s as it was published, add %s"
