@@ -39,6 +39,9 @@ class Identity(NamedTuple):
     """Of the system message or, where an environment builds the task from all cells, of the other cells."""
 
 
+_Rows = Sequence[tuple[Row, Identity]]
+
+
 @dataclass(frozen=True)
 class Parts:
     """What a row asks, and what else may tell it from another that asks the same."""
@@ -71,10 +74,12 @@ def stock_questions(identities: Iterable[Identity]) -> set[bytes]:
 class HeldOut:
     """An environment's held-out rows."""
 
-    def __init__(self, rows: Sequence[tuple[Row, Identity]], stock: Collection[bytes], *, by_row: bool) -> None:
+    def __init__(self, rows: _Rows, others: _Rows, stock: Collection[bytes], *, by_row: bool) -> None:
+        """`others` are the environment's remaining rows."""
         self._rows, self._stock, self._by_row = rows, stock, by_row
         self._identities = {identity for _, identity in rows}
         self._questions = {question for question, _ in self._identities if question not in stock}
+        self._with_stock_questions = [(row, one) for row, one in others if one.question in stock]
 
     def covers(self, identity: Identity, stock: Collection[bytes]) -> bool:
         """Whether a row repeats a held-out one. `stock` has the stock questions of that row's own environment."""
@@ -94,13 +99,24 @@ class HeldOut:
     def _prompts(self) -> "Quotations":
         return Quotations(self._texts(row, identity) for row, identity in self._rows)
 
+    @cached_property
+    def _details_of_training(self) -> set[tuple[bytes, str]]:
+        """The context that training rows have beside each stock question. It tells no held-out row from them."""
+        return {
+            (identity.question, text)
+            for row, identity in self._with_stock_questions
+            if not self.covers(identity, self._stock)
+            for text in Parts.of(row, by_row=self._by_row).context.values()
+        }
+
     def _texts(self, row: Row, identity: Identity) -> list[str]:
         parts = Parts.of(row, by_row=self._by_row)
         texts = [one["content"] for one in parts.turns if one["role"] != "assistant"]
         if identity.question not in self._stock or not parts.context:
             return texts
         details = (text for name, text in parts.context.items() if not MAYBE_AN_ANSWER.search(name))
-        return [*texts, detail] if (detail := max(details, key=len, default="")) else []
+        own = (text for text in details if (identity.question, text) not in self._details_of_training)
+        return [*texts, detail] if (detail := max(own, key=len, default="")) else []
 
 
 class Quotations:

@@ -78,7 +78,7 @@ def _text(content: str | list[_Item] | None) -> str:
 
 
 def _response(body: Body, answer: Answer) -> _Item:
-    # The Agents SDK raises on an incomplete response, so a client that named no limit is told by the item alone.
+    # The Agents SDK raises on an incomplete response, so a client that named no limit gets only the details.
     cut_off = answer.cut_off and body.get("max_output_tokens") is not None
     fields: _Item = {
         "id": f"resp_{uuid4().hex}",
@@ -86,7 +86,7 @@ def _response(body: Body, answer: Answer) -> _Item:
         "created_at": int(time.time()),
         "model": str(body.get("model") or MODEL),
         "status": "incomplete" if cut_off else "completed",
-        "incomplete_details": {"reason": "max_output_tokens"} if cut_off else None,
+        "incomplete_details": {"reason": "max_output_tokens"} if answer.cut_off else None,
         "error": None,
         "output": list(_output(answer)),
         "usage": {

@@ -14,7 +14,7 @@ from typing import Any, get_args
 
 from envs.cell_types import type_alike
 from envs.data_sets import Row, stamp_of
-from envs.held_out import ALL_HELD_OUT, HeldOut, Identity, Partition, Parts, stock_questions
+from envs.held_out import HeldOut, Identity, Partition, Parts, stock_questions
 from envs.prompts.conduct import check_judgeable
 from envs.prompts.sources import NO_PROMPT, Source, rows_of, tidy_prompts
 from envs.task import Split, Task
@@ -104,12 +104,15 @@ class _Data:
         for split, named in own.items():
             parts[split] |= {name: _cut(source, entries[source], ())["train"] for name, source in named}
         self.splits = {split: _Split(by_source) for split, by_source in parts.items()}
-        held_out = [(entry.row, entry.identity) for split in own for _, entry in self.splits[split].in_turn]
-        self.held_out = HeldOut(held_out, self.stock, by_row=by_row)
+        found = {split: [(one.row, one.identity) for _, one in some.in_turn] for split, some in self.splits.items()}
+        self.held_out = HeldOut([*found["eval"], *found["test"]], found["train"], self.stock, by_row=by_row)
 
 
 class Splits(Partition):
-    """One environment's view of its data. Training never gets a row that repeats a held-out one."""
+    """One environment's view of its data. Its training rows are those that repeat no held-out one.
+
+    If there are none, it keeps them all, for audits and for runs of earlier releases. A new run must check `trained`.
+    """
 
     def __init__(self, data: _Data) -> None:
         self._data, self.held_out = data, data.held_out
@@ -119,8 +122,8 @@ class Splits(Partition):
 
     def leave_out(self, held_out: Sequence[HeldOut]) -> None:
         train = _for_training(self._data, frozenset((self.held_out, *held_out)))
-        self._splits: Mapping[Split, _Split] = {**self._data.splits, "train": train}
         self.trained = len(train.in_turn)
+        self._splits = self._data.splits | ({"train": train} if self.trained else {})
         self.left_out = len(self._data.splits["train"].in_turn) - self.trained
 
     def sources(self, split: Split) -> int:
@@ -136,8 +139,7 @@ class Splits(Partition):
     def row_of(self, task: Task) -> tuple[str, Row]:
         """In training the sources take turns, and one that runs out starts again, so that all keep equal shares."""
         if not (everything := self.rows(task.split)):
-            without_tests = "there are no test prompts; with eval_data, set test_data too"
-            raise ValueError(ALL_HELD_OUT if task.split == "train" else without_tests)
+            raise ValueError("there are no test prompts; with eval_data, set test_data too")
         if task.split != "train":
             return everything[task.index % len(everything)]
         place, turn = divmod(task.index, len(decks := self._splits["train"].decks))

@@ -8,6 +8,7 @@ from envs.mix import has_agent
 from envs.open_files import allow_many_open_files
 from orchestrator.config.schema import Recipe
 from orchestrator.core.errors import UsageError, require_extra
+from orchestrator.loop.held_out import check_training_rows
 from orchestrator.rollout.env_factory import opened_env
 
 logger = logging.getLogger(__name__)
@@ -20,6 +21,7 @@ def serve_recipe(recipe: Recipe, host: str, port: int, sessions: int) -> None:
             raise UsageError(
                 "env.name: OpenEnv has one conversation an episode, so it cannot serve an agent's requests"
             )
+    check_training_rows(recipe)
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:

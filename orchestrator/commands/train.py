@@ -73,7 +73,7 @@ def start_run(
         models.check_unchanged()
         if not recipe.policy.trust_remote_code:
             folder.check_needs_no_trust([ModelSource(names[0], recipe.policy.revision), *map(ModelSource, names[1:])])
-    notes = check_training_rows(recipe)
+    notes = check_training_rows(recipe, begun=saved_step is not None)
     beginning = Beginning() if saved_step is not None else Beginning(origin_of(recipe), read_scripts(recipe))
     beginning = replace(beginning, notes=notes)
     if recipe.eval.episodes:

@@ -1,7 +1,8 @@
 """A learner's files in a checkpoint. Sharded learners each write their rows, which any number of learners can read."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from orchestrator.core.errors import RunError
 from orchestrator.policy.layout import Layout
 
 _BASE = "base.json"
+_HEAD, _EMBEDDINGS = "lm_head.weight", re.compile(r"\.(?:embed_tokens|wte|word_embeddings|embeddings)\.weight(/.*)?$")
 
 
 def note_revision(folder: Path, revision: str | None) -> None:
@@ -47,7 +49,16 @@ def read_tensors(folder: Path, kind: str, own: Mapping[str, Tensor], layout: Lay
                 name, slash, moment = key.replace("language_model.", "").partition("/")
                 if name in names:
                     parts.setdefault(names[name] + slash + moment, []).append(file.get_tensor(key))
+        parts |= _of_a_tied_head(parts, own)
         return {key: _rows(found, layout.rows(key.partition("/")[0])) for key, found in parts.items()}
+
+
+def _of_a_tied_head(parts: Mapping[str, list[Tensor]], own: Collection[str]) -> dict[str, list[Tensor]]:
+    """Earlier releases left embeddings tied when they merged an adapter into them, and so stored no output layer."""
+    stored = {key.partition("/")[0] for key in parts}
+    if _HEAD not in own or _HEAD in stored:
+        return {}
+    return {_HEAD + (found[1] or ""): parts[key] for key in parts if (found := _EMBEDDINGS.search(key))}
 
 
 def read_weights(folder: Path, own: Mapping[str, Tensor], layout: Layout) -> dict[str, Tensor]:

@@ -15,9 +15,17 @@ from orchestrator.core.errors import UsageError
 from orchestrator.rollout.env_factory import may_be_finite, opened_env
 from orchestrator.tasks.source import make_task
 
+_SCORED_ON_TRAINING_ROWS = (
+    "every row of `data` repeats a held-out one. The run goes on as it began, so its evaluations score rows that it "
+    "trains on."
+)
 
-def check_training_rows(recipe: Recipe) -> list[str]:
-    """Refuse a stage that has only held-out rows. Warn of rows that are left out, and return those warnings."""
+
+def check_training_rows(recipe: Recipe, *, begun: bool = False) -> list[str]:
+    """Warn of rows that are left out, and return those warnings.
+
+    A stage that has only held-out rows is refused, unless the run has `begun`, which only an earlier release allowed.
+    """
     if not may_be_finite(recipe.env):
         return []
     notes = []
@@ -27,10 +35,10 @@ def check_training_rows(recipe: Recipe) -> list[str]:
             if (rows := _partition(member := member_at(env, stage))) is None or not rows.left_out:
                 continue
             where = "" if member is env else f"{stage}: "
-            if not rows.trained:
+            if not (rows.trained or begun):
                 raise UsageError(f"env.options: {where}{ALL_HELD_OUT}")
-            total = rows.trained + rows.left_out
-            notes.append(f"{where}{rows.left_out} of {total} rows of `data` repeat held-out rows, and are left out.")
+            counted = f"{rows.left_out} of {rows.trained + rows.left_out} rows of `data` repeat held-out rows"
+            notes.append(where + (f"{counted}, and are left out." if rows.trained else _SCORED_ON_TRAINING_ROWS))
     for note in notes:
         logging.getLogger(__name__).warning("%s", note)
     return notes

@@ -1,6 +1,7 @@
 """Write a trained policy for plain peft or transformers to load."""
 
 import json
+import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +25,8 @@ from orchestrator.policy.weight_pieces import as_in_a_checkpoint, in_pieces, sto
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
+logger = logging.getLogger(__name__)
+
 
 def export(
     model: PolicyModel,
@@ -46,7 +49,15 @@ def export(
         coarser = max(dtype, model.placement.dtype, key=lambda one: torch.finfo(one).eps)
         config = config if config.lora else config.model_copy(update={"quantize": None})
         loaded = () if model.layout.sharded else model.network.parameters()
-        check_export(folder, trained, config, replace(model.placement, dtype=coarser), loaded)
+        # Neither of these says anything about what was written, so a finished run must not lose its model to them.
+        unchecked = "The model is written, but could not be read back and probed, since %s."
+        if config.lora and not model.loaded.base.find("config.json"):
+            logger.warning(unchecked, f"its base {model.loaded.base.name} is gone")
+            return
+        try:
+            check_export(folder, trained, config, replace(model.placement, dtype=coarser), loaded)
+        except (MemoryError, torch.OutOfMemoryError):
+            logger.warning(unchecked, "memory ran out")
 
 
 def _write(model: PolicyModel, folder: Path, tools: bool, dtype: torch.dtype) -> None:

@@ -158,14 +158,14 @@ def _load_base(base: ModelSource, config: PolicyConfig, placement: Placement, dt
     elif config.quantize:
         nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=placement.dtype)
         settings |= {"quantization_config": nf4, "device_map": placement.device}
-        if dtype not in ("auto", torch.float32, architecture.dtype):
-            # Rounded first, the weights would get other 4-bit values than they do in any other precision.
-            network = kind.from_pretrained(base.name, dtype="auto", **settings)
-            for name, weight in network.named_parameters():
-                if weight.is_floating_point():
-                    weight.data = weight.data.to(dtype_for(network, name, dtype))
-            return network
-    return kind.from_pretrained(base.name, dtype=dtype, **settings)
+    # Rounded first, the weights would get other 4-bit values than they do in any other precision.
+    rounds_later = config.quantize and not stored and dtype not in (torch.float32, architecture.dtype)
+    network = kind.from_pretrained(base.name, dtype="auto" if rounds_later else dtype, **settings)
+    if is_in_4_bits(network) and dtype != "auto":  # transformers ignores `dtype` for a model that is saved in 4 bits.
+        for name, weight in network.named_parameters():
+            if not hasattr(weight, "quant_state"):
+                weight.data = weight.data.to(dtype_for(network, name, dtype))
+    return network
 
 
 def _without_dropout(network: Any, dtype: torch.dtype) -> Any:

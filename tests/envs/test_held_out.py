@@ -135,6 +135,26 @@ def test_a_question_that_many_rows_share_does_not_make_them_one(env, file, name)
     assert sorted(line.request.demonstration for [line] in scripts) == list("12345")
 
 
+def test_a_context_that_training_rows_share_marks_no_conversation_as_held_out(env, file):
+    rules = "These long rules are the same in every task."
+    rows = [{"prompt": "Begin.", "rules": rules, "city": f"Town {n}", "completion": n} for n in range(4)]
+    made = env("command", data=file(rows[1:]), eval_data=file(rows[:1]))
+    chats = file([{"prompt": f"{rules}\nTown {n}\nBegin.", "completion": str(n)} for n in range(4)])
+    scripts = read_scripts(recipe_of(made, warm_start={"data": chats}))
+    assert sorted(line.request.demonstration for [line] in scripts) == list("123")
+
+
+def test_a_run_that_began_on_nothing_but_held_out_rows_resumes_and_says_so(env, file, tmp_path, tiny, monkeypatch):
+    made, policy = env(data=(rows := file(ROWS[:2])), eval_data=rows), {"model": str(tiny()), "max_new_tokens": 2}
+    recipe = settings(made, policy=policy, algorithm={"groups": 1, "group_size": 2}, audit={"seconds": 0})
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("orchestrator.commands.train.check_training_rows", lambda *_, **__: [])
+        train(recipe | {"steps": 1}, tmp_path / "run")
+    summary = train(recipe | {"steps": 2}, tmp_path / "run", resume=True)
+    assert summary["steps"] == 2
+    assert any("its evaluations score rows that it trains on" in note for note in summary["notes"])
+
+
 def test_data_that_is_all_held_out_is_evaluated_but_not_trained_on(env, file, tmp_path, tiny):
     same = settings(
         env(data=(rows := file(ROWS)), eval_data=rows, reference="completion"), policy={"model": str(tiny())}

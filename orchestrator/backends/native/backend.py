@@ -117,7 +117,8 @@ def _convert(policy: PolicyConfig, base: ModelSource, out: Path, asked: Conversi
         else:
             export_whole(policy, base, out, asked)
     except ExportMismatch as error:
-        raise UsageError(f"{error}. Try it without {'--dtype' if asked.precision else '--merge'}") from None
+        option = "--dtype" if asked.precision else "--merge" * asked.merge
+        raise UsageError(f"{error}. Try it without {option}" if option else str(error)) from None
 
 
 def _load_host(recipe: Recipe, seat: Seat) -> Host:

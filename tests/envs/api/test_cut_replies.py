@@ -12,5 +12,6 @@ def test_an_agent_is_told_that_its_reply_was_cut_off_below_its_own_limit(limit, 
         ):
             response = client_of(llm).responses.create(model=llm.model, input=text, **limit)
             assert (response.status, response.output[0].status, say(llm, text).choices[0].finish_reason) == expected
+            assert bool(response.incomplete_details) == (text == "cut")
 
     assert len(played(agent, lambda prompt: "It is<|im_end|>" if "whole" in prompt else "It is").turns) == 4

@@ -8,13 +8,14 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, GenerationConfig
 
 from orchestrator.backends.base import Conversion
 from orchestrator.backends.native.backend import NativeBackend
 from orchestrator.commands import trained
 from orchestrator.commands.train import train
 from orchestrator.core.errors import UsageError
+from orchestrator.learn.checkpoint_files import read_tensors
 from orchestrator.policy import export as writing
 from orchestrator.policy.export import export
 from orchestrator.policy.loading import Placement
@@ -37,6 +38,8 @@ def converted(model, folder, *, merge=False, precision=None, trained_in="fp32"):
 
 def gap(model, folder):
     answers, network = answers_of(model), AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    for weight in network.parameters():  # Those of a model that is saved in 4 bits come in their stored precision.
+        weight.data = weight.data.float() if weight.is_floating_point() else weight.data
     for layer in network.modules():
         layer.training = hasattr(layer, "quant_state")  # In eval mode, bitsandbytes computes in bf16 on some CPUs.
     return float((logprobs_of(network, answers.tokens) - answers.logprobs).abs().max())
@@ -48,8 +51,8 @@ def shaken(model):
     return model
 
 
-def stored_in(dtype, source, folder):
-    AutoModelForCausalLM.from_pretrained(source, dtype=dtype).save_pretrained(folder)
+def stored_in(dtype, source, folder, **more):
+    AutoModelForCausalLM.from_pretrained(source, dtype=dtype, **more).save_pretrained(folder)
     AutoTokenizer.from_pretrained(source).save_pretrained(folder)
     return folder
 
@@ -92,8 +95,17 @@ def test_after_qlora_a_merged_export_has_the_4_bit_values(tmp_path, tiny, family
     assert "quantization_config" not in json.loads((out / "config.json").read_text())
 
 
-def test_after_qlora_an_adapter_is_exported_with_its_base_and_that_merges_too(tmp_path, tiny):
-    model = load_model(tiny(), quantize="4bit")
+def test_a_base_that_was_saved_in_4_bits_from_bf16_is_merged_into(tmp_path, tiny):
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    base = stored_in(torch.bfloat16, tiny(), tmp_path / "base", quantization_config=nf4, device_map="cpu")
+    model = load_model(base)
+    assert model.network.get_input_embeddings().weight.dtype == torch.float32
+    assert gap(model, converted(model, tmp_path, merge=True)) < 1e-4
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16], ids=str)
+def test_after_qlora_an_adapter_is_exported_with_its_base_and_that_merges_too(tmp_path, tiny, stored):
+    model = load_model(stored_in(stored, tiny(), tmp_path / "base"), quantize="4bit")
     out = converted(model, tmp_path)
     assert gap(model, out) < 1e-4
     assert gap(model, converted(load_model(out, shake=False), tmp_path / "model", merge=True)) < 1e-4
@@ -187,6 +199,31 @@ def test_what_is_read_back_as_another_model_is_refused(tmp_path, tiny, monkeypat
     monkeypatch.setattr(writing, "_write", lambda model, folder, *rest: (write(model, folder, *rest), fault(folder)))
     with pytest.raises(ExportMismatch, match="the export is refused"):
         export(model, tmp_path / "faulty")
+
+
+def test_a_model_that_cannot_be_probed_is_kept_with_a_warning(tmp_path, tiny, monkeypatch, caplog):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError
+
+    model = load_model(base := shutil.copytree(tiny(), tmp_path / "base"))
+    monkeypatch.setattr("orchestrator.policy.read_back.logprobs_of", exhausted)
+    export(model, tmp_path / "first")
+    shutil.rmtree(base)
+    export(model, tmp_path / "second")
+    assert "since memory ran out" in caplog.text
+    assert f"since its base {base} is gone" in caplog.text
+    assert len(list(tmp_path.glob("*/adapter_model.safetensors"))) == 2
+
+
+def test_a_checkpoint_from_before_a_merge_parted_tied_embeddings_fills_both(tmp_path, tiny):
+    export(shaken(load_model(tiny(tie_word_embeddings=True), lora={"targets": ["lm_head"]})), tmp_path / "adapter")
+    model = load_model(tmp_path / "adapter", lora=None)
+    tied = load_model(tiny(tie_word_embeddings=True), lora=None).weights
+    assert model.weights.keys() - tied.keys() == {"lm_head.weight"}
+    for kind, suffix in (("weights", ""), ("optimizer", "/exp_avg")):
+        save_file({name + suffix: one.detach() for name, one in tied.items()}, tmp_path / f"{kind}.safetensors")
+        read = read_tensors(tmp_path, kind, model.weights, model.layout)
+        assert read[f"lm_head.weight{suffix}"].equal(tied["model.embed_tokens.weight"])
 
 
 def test_a_faulty_merge_and_an_overflow_are_refused(tmp_path, tiny, monkeypatch):
