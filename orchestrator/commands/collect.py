@@ -48,7 +48,7 @@ def collect(
     """Episode N is always the same training task: the curriculum's stages take turns."""
     if not 0 < episodes <= MAX_EPISODES:
         raise UsageError(f"--episodes: should be from 1 to {MAX_EPISODES:,}")
-    check_training_rows(recipe)
+    check_training_rows(recipe, begun=resume and RunFolder(out.expanduser()).rollout.exists())
     with located(f"--policy {shown(policy)}"):
         name = redact(_lasting_name(policy), recipe.env.options)
     with claim_folder(out, recipe, resume=resume, rollout=True) as folder:

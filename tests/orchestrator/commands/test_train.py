@@ -121,7 +121,7 @@ RESUMABLE = ("steps=6", "checkpoint.every=2", "algorithm.schedule=cosine", "algo
 
 @pytest.mark.parametrize(("stopped", "damaged"), [(1, None), (4, None), (6, "step-4")])
 def test_a_resumed_run_equals_an_unbroken_one(recipe, out, tmp_path, caplog, stopped, damaged):
-    resolved = recipe(*RESUMABLE, "curriculum.promote_at=0", "eval.every=3")
+    resolved = recipe(*RESUMABLE, "curriculum.promote_at=0", "eval.every=3", "checkpoint.best=false")
     whole = train(resolved, tmp_path / "whole")
     with pytest.raises(KeyboardInterrupt):
         train(resolved, out, resume=True, on_step=stop_at(stopped))
@@ -156,6 +156,9 @@ def test_the_kl_reference_is_the_adapter_that_the_run_started_from_also_after_a_
     with pytest.raises(KeyboardInterrupt):
         train(resolved, out, on_step=stop_at(2))
     train(recipe("policy.lora.rank=2", "steps=6"), tmp_path / "first", resume=True)  # the starting folder moves on
+    with pytest.raises(UsageError, match="holds other weights"):
+        train(resolved, out, resume=True)
+    (out / "models.json").unlink()
     train(resolved, out, resume=True)
     kl = [row["kl"] for row in rows(out / "metrics.jsonl")]
     assert kl[0] < 1e-8 < 1e-5 < kl[1]
