@@ -7,7 +7,6 @@ Plain Muon also gives every batch the same step, so a rare large reward would co
 With `proportional`, a step is as much longer than usual as its momentum is, as under Adam.
 """
 
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -42,14 +41,14 @@ class Muon(torch.optim.Optimizer):
             weight.sub_(direction.reshape(weight.shape), alpha=size)
 
     def _relative_size(self, updates: dict[Tensor, Tensor]) -> float:
-        """Return the norm of all the updates over its root mean square in recent steps."""
+        """Return the norm of all the updates over its mean in recent steps."""
         norm = float(torch.nn.utils.get_total_norm(updates.values()))
         state = self.state[next(iter(updates))]  # With a weight's state, it is saved in checkpoints.
-        squares, count = (_SIZE_DECAY * value for value in state.get("sizes", torch.zeros(2)).tolist())
+        total, count = (_SIZE_DECAY * value for value in state.get("sizes", torch.zeros(2)).tolist())
         if not norm:
             return 0.0
-        state["sizes"] = torch.tensor([squares + norm**2, count + 1])
-        return min(norm / math.sqrt((squares + norm**2) / (count + 1)), _LONGEST_STEP)
+        state["sizes"] = torch.tensor([total + norm, count + 1])
+        return min(norm * (count + 1) / (total + norm), _LONGEST_STEP)
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:

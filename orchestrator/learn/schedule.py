@@ -4,7 +4,7 @@ import math
 
 from orchestrator.config.schema import AlgorithmConfig
 
-_EXPLORING = 7.5  # Times the root of `steps`, this is the step at which exploration has faded.
+_EXPLORING_STEPS, _SHORT_RUN = 55, 100
 
 
 def learning_rate(algorithm: AlgorithmConfig, step: int, steps: int) -> float:
@@ -25,5 +25,5 @@ def exploration_left(algorithm: AlgorithmConfig, step: int, steps: int) -> float
     """
     if algorithm.scale != "running":
         return 1.0
-    end = min(steps, _EXPLORING * math.sqrt(steps))
+    end = min(steps, _EXPLORING_STEPS * math.sqrt(max(steps / _SHORT_RUN, 1)))
     return min(max(2 * (1 - (step - 1) / end), 0.0), 1.0)
