@@ -6,6 +6,7 @@ They speak in text and raw terms, and know nothing of `orchestrator`, Ray or tor
 from envs import sandbox
 from envs.adversary import Adversary, Outcome, Writer
 from envs.base import Action, Env, Observation, Step
+from envs.grading import GraderFailed
 from envs.harness import LLM, Harness
 from envs.task import Split, Task
 
@@ -14,6 +15,7 @@ __all__ = [
     "Action",
     "Adversary",
     "Env",
+    "GraderFailed",
     "Harness",
     "Observation",
     "Outcome",

@@ -23,7 +23,7 @@ class Graded(Step):
 
 
 class GraderFailed(Exception):
-    """Raised from a grader's own error, for an episode that cannot be blamed for it."""
+    """Raise it from a grader's error, so that the episode is not blamed for that error, and is not trained on."""
 
 
 def is_outage(error: BaseException | None) -> bool:

@@ -29,7 +29,7 @@ from orchestrator.loop.scripts import read_scripts
 from orchestrator.report.page import write_report
 from orchestrator.rollout.env_factory import reward_models_of
 from orchestrator.runs.folder import RunFolder, claim_folder
-from orchestrator.runs.models import Models
+from orchestrator.runs.models import Models, under_checkpoints
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +68,8 @@ def start_run(
     if summary and saved_step is None:
         start = backend_for(recipe).model_to_start_from(folder.model)
         raise UsageError(f"{folder.path} has no checkpoint to extend; train a new run with policy.model={start}")
-    models = Models(folder.path, names := models_of(recipe))
+    names = models_of(recipe)
+    models = Models(folder.path, [under_checkpoints(names[0]), *names[1:]])
     if saved_step is not None:
         models.check_unchanged()
         if not recipe.policy.trust_remote_code:

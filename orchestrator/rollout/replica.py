@@ -102,8 +102,8 @@ class Replica:
 
     def fail(self, error: BaseException, ending: Ending | None = None) -> None:
         """End the episode as a failure, which scores 0, or as an outage, which has no score."""
-        if isinstance(error, GraderFailed) and error.__cause__:
-            error = error.__cause__
+        if isinstance(error, GraderFailed):
+            error = error.__cause__ or error
             ending = Ending.OUTAGE if is_outage(error) else Ending.GRADER_FAILED
         self.ending = ending or (Ending.TIMEOUT if isinstance(error, StepTimeout) else Ending.ERROR)
         self.error, self.cut_short = traceback_of(error, self._options), False

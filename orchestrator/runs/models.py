@@ -30,3 +30,9 @@ class Models:
         if self._digests:
             digests = {source.name: digest for source, digest in self._digests.items()}
             write_file(self._record, json.dumps({"sha256": digests}, indent=2).encode())
+
+
+def under_checkpoints(model: str) -> str:
+    """Name the model that a run's checkpoints rest on. They replace an adapter that it began with, but not its base."""
+    base = ModelSource(model).adapter_base() if Path(model).is_dir() else None
+    return base.name if base else model

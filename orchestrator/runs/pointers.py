@@ -11,7 +11,7 @@ from orchestrator.core.errors import UsageError
 from orchestrator.runs.checkpoints import Checkpoint
 from orchestrator.runs.folder import RunFolder, only, open_run
 from orchestrator.runs.gaps import lost_evaluations
-from orchestrator.runs.models import Models
+from orchestrator.runs.models import Models, under_checkpoints
 from orchestrator.runs.stores import Location, fetched
 
 BEST = "best"
@@ -66,7 +66,8 @@ class Pointer:
         with fetched(self.run, only(f"checkpoints/step-{step}/")) as path:
             run = open_run(path)
             if run.models.exists():
-                Models(run.path, [model or read_recipe(run.config).policy.model]).check_unchanged()
+                base = under_checkpoints(model or read_recipe(run.config).policy.model)
+                Models(run.path, [base]).check_unchanged()
             return run.checkpoints.at(step)
 
     def _best(self, run: RunFolder, newest: int) -> int:

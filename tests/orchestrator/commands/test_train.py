@@ -156,9 +156,6 @@ def test_the_kl_reference_is_the_adapter_that_the_run_started_from_also_after_a_
     with pytest.raises(KeyboardInterrupt):
         train(resolved, out, on_step=stop_at(2))
     train(recipe("policy.lora.rank=2", "steps=6"), tmp_path / "first", resume=True)  # the starting folder moves on
-    with pytest.raises(UsageError, match="holds other weights"):
-        train(resolved, out, resume=True)
-    (out / "models.json").unlink()
     train(resolved, out, resume=True)
     kl = [row["kl"] for row in rows(out / "metrics.jsonl")]
     assert kl[0] < 1e-8 < 1e-5 < kl[1]

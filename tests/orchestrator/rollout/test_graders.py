@@ -145,3 +145,21 @@ def grade(completions, **_):
     return [1.0] * len(completions)
 """
     assert outcomes(*play(source)) == [("done", 1, 1)] * 4
+
+
+@pytest.mark.parametrize(
+    ("cause", "ending"), [("ConnectionError()", "outage"), ("KeyError()", "grader_failed"), ("None", "grader_failed")]
+)
+def test_an_environment_can_blame_its_own_judge(tmp_path, cause, ending):
+    (tmp_path / "own.py").write_text(f"""
+from envs import Env, GraderFailed, Observation
+from rewards import Kind
+class Own(Env):
+    terms = {{"right": Kind.BASE}}
+    def reset(self, task): return Observation("a")
+    def step(self, action): raise GraderFailed from {cause}
+""")
+    recipe = load_recipe({"env": {"name": f"{tmp_path}/own.py:Own"}, "cluster": {"env_workers": 0}}, needs_model=False)
+    with closing(local_workers(recipe)) as workers:
+        [[episode]] = workers.play([make_task(0, "default", "train", 0)], 1, SaysItsNumber())
+    assert (episode.ending, episode.trainable) == (ending, False)
