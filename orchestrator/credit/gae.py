@@ -1,6 +1,8 @@
 """PPO's credit: generalised advantage estimation across turns, from the values that the sampler read."""
 
 import math
+import operator
+from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -34,21 +36,26 @@ def gae_credit(groups: Sequence[Group], algorithm: AlgorithmConfig, objective: O
         for index in range(len(played[0][1]) if played else 0)
     ]
     turns = [
-        (number, turn.sampled, advantages)
+        (number, index, turn.sampled, advantages)
         for number, (episode, signals) in enumerate(played)
-        for turn, advantages in zip(episode.turns, _advantages(episode, signals, units, algorithm), strict=True)
+        for index, (turn, advantages) in enumerate(
+            zip(episode.turns, _advantages(episode, signals, units, algorithm), strict=True)
+        )
         if turn.sampled
     ]
-    by_signal = list(zip(*(advantages for _, _, advantages in turns), strict=True))
-    means = [0.0 if algorithm.scale == "none" else fmean(signal) for signal in by_signal]
-    squares = math.fsum((value - mean) ** 2 for signal, mean in zip(by_signal, means, strict=True) for value in signal)
+    # Under the running scale turns are centred by their index, which removes what the critic has not learned of that.
+    sets = [index if algorithm.scale == "running" else 0 for _, index, _, _ in turns]
+    centred = [advantages for *_, advantages in turns]
+    if algorithm.scale != "none":
+        centred = _centred(centred, sets)
+    squares = math.fsum(value**2 for advantages in centred for value in advantages)
     scale = math.sqrt(squares / max(len(turns) - 1, 1)) + EPSILON if algorithm.scale == "batch" else 1.0
     if algorithm.scale == "running":
-        scale = rewarded.spread / length_correction([sampled for _, sampled, _ in turns], algorithm, running)
+        scale = rewarded.spread / length_correction([sampled for _, _, sampled, _ in turns], algorithm, running)
     examples = [
         Example(
             sampled,
-            objective.joined([value - mean for value, mean in zip(advantages, means, strict=True)]) / scale,
+            objective.joined(own) / scale,
             number,
             objective.regularizer_weight,
             pull=objective.pull,
@@ -57,9 +64,18 @@ def gae_credit(groups: Sequence[Group], algorithm: AlgorithmConfig, objective: O
                 for value, advantage, (_, size) in zip(sampled.values, advantages, units, strict=True)
             ),
         )
-        for number, sampled, advantages in turns
+        for (number, _, sampled, advantages), own in zip(turns, centred, strict=True)
     ]
     return Batch(examples, float(nothing_to_choose([signals for _, signals in played])), running.updated)
+
+
+def _centred(advantages: Sequence[tuple[float, ...]], sets: Sequence[int]) -> list[tuple[float, ...]]:
+    """Take the mean of each turn's set off each of its signals."""
+    members = defaultdict(list)
+    for key, own in zip(sets, advantages, strict=True):
+        members[key].append(own)
+    means = {key: [fmean(signal) for signal in zip(*some, strict=True)] for key, some in members.items()}
+    return [tuple(map(operator.sub, own, means[key])) for key, own in zip(sets, advantages, strict=True)]
 
 
 def _unit(rewards: Sequence[Sequence[float]], algorithm: AlgorithmConfig, running: Running, index: int) -> _Unit:

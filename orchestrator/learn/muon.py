@@ -41,14 +41,17 @@ class Muon(torch.optim.Optimizer):
             weight.sub_(direction.reshape(weight.shape), alpha=size)
 
     def _relative_size(self, updates: dict[Tensor, Tensor]) -> float:
-        """Return the norm of all the updates over its mean in recent steps."""
+        """Return the norm of all the updates over its mean in recent steps.
+
+        Steps without a gradient stay out of that mean, or the first mistake on a solved task would get a huge step.
+        """
         norm = float(torch.nn.utils.get_total_norm(updates.values()))
         state = self.state[next(iter(updates))]  # With a weight's state, it is saved in checkpoints.
-        total, count = (_SIZE_DECAY * value for value in state.get("sizes", torch.zeros(2)).tolist())
-        if not norm:
-            return 0.0
-        state["sizes"] = torch.tensor([total + norm, count + 1])
-        return min(norm * (count + 1) / (total + norm), _LONGEST_STEP)
+        total, count = state.get("sizes", torch.zeros(2)).tolist()
+        if torch.nn.utils.get_total_norm([weight.grad for weight in updates if weight.grad is not None]):
+            total, count = _SIZE_DECAY * total + norm, _SIZE_DECAY * count + 1
+            state["sizes"] = torch.tensor([total, count])
+        return min(norm * count / total, _LONGEST_STEP) if total else 0.0
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:

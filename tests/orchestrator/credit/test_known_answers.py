@@ -6,6 +6,7 @@ from contextlib import closing
 from functools import partial
 
 import pytest
+import torch
 
 from experiments.known_answers import doors
 from experiments.known_answers.problems import KINDS, START, Move, Problem, generate
@@ -15,6 +16,7 @@ from orchestrator.credit.batch import Example
 from orchestrator.credit.objective import Objective
 from orchestrator.credit.registry import CREDITS
 from orchestrator.learn.learner import NativeLearner
+from orchestrator.learn.muon import Muon
 from orchestrator.loop.evaluation import training_agent
 from orchestrator.rollout.worker import local_workers
 from orchestrator.tasks.source import make_task
@@ -105,3 +107,14 @@ def test_the_optimizer_gives_a_rare_large_advantage_its_weight(optimizer, settin
         found.append(chat_with(model).chat([request])[0].sampled)
     assert {one.action for one in found} == {drawn.action}
     assert (sum(found[-1].logprobs) < sum(found[0].logprobs)) == follows_the_mean
+
+
+def test_muon_rests_on_a_solved_task_and_takes_no_longer_step_afterwards():
+    weight, moves = torch.zeros(4, 4, requires_grad=True), []
+    optimizer = Muon([weight])
+    optimizer.param_groups[0] |= {"lr": 1.0, "proportional": True}
+    for size in [1.0] * 10 + [0.0] * 200 + [1.0]:
+        before, weight.grad = weight.detach().clone(), size * torch.eye(4)
+        optimizer.step()
+        moves.append(float((weight.detach() - before).norm()))
+    assert moves[-2] < 1e-6 < moves[-1] < moves[0]

@@ -136,3 +136,10 @@ def test_an_unfinished_episode_flatters_no_mean(end):
 def test_a_failure_hides_no_cost():
     assert mean_costs([episode("done", 0, cost=2), episode("crash", 0)]) == {"c": 2}
     assert mean_costs([episode("done", 0), episode("crash", 0, cost=2)]) == {"c": 1}
+
+
+def test_ppo_is_not_deafened_by_an_offset_on_one_turn():
+    def found(offset):
+        return advantages([episode("done", offset, 1), episode("done", offset, 0)], name="ppo")
+
+    assert found(1000) == pytest.approx(found(0))
