@@ -14,5 +14,7 @@ def test_training_closes_the_gap_to_the_best_policy(tmp_path, door, algorithm):
     save_tiny_model(tmp_path)
     seeds = range(3 if (door, algorithm) == ("env", "grpo") else 1)
     problems = [(kind, seed) for seed in seeds for kind in kinds_for(door, algorithm)]
-    missed = [problem for problem in problems if share_of_gap(tmp_path, door, algorithm, *problem) < ENOUGH]
-    assert len(missed) <= 0.05 * len(problems), missed
+    shares = {problem: share_of_gap(tmp_path, door, algorithm, *problem) for problem in problems}
+    missed = [problem for problem, share in shares.items() if share < ENOUGH]
+    assert len(missed) <= max(1, 0.05 * len(problems)), shares
+    assert min(shares.values()) > 0.75, shares

@@ -2,3 +2,5 @@
 
 Each run starts a fresh interpreter for it, so these files import only the cheapest parts of the standard library.
 """
+
+__all__: list[str] = []

@@ -5,13 +5,15 @@ all if the supervisor dies.
 """
 
 import _signal as signal  # type: ignore[import-not-found]  # `signal` takes milliseconds to import.
+import ctypes
 import os
 import stat
 from contextlib import suppress
 
 from envs.sandbox.supervisor.confinement import call
 
-_CONTINUE, _SEIZE, _LISTEN = 7, 0x4206, 0x4208
+_CONTINUE, _GET_EVENT, _SEIZE, _LISTEN = 7, 0x4201, 0x4206, 0x4208
+_EVENTS_OF_FORKING = (1, 2, 3)
 _TRACE_FORKS_AND_THREADS, _KILL_ON_EXIT, _EVENT_STOP = 0b1110, 1 << 20, 128
 _ALL_CHILDREN = 0x40000000
 _EVENTS_AT_A_TIME = 256
@@ -90,7 +92,14 @@ class Processes:
                 self.exit_code = os.waitstatus_to_exitcode(status)
         elif os.WSTOPSIG(status) == signal.SIGXFSZ:
             self.exceeded = "disk"
-        elif thread not in self._process_of:
+        else:
+            self._count(thread)
+            # A new process may not run for a while, so it is counted before its parent can make another.
+            if status >> 16 in _EVENTS_OF_FORKING and _is_traced(child := _forked_by(thread)):
+                self._count(child)
+
+    def _count(self, thread: int) -> None:
+        if thread not in self._process_of:
             self._process_of[thread] = _fields(thread, "status").get(b"Tgid", thread)
             self._unreaped.add(self._process_of[thread])
             if len(self._unreaped) > self._most_processes:  # A zombie counts, since it still takes up a process id.
@@ -104,6 +113,14 @@ def _resume(thread: int, number: int, event: int) -> None:
     request = _LISTEN if event == _EVENT_STOP and number != signal.SIGTRAP else _CONTINUE
     with suppress(ProcessLookupError):
         call("ptrace", request, thread, 0, 0 if event else number)
+
+
+def _forked_by(thread: int) -> int:
+    """Return the process or thread that a stopped thread has just made, or 0 if it has been killed since."""
+    child = ctypes.c_ulong()
+    with suppress(ProcessLookupError):
+        call("ptrace", _GET_EVENT, thread, 0, ctypes.byref(child))
+    return child.value
 
 
 def _is_traced(thread: int) -> bool:

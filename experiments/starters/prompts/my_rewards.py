@@ -13,6 +13,8 @@ def names_the_city(prompts: list[str], completions: list[str], answer: list[str]
 def is_right(prompts: list[str], completions: list[str], answer: list[str], **_: Any) -> list[float]:
     """Of the question's two cities, the reply names the right one alone."""
     return [
-        float([city for city in re.findall(r"(?:from|to) (\w+)", prompt) if city in reply] == [right])
+        float(
+            [city for city in re.findall(r"(?:from|to) (\w+)", prompt) if re.search(rf"\b{city}\b", reply)] == [right]
+        )
         for prompt, reply, right in zip(prompts, completions, answer, strict=True)
     ]
