@@ -167,6 +167,8 @@ class Summary(NamedTuple):
     tokens: int
     calls: tuple[int, int] | None
     """Where it had tools: the calls, and the replies with one that could not be read."""
+    opening: int | None = None
+    """A checksum of its instructions and first observation, if it has a turn."""
 
 
 Ended = Episode | Summary

@@ -29,7 +29,7 @@ from orchestrator.monitor.records import rollout_record
 from orchestrator.monitor.unearned import Swap
 from orchestrator.rollout.buffer import RolloutBuffer, Taken
 from orchestrator.rollout.env_factory import opened_env
-from orchestrator.rollout.failures import FitWatch, failure_watch_for
+from orchestrator.rollout.failures import FitWatch, OpeningWatch, failure_watch_for
 from orchestrator.runs.checkpoints import Checkpoint, Checkpoints
 from orchestrator.tasks.arms_race import ArmsRace
 from orchestrator.tasks.curriculum import Curriculum
@@ -87,7 +87,7 @@ class Trainer:
             self._monitor = Monitor(recipe, dict(env.terms), self._swapper.by_row, runtime.findings)
             self._costs, self.scored = tuple(env.costs), env.scored
             self._race = ArmsRace(env.adversary(), recipe.adversary, recipe.steps) if recipe.adversary.rounds else None
-        self._fit = FitWatch()
+        self._fit, self._openings = FitWatch(), OpeningWatch()
         self._buffer = RolloutBuffer(
             recipe,
             runtime.workers,
@@ -171,6 +171,7 @@ class Trainer:
             raise
         self._failures.check(taken.played)
         self._fit.check(taken.played)
+        self._openings.check(taken.played)
         return taken, swaps, time.perf_counter() - started
 
     def _next_tasks(self, count: int) -> list[Task]:

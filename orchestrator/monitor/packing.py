@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -56,4 +57,5 @@ def summarised(episode: Episode, reward: RewardConfig) -> Summary:
         cut_off=sum(turn.cut_off for turn in turns),
         tokens=sum(turn.sampled.length for turn in turns if turn.sampled),
         calls=calls if episode.tools or any(turn.tools for turn in turns) else None,
+        opening=zlib.crc32(f"{episode.instructions}\0{turns[0].observation}".encode()) if turns else None,
     )

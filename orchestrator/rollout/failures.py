@@ -1,4 +1,4 @@
-"""Stop a run in which failed episodes are the rule, or no prompt fits."""
+"""Stop a run in which failed episodes are the rule, or no prompt fits. Warn of groups that are not of one task."""
 
 import logging
 from collections import deque
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from envs import Env
 from envs.mix import Mix, member_name
-from orchestrator.core.episodes import Ended
+from orchestrator.core.episodes import Ended, Summary
 from orchestrator.core.errors import RunError
 
 _WINDOW_GROUPS = 20
@@ -32,6 +32,25 @@ class FitWatch:
             raise RunError(
                 f"policy.max_context: none of the last {self._in_a_row} prompts left room for a reply; "
                 "raise it if the model allows, or shorten them"
+            )
+
+
+class OpeningWatch:
+    """Warns once if a group's episodes begin differently. That may be harmless, as with a timestamp, so it goes on."""
+
+    def __init__(self) -> None:
+        self._told = False
+
+    def check(self, groups: Sequence[Sequence[Summary]]) -> None:
+        if not self._told and (mixed := [one for one in groups if len({ep.opening for ep in one} - {None}) > 1]):
+            self._told = True
+            logging.getLogger(__name__).warning(
+                "In %d of %d groups the episodes begin with different prompts, first in the stage %s. They are "
+                "compared as if they had one task, so luck in the prompt is taken for skill. Draw all chance from "
+                "task.seed, in `reset` or `run`.",
+                len(mixed),
+                len(groups),
+                mixed[0][0].task.stage,
             )
 
 

@@ -136,3 +136,10 @@ def test_a_judge_may_give_none_for_some_replies_and_for_whole_steps(tmp_path, ti
     assert (logged[-1]["rolling/score"], logged[-1]["trend/score"]) == (0.5, 0)
     assert (after["score"], after["unscored"]) == (None, after["episodes"])
     assert rescore(tmp_path / "run")["stored"]["agreement"] == 1
+
+
+@pytest.mark.parametrize(("prompt", "warnings"), [("str(task.seed)", 0), ("str(id(self))", 1)])
+def test_a_run_says_once_that_a_groups_prompts_differ(run, monkeypatch, caplog, prompt, warnings):
+    monkeypatch.setitem(globals(), "ENVS", ENVS.replace('"Pick."', prompt))
+    run("1", "1", **{"eval.episodes": 0})
+    assert caplog.text.count("begin with different prompts") == warnings
