@@ -133,9 +133,11 @@ class ServedAgent(Agent):
 
         client, slots = _connection(self.server, asyncio.get_running_loop())
         try:
-            for _ in range(RETRIES + 1):
+            request = self._request(replica)
+            for tries in range(RETRIES + 1):
+                seed = (request["seed"] + tries) % 2**31  # The same draw might break off again.
                 async with slots:
-                    completion = await client.chat.completions.create(**self._request(replica))
+                    completion = await client.chat.completions.create(**request | {"seed": seed})
                 if (reason := completion.choices[0].finish_reason) not in _BROKEN_OFF:
                     break
             else:

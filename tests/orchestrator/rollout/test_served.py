@@ -79,6 +79,7 @@ def test_openais_key_and_account_go_only_to_the_server_that_they_are_meant_for(s
 def test_a_reply_that_the_server_broke_off_is_asked_for_again_or_left_out(server):
     server.reply, server.finish = colour, lambda: "abort" if len(server.requests) < 3 else "stop"
     assert orchestrator.evaluate(ECHO, server.url)["score"] == 1
+    assert len({body["seed"] for body in server.requests}) == len(server.requests)
     server.finish = lambda: "error"
     found = orchestrator.evaluate(ECHO, server.url, ["env.max_failure_share=1"])
     assert (found["score"], found["outages"], "finish_reason error" in found["failed"][0]["error"]) == (None, 2, True)
