@@ -130,7 +130,7 @@ def test_a_reserved_gpu_that_torch_cannot_use_stops_the_run(tmp_path, tiny, monk
 
 
 def test_a_learner_is_restarted_only_so_often(tmp_path, tiny):
-    recipe = toy_recipe(tmp_path, tiny(), "cluster={env_workers: 1, max_restarts: 0}")
+    recipe = toy_recipe(tmp_path, tiny(), "cluster={env_workers: 1, max_restarts: 0, device: cpu}")
     said = r"a learner was lost.*SYSTEM_ERROR.*cluster.max_restarts.*If memory was the cause: `drillyard plan` expects"
     with pytest.raises(RunError, match=said), advising_on_memory(recipe):
         train_with(
