@@ -39,7 +39,7 @@ def test_quickstart_learns_both_stages(tmp_path, seed):
 
 @pytest.mark.parametrize("seed", [0, 1])
 @pytest.mark.parametrize("task", ["Addresses", "Sorting", "Recall"])
-def test_the_defaults_close_half_of_the_way_on_tasks_that_they_were_not_chosen_on(task, seed):
+def test_the_defaults_close_half_of_the_way_on_the_held_out_tasks(task, seed):
     assert closed_share(task, seed) >= 0.5
 
 
