@@ -15,6 +15,8 @@ from orchestrator.credit.advantages import from_the_mean
 
 Signals = list[list[float]]
 """An episode's reward at each turn, followed by each constrained cost at each turn."""
+_Ranges = list[list[tuple[float, float]]]
+"""By signal and turn, the lowest and the highest of some episodes' returns from that turn on."""
 
 
 def returns_to_go(rewards: Sequence[float], gamma: float) -> list[float]:
@@ -36,15 +38,17 @@ def ranked(
     """
     results = [list(of_group) for of_group in signals]
     for rank in (Rank.CUT_OFF, Rank.FAILED):
+        if not any(episode.rank is rank for group in groups for episode in group):
+            continue
         better = [
             [one for one, episode in zip(result, group, strict=True) if episode.rank < rank]
             for result, group in zip(results, groups, strict=True)
         ]
-        elsewhere = [one for some in better for one in some] if across_groups else []
+        elsewhere = _ranges([one for some in better for one in some], gamma) if across_groups else []
         for result, group, above in zip(results, groups, better, strict=True):
             places = [place for place, episode in enumerate(group) if episode.rank is rank]
-            if places and (above or elsewhere):
-                shifts = _shifts([result[place] for place in places], above or elsewhere, gamma, margin)
+            if places and (theirs := _ranges(above, gamma) or elsewhere):
+                shifts = _shifts(_ranges([result[place] for place in places], gamma), theirs, margin)
                 for place in places:
                     result[place] = [_shifted(*pair, gamma) for pair in zip(result[place], shifts, strict=True)]
     return results
@@ -60,17 +64,17 @@ def variance_of_returns(groups: Sequence[Sequence[Signals]], gamma: float) -> fl
     return squares / max(count, 1)
 
 
-def _shifts(lower: Sequence[Signals], above: Sequence[Signals], gamma: float, margin: float) -> list[float]:
+def _ranges(episodes: Sequence[Signals], gamma: float) -> _Ranges:
+    return [[(min(some), max(some)) for some in _by_turn(rewards, gamma)] for rewards in zip(*episodes, strict=True)]
+
+
+def _shifts(lower: _Ranges, above: _Ranges, margin: float) -> list[float]:
     """Return what to add to each signal's returns, so that `lower` is worse than `above` at every turn."""
-    shifts = []
-    for signal in range(len(lower[0])):
-        ours, theirs = (_by_turn([one[signal] for one in some], gamma) for some in (lower, above))
-        pairs = list(zip(ours, theirs, strict=False))
-        if signal == 0:
-            shifts.append(min(0.0, *(min(other) - margin - max(own) for own, other in pairs)))
-        else:
-            shifts.append(max(0.0, *(max(other) - min(own) for own, other in pairs)))
-    return shifts
+    reward, *costs = (list(zip(ours, theirs, strict=False)) for ours, theirs in zip(lower, above, strict=True))
+    return [
+        min(0.0, *(worst - margin - own for (_, own), (worst, _) in reward)),
+        *(max(0.0, *(dearest - own for (own, _), (_, dearest) in cost)) for cost in costs),
+    ]
 
 
 def _by_turn(rewards: Sequence[Sequence[float]], gamma: float) -> list[list[float]]:
