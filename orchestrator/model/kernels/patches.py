@@ -59,9 +59,9 @@ class Patches:
         # 7. Autocast wraps both entry points, so that all of the above run inside it.
         _replace({module: in_mixed_precision(module.forward, placement) for module in (model, body)})
 
-        ropes = {getattr(module, "rope_type", None) for module in body.modules()}
-        is_known = bool(fused) and not is_in_4_bits(model) and set(fused) == set(decoder_blocks(body))
-        self.is_static = is_known and not ropes & {"dynamic", "longrope"}
+        rope_varies = any(getattr(module, "rope_type", None) in ("dynamic", "longrope") for module in body.modules())
+        all_fused = bool(fused) and set(fused) == set(decoder_blocks(body))
+        self.is_static = all_fused and not rope_varies and not is_in_4_bits(model)
         """Whether a flat pass is known to launch the same kernels whatever its tokens and positions are."""
 
     @staticmethod
