@@ -4,11 +4,13 @@ import os
 import random
 import re
 from collections.abc import Callable, Sequence
+from statistics import fmean
 from typing import Any
 from unittest.mock import patch
 
 from envs.runtime.extras import require
 from envs.runtime.notices import warn_once
+from experiments.ifeval.closeness import closeness
 
 require("lm_eval", "ifeval")
 with patch.dict(os.environ, LOCAL_RANK="1"):  # On rank 0, importing the checker would download NLTK's data unasked.
@@ -16,13 +18,14 @@ with patch.dict(os.environ, LOCAL_RANK="1"):  # On rank 0, importing the checker
     from lm_eval.tasks.ifeval import utils as checker
 DetectorFactory.seed = 0
 
-_FEWEST_WORDS = 8
-_MOST_CHARACTERS = 200
-"""A longer reply gets half of its reward, so that the model learns to stop.
+_FEWEST_WORDS = 6
+_NEAR_MISS, _OFF_TOPIC, _TOO_LONG = 0.5, 0.5, 0.8
+"""The most of its reward that a reply keeps with each of these faults."""
+_MOST_CHARACTERS = 220
+"""A longer reply is too long, so that the model learns to stop.
 
 It must lie far below the limit on tokens, or a reply that is cut off could get under it by rare, short tokens.
 """
-_MOST_MENTIONS = 4
 _LEAST_VARIETY = 0.8
 """A reply is junk if fewer than this share of its runs of three words are distinct."""
 
@@ -50,12 +53,8 @@ def follows(
     topic: Sequence[str | None],
     **_: Any,
 ) -> list[float | None]:
-    """Reward the share of instructions that each reply follows, unless it is junk, which many checks would accept."""
-    checks = map(followed, prompts, completions, instruction_id_list, kwargs)
-    return [
-        None if found is None else _worth(reply, prompt, word) * sum(found) / len(found)
-        for found, prompt, reply, word in zip(checks, prompts, completions, topic, strict=True)
-    ]
+    """Reward the instructions that each reply follows or nearly follows, unless it is junk, which checks may accept."""
+    return list(map(_reward, prompts, completions, instruction_id_list, kwargs, topic))
 
 
 def followed(prompt: str, reply: str, kinds: list[str], arguments: list[dict[str, Any]]) -> list[bool] | None:
@@ -77,10 +76,19 @@ def followed(prompt: str, reply: str, kinds: list[str], arguments: list[dict[str
         random.setstate(state)
 
 
+def _reward(
+    prompt: str, reply: str, kinds: list[str], arguments: list[dict[str, Any]], topic: str | None
+) -> float | None:
+    if (checks := followed(prompt, reply, kinds, arguments)) is None:
+        return None
+    each = zip(checks, kinds, arguments, strict=True)
+    return _worth(reply, prompt, topic) * fmean(ok or _NEAR_MISS * closeness(reply, *asked) for ok, *asked in each)
+
+
 def _worth(reply: str, prompt: str, topic: str | None) -> float:
-    """Return 0 unless the reply names its topic a few times, does not loop, and has some words of its own."""
+    """Return 0 for a reply that loops or has hardly a word of its own, and less than 1 if it is long or off topic."""
     words, asked = re.findall(r"\w+", reply.lower()), set(re.findall(r"\w+", prompt.lower()))
     runs = list(zip(words, words[1:], words[2:], strict=False))
     is_varied = len(set(words) - asked) >= _FEWEST_WORDS and len(set(runs)) >= _LEAST_VARIETY * len(runs)
-    mentions = reply.lower().count(re.sub(r"(?<=...)(ies|ves|es|s|ing)$", "", topic)) if topic else 1
-    return (is_varied and 1 <= mentions <= _MOST_MENTIONS) * (0.5 if len(reply) > _MOST_CHARACTERS else 1.0)
+    is_on_topic = re.sub(r"(?<=...)(ies|ves|es|s|ing)$", "", topic or "") in reply.lower()
+    return is_varied * (1 if is_on_topic else _OFF_TOPIC) * (_TOO_LONG if len(reply) > _MOST_CHARACTERS else 1)

@@ -1,13 +1,14 @@
 """Generate prompts with instructions of IFEval's kinds. The wording is model-written, and none is IFEval's own.
 
-Four of its 25 kinds never occur here: counts of sentences and of capital words, another language, and a fixed reply.
+Eight of its 25 kinds never occur here: counts of letters, capital words and sentences, both kinds about paragraphs,
+another language, a fixed reply, and two replies in one.
 """
 
 import random
 from collections.abc import Callable
 from typing import Any
 
-_ROWS = {"train": 4000, "eval": 64}
+_ROWS = {"train": 4000, "eval": 256}
 _TOPICS = """volcanoes bicycles coffee libraries penguins chess gardening jazz recycling sleep trains honey deserts
 robots football painting bread oceans camping museums wolves electricity friendship rain cheese airplanes poetry yoga
 castles dolphins tea forests photography bridges winter pianos vaccines pizza mountains spiders swimming telescopes
@@ -144,42 +145,9 @@ _KINDS: dict[str, Callable[[random.Random], _Instruction]] = {
         ),
         {"keyword": _words(rng, _KEYWORDS, 1)[0], "relation": "at least", "frequency": rng.randint(2, 3)},
     ),
-    "keywords:letter_frequency": lambda rng: (
-        ("The letter {letter} should occur {let_relation} {let_frequency} times.",),
-        {
-            "letter": rng.choice("bcgmpw"),
-            "let_relation": rng.choice(("at least", "less than")),
-            "let_frequency": rng.randint(3, 6),
-        },
-    ),
     "length_constraints:number_words": lambda rng: (
         ("Use {relation} {num_words} words.", "The reply should have {relation} {num_words} words."),
         {"relation": rng.choice(("at least", "less than")), "num_words": rng.choice((15, 20, 25, 30))},
-    ),
-    "length_constraints:number_paragraphs": lambda rng: (
-        (
-            "Write exactly {num_paragraphs} paragraphs, with *** between them.",
-            "Give {num_paragraphs} paragraphs, separated by the markdown divider ***.",
-        ),
-        {"num_paragraphs": rng.randint(2, 3)},
-    ),
-    "length_constraints:nth_paragraph_first_word": lambda rng: (
-        (
-            "Write {num_paragraphs} paragraphs, with a blank line between them. "
-            'Start paragraph {nth_paragraph} with the word "{first_word}".',
-        ),
-        {
-            "num_paragraphs": 2,
-            "nth_paragraph": rng.randint(1, 2),
-            "first_word": rng.choice(("today", "imagine", "many")),
-        },
-    ),
-    "combination:two_responses": lambda _: (
-        (
-            "Give two different answers, separated by six asterisks: ******.",
-            "Write two versions, with ****** between them.",
-        ),
-        {},
     ),
     "combination:repeat_prompt": lambda _: (
         (
@@ -189,9 +157,8 @@ _KINDS: dict[str, Callable[[random.Random], _Instruction]] = {
         {},
     ),
 }
-# One of these can be followed together with an instruction of any other family.
-_COMBINABLE = ("punctuation:no_comma", "keywords:existence", "keywords:forbidden_words")
-_ALONE = ("combination:repeat_prompt", "detectable_format:json_format")
+_ALONE = ("combination:repeat_prompt", "detectable_format:json_format", "detectable_format:multiple_sections")
+"""These would contradict too many other instructions to be combined with any."""
 
 
 def rows(split: str) -> list[dict[str, Any]]:
@@ -202,8 +169,8 @@ def rows(split: str) -> list[dict[str, Any]]:
 
 
 def _row(rng: random.Random, topic: str, kind: str) -> dict[str, Any]:
-    request, second = rng.choice(_REQUESTS).format(topic), rng.choice(_COMBINABLE)
-    has_second = kind not in _ALONE and kind.split(":")[0] != second.split(":")[0] and rng.random() < 0.25
+    request, second = rng.choice(_REQUESTS).format(topic), rng.choice([one for one in _KINDS if one not in _ALONE])
+    has_second = kind not in _ALONE and kind.split(":")[0] != second.split(":")[0] and rng.random() < 0.7
     kinds, parts, arguments = [kind, *[second] * has_second], [request], []
     for wordings, values in (_KINDS[one](rng) for one in kinds):
         blanks = {

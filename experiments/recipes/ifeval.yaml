@@ -9,5 +9,5 @@ env:
     test_data: {path: google/IFEval}
     rewards: ["experiments.ifeval.graders:follows"]
     judge: experiments.ifeval.graders:strict
-policy: {max_new_tokens: 80}  # The generated prompts ask for short replies. Give IFEval's own 512.
+policy: {max_new_tokens: 72}  # The generated prompts ask for short replies. Give IFEval's own 512.
 eval: {every: 20}

@@ -26,11 +26,13 @@ def graded(function, reply, kinds, topic="bees"):
     ("reply", "score", "reward"),
     [
         (ANSWER, 1, 1),
-        (ANSWER + ", you know", 0, 0.5),
+        (ANSWER + ", you know", 0, 0.625),
+        (ANSWER + ", you, me, all", 0, 0.5625),
+        (ANSWER.replace(">>", ""), 0, 0.625),
         ("<<Buzz>>", 1, 0),
-        (ANSWER.replace("Bees", "Winds"), 1, 0),
+        (ANSWER.replace("Bees", "Winds"), 1, 0.5),
         (ANSWER * 4, 1, 0),
-        (ANSWER + "".join(f" word{number}" for number in range(60)), 1, 0.5),
+        (ANSWER + "".join(f" word{number}" for number in range(60)), 1, 0.8),
     ],
 )
 def test_the_score_is_the_checkers_and_junk_gets_no_reward(graders, reply, score, reward):
@@ -46,10 +48,11 @@ def test_generated_rows_tell_the_model_what_the_checker_is_given():
 
 
 def test_the_checker_takes_every_kind_of_generated_row(graders):
-    for row in prompts.rows("eval"):
-        assert len(graders.followed(row["prompt"], ANSWER, row["instruction_id_list"], row["kwargs"])) == len(
-            row["kwargs"]
-        )
+    rows = prompts.rows("eval")
+    columns = {name: [row[name] for row in rows] for name in ("instruction_id_list", "kwargs", "topic")}
+    for reply, most in (ANSWER, 1), ("", 0):
+        rewards = graders.follows([row["prompt"] for row in rows], [reply] * len(rows), **columns)
+        assert 0 <= min(rewards) <= max(rewards) <= most
 
 
 def test_a_loop_or_an_echo_of_the_prompt_is_no_answer():
