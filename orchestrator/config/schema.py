@@ -124,7 +124,7 @@ class PolicyConfig(Section):
     prefix_tree: bool = True
     """If true, tokens that sequences share are computed once. If false, each sequence is its own padded row."""
     token_budget: Positive = 2048
-    """The most tokens in one pass of the model, and the most whose activations are reused. Memory grows with it."""
+    """The most tokens in one pass of the model. It also sizes the cache of activations. Memory grows with it."""
     cache_bytes: Annotated[ByteSize, Field(gt=0)] | None = None
     """The most memory for the sampler's KV cache, such as `2GB`. With null, it is a share of the free memory."""
     reuse_activations: bool = True

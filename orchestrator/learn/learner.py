@@ -25,6 +25,7 @@ from orchestrator.learn.micro_batches import MicroBatch, Skip, Slice, TokenBatch
 from orchestrator.learn.peers import LearnerGroup
 from orchestrator.learn.stored_advantages import advantages_by_row
 from orchestrator.learn.training_state import TrainingState
+from orchestrator.model.head import entropy_of
 from orchestrator.model.paths import ComputePath, Pass
 from orchestrator.model.policy_model import PolicyModel
 
@@ -131,7 +132,7 @@ class NativeLearner(TrainingState):
                 for micro_batch, hidden in self._hidden_states(batch):
                     for part in micro_batch.slices:
                         with torch.set_grad_enabled(not part.idle):
-                            found, at = self._distributions(hidden, part)[part.rows, part.columns], part.indices
+                            found, at = self._chosen(hidden, part)[0], part.indices
                             total = loss.per_token(found, batch.sampled_logprobs[at], batch.advantages[at]).sum()
                         logprobs[at] = found.detach()
                         if total.requires_grad:
@@ -178,11 +179,10 @@ class NativeLearner(TrainingState):
             # The loss goes back to the hidden states a slice at a time, so only one slice's logits exist at once.
             with torch.set_grad_enabled(not micro_batch.work.idle):
                 for part in micro_batch.slices:
-                    distributions = self._distributions(hidden, part)
                     if config.loss == CROSS_ENTROPY:
-                        per_token = -distributions[part.rows, part.columns]
+                        per_token = -self._chosen(hidden, part)[0]
                     else:
-                        per_token = self._policy_loss(config, distributions, part, batch, moves, totals)
+                        per_token = self._policy_loss(config, hidden, part, batch, moves, totals)
                     total = (per_token * batch.weights[part.indices]).sum()
                     totals["loss"] += total.detach()
                     if total.requires_grad:
@@ -193,7 +193,7 @@ class NativeLearner(TrainingState):
     def _policy_loss(
         self,
         config: AlgorithmConfig,
-        distributions: Tensor,
+        hidden: Tensor,
         part: Slice,
         batch: TokenBatch,
         episode_moves: Tensor | None,
@@ -201,13 +201,8 @@ class NativeLearner(TrainingState):
     ) -> Tensor:
         """Return the loss of each of a slice's tokens, with the KL, entropy and exploration terms."""
         loss, indices = losses.loss_named(config.loss), part.indices
-        logprobs, sampled = distributions[part.rows, part.columns], batch.sampled_logprobs[indices]
-        entropy = losses.entropy(distributions if config.entropy else distributions.detach())[part.rows]
-        regularizers = -config.entropy * entropy
-        if part.allowed is not None and config.explore:
-            regularizers = regularizers + losses.exploration(
-                distributions, batch.pulls[indices], part.rows, config.explore
-            )
+        logprobs, entropy, regularizers = self._with_regularizers(hidden, part, batch.pulls[indices])
+        sampled = batch.sampled_logprobs[indices]
         # The clip bounds how far a step moves the policy. A sampler's lag before the step is weighed separately.
         lags = self._stale and batch.version is not None
         start = logprobs.detach() if lags else sampled
@@ -240,8 +235,23 @@ class NativeLearner(TrainingState):
         totals["value"] += values.detach()[:, 0].sum() * valued.weight
         return loss.sum() * valued.weight
 
-    def _distributions(self, hidden: Tensor, part: Slice) -> Tensor:
-        return self._model.head.logprobs(hidden[part.positions], part.allowed, self._model.config.temperature)
+    def _chosen(self, hidden: Tensor, part: Slice) -> tuple[Tensor, Tensor]:
+        """Return the log-probabilities of a slice's tokens, and the entropies of their positions."""
+        head, temperature = self._model.head, self._model.config.temperature
+        return head.chosen(hidden[part.positions], part.allowed, temperature, part.rows, part.columns)
+
+    def _with_regularizers(self, hidden: Tensor, part: Slice, pulls: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return what `_chosen` does, and the entropy and exploration terms, which need whole distributions."""
+        config = self._config
+        explores = part.allowed is not None and config.explore
+        if not (explores or config.entropy):
+            return *self._chosen(hidden, part), torch.zeros_like(pulls)
+        distributions = self._model.head.logprobs(hidden[part.positions], part.allowed, self._model.config.temperature)
+        entropy = entropy_of(distributions if config.entropy else distributions.detach())[part.rows]
+        regularizers = -config.entropy * entropy
+        if explores:
+            regularizers = regularizers + losses.exploration(distributions, pulls, part.rows, config.explore)
+        return distributions[part.rows, part.columns], entropy, regularizers
 
     def _hidden_states(self, batch: TokenBatch, *, reuse: bool = True) -> Iterator[tuple[MicroBatch, Tensor]]:
         """Yield each pass's hidden states. By the end, any gradient left on them has reached the weights."""
@@ -257,7 +267,7 @@ class NativeLearner(TrainingState):
         with self._peers.failing_together(self._model.layout.sharded):
             for micro_batch, hidden in self._hidden_states(batch, reuse=False):
                 for part in micro_batch.slices:
-                    logprobs[part.indices] = self._distributions(hidden, part)[part.rows, part.columns]
+                    logprobs[part.indices] = self._chosen(hidden, part)[0]
         self._peers.sum_in_place([logprobs])
         return logprobs
 
@@ -283,7 +293,7 @@ class NativeLearner(TrainingState):
         batch = lay_out([min(decided, key=lambda datum: datum.completion.length)], padded)
         states = padded.run([one.work for one in batch.micro_batches])
         gaps = [
-            self._distributions(hidden, part)[part.rows, part.columns] - batch.sampled_logprobs[part.indices]
+            self._chosen(hidden, part)[0] - batch.sampled_logprobs[part.indices]
             for micro_batch, hidden in zip(batch.micro_batches, states, strict=True)
             for part in micro_batch.slices
         ]

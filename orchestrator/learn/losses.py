@@ -77,11 +77,6 @@ def kl_estimate(logprobs: Tensor, sampled_logprobs: Tensor, reference_logprobs: 
     return (difference.exp() - difference - 1) * (logprobs - sampled_logprobs).exp()
 
 
-def entropy(distributions: Tensor) -> Tensor:
-    """Return the entropy, in nats, of each row of log-probabilities."""
-    return -(distributions.exp() * distributions).sum(dim=-1)
-
-
 def exploration(distributions: Tensor, pulls: Tensor, rows: Tensor, weight: float) -> Tensor:
     """Return each token's loss for neglecting some of the choices in its row of log-probabilities.
 

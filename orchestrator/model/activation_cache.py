@@ -11,11 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from orchestrator.core.machine import free_memory, total_memory
 from orchestrator.model.devices import to_device
 from orchestrator.model.tree.prefix_tree import ROOT, DepthFirst, Indices, PrefixTree
 
 _Outputs = dict[Hashable, Tensor | None]
 """Each layer's outputs, with a row for each token. It is None for a layer that runs more than once in a pass."""
+_MOST_GROWTH = 4
 
 
 @dataclass(frozen=True)
@@ -70,30 +72,44 @@ CacheAccess = CacheWriter | CacheReader | None
 class ActivationCache:
     """The frozen layers' outputs for the first `capacity` tokens that were sampled for training.
 
-    A token is identified by its whole prefix. The cache must be cleared whenever the weights change.
+    A token is identified by its whole prefix. The cache must be cleared whenever the weights change. If it `grows`, it
+    then makes room for the tokens that did not fit, as far as half of the machine's memory stays free.
     """
 
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+    def __init__(self, capacity: int, *, grows: bool = False) -> None:
+        self._capacity, self._most, self._offered = capacity, capacity * (_MOST_GROWTH if grows else 1), 0
         self._outputs: _Outputs = {}
         self.clear()
 
     def clear(self) -> None:
-        """Forget all cached tokens, and keep the tensors for the next ones."""
+        """Forget all cached tokens, and keep the tensors for the next ones unless they are too small."""
+        token_bytes = sum(kept[0].nbytes for kept in self._outputs.values() if kept is not None)
+        if token_bytes and self._capacity < min(self._offered, self._most):
+            affordable = self._capacity + (free_memory() - total_memory() // 2) // token_bytes
+            # Fresh memory is slow to get, so the cache grows seldom and by much.
+            if (capacity := min(2 * self._offered, self._most, affordable)) > 1.25 * self._capacity:
+                self._capacity, self._outputs = capacity, {}
+        self._offered = 0
         self._tree = PrefixTree()
         self._row_of: dict[int, int] = {}
         self._used = 0
+        self._paths: dict[int, tuple[Sequence[int], list[int]]] = {}
+        """Each sequence that has been written and its nodes so far, by its `id`, so that no prefix is walked twice."""
 
     def writer(self, spans: Iterable[tuple[Sequence[int], int, int]]) -> CacheWriter | None:
         """Reserve rows for a sampler's pass, and return the writer that fills them, or None if the cache is full.
 
-        Each span is `(tokens, start, stop)`, and the pass computes `tokens[start:stop]` of each in this order.
+        Each span is `(tokens, start, stop)`, and the pass computes `tokens[start:stop]` of each in this order. A
+        sequence may grow from one pass to the next, but its earlier tokens must not change.
         """
         first = self._used
         for tokens, start, stop in spans:
+            self._offered += stop - start
             if (room := self._capacity - self._used) <= 0:
-                break
-            for node in self._tree.insert(tokens[: min(stop, start + room)])[start:]:
+                continue
+            stop, (_, path) = min(stop, start + room), self._paths.setdefault(id(tokens), (tokens, []))
+            path += self._tree.insert(tokens[len(path) : stop], path[-1] if path else ROOT)
+            for node in path[start:stop]:
                 self._row_of[node] = self._used
                 self._used += 1
         return CacheWriter(self._outputs, slice(first, self._used), self._capacity) if self._used > first else None

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from orchestrator.core.sampling import Tokens
-from orchestrator.model.devices import to_device
+from orchestrator.model.devices import suits_cpu_kernels, to_device
 from orchestrator.model.kernels.mixed_precision import in_mixed_precision
 from orchestrator.model.loading import Placement
 
@@ -27,8 +27,19 @@ class Head:
         There is a column for each `allowed` token, in that order, and the distribution is renormalised over them. If
         `allowed` is None, the columns are the whole vocabulary.
         """
-        logits = self.logits(hidden, allowed)
-        return (logits if temperature == 1 else logits / temperature).log_softmax(dim=-1)
+        return _tempered(self.logits(hidden, allowed), temperature).log_softmax(dim=-1)
+
+    def chosen(
+        self, hidden: Tensor, allowed: Tokens | None, temperature: float, rows: Tensor, columns: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return the entries of `logprobs` at these rows and columns, and the rows' entropies without a gradient."""
+        logits = _tempered(self.logits(hidden, allowed), temperature)
+        if suits_cpu_kernels(logits):
+            from orchestrator.model.kernels.chosen_tokens import ChosenTokens  # Only a CPU needs Numba.
+
+            return ChosenTokens.apply(logits, rows, columns)  # type: ignore[no-any-return, no-untyped-call]
+        distributions = logits.log_softmax(dim=-1)
+        return distributions[rows, columns], entropy_of(distributions.detach())[rows]
 
     def logits(self, hidden: Tensor, allowed: Tokens | None = None) -> Tensor:
         """Return fp32 logits for the `allowed` tokens, or for the whole vocabulary if that is None.
@@ -51,6 +62,15 @@ class Head:
         else:
             logits = layer(hidden)[:, to_device(allowed, hidden.device)]
         return logits
+
+
+def entropy_of(distributions: Tensor) -> Tensor:
+    """Return the entropy, in nats, of each row of log-probabilities."""
+    return -(distributions.exp() * distributions).sum(dim=-1)
+
+
+def _tempered(logits: Tensor, temperature: float) -> Tensor:
+    return logits if temperature == 1 else logits / temperature
 
 
 class Critic(nn.Module):

@@ -61,7 +61,7 @@ class PolicyModel:
         self.head, self.body = self._split_off_head()
         self.padded = PaddedPath(self.body, self.pass_tokens)
         reuse = config.reuse_activations and not config.gradient_checkpointing and self._patches.frozen.forwards
-        self.activations = ActivationCache(config.token_budget if reuse else 0)
+        self.activations = ActivationCache(config.token_budget if reuse else 0, grows=on_cpu)
         self.version = 0
         """A counter that rises whenever the weights change, so that samplers know when their cache is stale."""
         self.assignments = 0

@@ -358,3 +358,23 @@ def _draw_one(weights: Floats, greedy: bool, uniform: float) -> tuple[int, float
             if left < 0:
                 break
     return chosen, math.log(weights[chosen] / total)
+
+
+@_parallel_kernel
+def softmax(threads: int, logits: Floats, weights: Floats, summary: NDArray[np.float64]) -> None:
+    """Write each row's unnormalised softmax to `weights`, and its sum, log-sum-exp and entropy to `summary`."""
+    for thread in numba.prange(threads):
+        for row in range(np.int64(thread), len(logits), threads):
+            summary[0, row], summary[1, row], summary[2, row] = _softmax_of(logits[row], weights[row])
+
+
+@_kernel
+def _softmax_of(logits: Floats, weights: Floats) -> tuple[float, float, float]:
+    peak, total, moment = logits[0], 0.0, 0.0
+    for logit in logits:
+        peak = logit if logit > peak else peak
+    for index in range(len(logits)):
+        weights[index] = weight = _exp(logits[index] - peak)
+        total += weight
+        moment += weight * (logits[index] - peak)
+    return total, peak + math.log(total), math.log(total) - moment / total

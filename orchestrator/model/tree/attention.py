@@ -21,7 +21,7 @@ from orchestrator.model.tree.mask import TreeMask
 from orchestrator.model.tree.prefix_tree import DepthFirst, Indices
 
 # These count queries. A larger tile launches fewer kernels, but computes more scores that its mask then hides.
-_CPU_TILE, _TILE = 128, 512
+_CPU_TILE, _TILE = 64, 512
 _Kernel = Callable[[Tensor, Tensor, Tensor, AttentionParams], Tensor]
 
 

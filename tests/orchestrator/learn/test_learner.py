@@ -112,6 +112,23 @@ def test_of_a_batch_beyond_the_budget_the_part_that_was_recorded_is_replayed(tin
     assert 0 < fewer < all_again
 
 
+@pytest.mark.parametrize(("free", "budget", "kept"), [(0.6, 100, "all"), (0.6, 25, 100), (0.5, 100, 100)])
+def test_the_activation_cache_grows_at_most_fourfold_and_only_into_spare_memory(tiny, monkeypatch, free, budget, kept):
+    monkeypatch.setattr("orchestrator.model.activation_cache.total_memory", lambda: 10**9)
+    monkeypatch.setattr("orchestrator.model.activation_cache.free_memory", lambda: int(free * 10**9))
+    model = load_model(tiny(), token_budget=budget)
+    requests = [ChatRequest(text=f"{n} " * 12, seed=n, for_learner=True) for n in range(8)]
+    sampler = chat_with(model)
+    for _ in range(3):
+        model.weights_changed()
+        start = model.body.tokens_computed
+        examples = [TurnDatum(reply.completion, n + 1.0, n) for n, reply in enumerate(sampler.chat(requests))]
+    sampling = model.body.tokens_computed - start
+    found = gradient(model, examples)[0]
+    assert model.body.tokens_computed - start == (sampling if kept == "all" else 2 * sampling - kept)
+    assert_same(found, gradient(load_model(tiny(), reuse_activations=False), examples)[0])
+
+
 @pytest.mark.parametrize("family", ["gemma3n_text", "gemma4", "qwen3_moe"])
 def test_replay_changes_no_gradient_though_a_layer_runs_twice_in_a_pass(tmp_path, family):
     def learn(**policy):

@@ -9,7 +9,9 @@ import torch
 from orchestrator.core.errors import Diverged
 from orchestrator.core.sampling import SampleRequest
 from orchestrator.model.devices import has_cpu_kernels
+from orchestrator.model.head import entropy_of
 from orchestrator.model.kernels import compiled
+from orchestrator.model.kernels.chosen_tokens import ChosenTokens
 from orchestrator.sample.draw import Draw, _choose
 from orchestrator.sample.pages import PAGE_SIZE
 from orchestrator.sample.sampler import NativeSampler
@@ -101,3 +103,17 @@ def test_the_draw_is_that_of_torch(monkeypatch):
     found = _choose(logits.clone(), draws)
     monkeypatch.setattr("orchestrator.sample.draw.suits_cpu_kernels", lambda _: False)
     torch.testing.assert_close(found, _choose(logits.clone(), draws), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("width", [1, 3, 49_152])
+def test_chosen_tokens_have_the_values_and_the_gradient_of_a_log_softmax(width):
+    generator = torch.Generator().manual_seed(0)
+    logits = (20 * torch.randn(5, width, generator=generator) + 30).requires_grad_()
+    rows, columns = torch.tensor([0, 0, 0, 2, 4]), torch.tensor([1, 1, 2, 0, 7]) % width
+    weights = torch.randn(5, generator=generator)
+    found, entropy = ChosenTokens.apply(logits, rows, columns)
+    exact = logits.double().log_softmax(dim=-1)
+    torch.testing.assert_close((found, entropy), (exact[rows, columns].float(), entropy_of(exact)[rows].float()))
+    torch.testing.assert_close(*(torch.autograd.grad(one, logits, weights) for one in (found, exact[rows, columns])))
+    logits.data[2, -1] = math.nan
+    assert ChosenTokens.apply(logits, rows, columns)[0].isnan().tolist() == [False, False, False, True, False]
