@@ -10,4 +10,5 @@ env:
     rewards: ["experiments.ifeval.graders:follows"]
     judge: experiments.ifeval.graders:strict
 policy: {max_new_tokens: 72}  # The generated prompts ask for short replies. Give IFEval's own 512.
-eval: {every: 20}
+algorithm: {kl: 0.1}  # No check tells language from word salad, so the untrained model has to.
+eval: {every: 40, episodes: 128}
