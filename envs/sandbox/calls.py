@@ -8,7 +8,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from envs.sandbox.options import StrPath, parse_sandbox
+from envs.sandbox.options import Sandbox, StrPath, parse_sandbox
 from envs.sandbox.program import Finished, Program, awaited, workspace
 from envs.sandbox.visible import is_installed, script_of
 
@@ -28,7 +28,7 @@ def run(argv: Sequence[StrPath], **options: Any) -> Finished:
         variables: More environment variables.
         sandbox: `"none"` to run without a sandbox, or a mapping of the options below, as a recipe gives them.
         read, write, hide, network, seconds, memory_mb, processes, disk_mb: The grants and limits of `Sandbox`.
-            `seconds` is 30 by default.
+            `seconds` is 30 by default, and is the only one that also applies without a sandbox.
 
     Raises:
         SandboxUnavailable: This machine cannot confine a program. A program that fails or exceeds a limit raises
@@ -55,15 +55,16 @@ def _prepare(
     """Check the arguments of `run`, and return a function that runs the program."""
     if isinstance(argv, str | bytes) or not argv:
         raise ValueError("give argv as a list of words, such as ['python', 'main.py'] or ['sh', '-c', line]")
-    if sandbox is not None and options:
-        raise ValueError(f"give either `sandbox` or its options, such as {min(options)}, but not both")
+    if sandbox is not None and (extra := options.keys() - ({"seconds"} if sandbox == "none" else set())):
+        raise ValueError(f"give either `sandbox` or its options, such as {min(extra)}, but not both")
     if folder is not None and not os.path.isdir(folder):
         raise ValueError(f"there is no folder {folder}")
     words = [str(os.fspath(word)) if isinstance(word, os.PathLike) else str(word) for word in argv]
     settings = parse_sandbox(options if sandbox is None else sandbox, seconds=_DEFAULT_SECONDS)
+    seconds = None if settings else Sandbox(seconds=options.get("seconds", _DEFAULT_SECONDS)).seconds
     added, script = {str(name): str(value) for name, value in (variables or {}).items()}, script_of(words)
     is_own = script and not is_installed(script) and not (folder and _is_in(Path(script), Path(folder)))
-    program = Program(words, settings, added, script if is_own else None, bool(is_own), _calling_files())
+    program = Program(words, settings, added, script if is_own else None, bool(is_own), _calling_files(), seconds)
 
     def run_it(stop: threading.Event | None = None) -> Finished:
         with workspace(None if folder is None else Path(folder)) as space:

@@ -2,6 +2,7 @@
 
 import asyncio
 import marshal
+import math
 import os
 import shutil
 import signal
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import wait
 from contextlib import contextmanager, suppress
@@ -112,6 +114,8 @@ class Program:
     """If this is true, the program may read the code on PYTHONPATH and in editable installs."""
     hidden: Collection[str] = ()
     """These are the real paths of graders and data, which the program may not read."""
+    seconds: float | None = None
+    """This limits the wall-clock time of a program that has no sandbox."""
 
     def run(
         self,
@@ -131,9 +135,13 @@ class Program:
             start = partial(_started, stdin=stdin, process_group=space.process_group)
             if self.sandbox is not None:
                 return _run_supervised(self._plan(self.sandbox, space, variables, addresses), start, stopped)
+            deadline = time.monotonic() + (self.seconds or math.inf)
             with start(self.argv, signal.SIGKILL, cwd=space.folder, env=variables) as process:
-                output, errors = collect(process, lambda _: stopped())
-        return Finished(process.returncode, output.text(), errors.text(), output.written > MAX_OUTPUT_BYTES)
+                output, errors = collect(process, lambda _: stopped() or time.monotonic() > deadline)
+                exceeded = "time" if process.poll() is None and not stopped() else None
+        note = f"\nThe program was ended at its limit on time (seconds: {self.seconds}).\n" if exceeded else ""
+        exit_code = -signal.SIGKILL if exceeded else process.returncode
+        return Finished(exit_code, output.text(), errors.text() + note, output.written > MAX_OUTPUT_BYTES, exceeded)
 
     def _environment(self, space: Workspace) -> dict[str, str]:
         own = {"TMPDIR": str(space.temporary)}

@@ -250,6 +250,15 @@ def test_it_is_ended_at_a_limit(user, code, options, limit):
     assert len(finished.output.split()) <= 10
 
 
+def test_the_time_limit_and_its_default_apply_without_a_sandbox(monkeypatch):
+    monkeypatch.setattr("envs.sandbox.calls._DEFAULT_SECONDS", 0.1)
+    for options, seconds in (({}, 0.1), ({"seconds": 0.05}, 0.05)):
+        finished = run(["sleep", "20"], sandbox="none", **options)
+        assert (finished.exceeded, finished.exit_code) == ("time", -9)
+        assert f"limit on time (seconds: {seconds})" in finished.errors
+    assert run(["echo", "hi"], sandbox="none", seconds=99) == Finished(0, "hi\n", "", False)
+
+
 def test_processes_in_turn_and_shared_memory_do_not_add_up():
     code = """import os, time
 held = b"x" * 60 * 2**20
@@ -379,7 +388,9 @@ def test_it_is_refused_where_the_kernel_refuses_a_part(monkeypatch, tmp_path):
         (["true"], {"seconds": 0}, "above 0"),
         (["true"], {"network": "example.org:443"}, "Host names need"),
         (["true"], {"files": {"../out": ""}}, "not a path inside"),
-        (["true"], {"sandbox": "none", "seconds": 1}, "not both"),
+        (["true"], {"sandbox": "none", "memory_mb": 1}, "not both"),
+        (["true"], {"sandbox": {}, "seconds": 1}, "not both"),
+        (["true"], {"sandbox": "none", "seconds": 0}, "above 0"),
         (["true"], {"write": ROOT / "tests", "hide": __file__}, "cannot be hidden"),
     ],
 )
