@@ -62,6 +62,7 @@ class ExtendedHarness(Harness):
     """A bundled harness that also sets these attributes, which mean what they do on `ExtendedEnv`."""
 
     has_expert: bool
+    has_own_judge: bool
     max_live_episodes: int
     splits: Partition | None
     evaluated_whole: bool

@@ -71,7 +71,7 @@ class Harnessed(ExtendedEnv):
         if isinstance(harness, ExtendedHarness):
             self._may_cache = harness.may_cache
             self.evaluated_whole, self.max_live_episodes = harness.evaluated_whole, harness.max_live_episodes
-            self.has_expert, self.splits = harness.has_expert, harness.splits
+            self.has_expert, self.has_own_judge, self.splits = harness.has_expert, harness.has_own_judge, harness.splits
         self._agent: AgentThread | None = None
         self._endpoints: dict[str | None, Endpoint] = {}
         """The open endpoints: the one that `run` is given, under None, and one for each player."""

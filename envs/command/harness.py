@@ -18,10 +18,13 @@ from urllib.parse import urlsplit
 
 from envs.api.agent_thread import on_the_worker
 from envs.base import Graded, GraderFailed, Step, Task
+from envs.data.conversations import conversation_in, split_off_answer
 from envs.data.data_sets import Row
 from envs.data.delimited import column_key
 from envs.harness import LLM, ExtendedHarness
 from envs.messages import Message
+from envs.prompts.graders import by_name
+from envs.prompts.introspection import one_calls_the_other
 from envs.prompts.sources import NO_PROMPT, parse_sources
 from envs.prompts.splits import Endless, Splits, load_splits
 from envs.runtime.errors import is_outage, through_outages
@@ -88,10 +91,11 @@ class Command(ExtendedHarness):
         self._hidden = {column_key(name) for name in _several(hidden)}
         for name in self._hidden - set(map(column_key, self.splits.columns)):
             raise ValueError(f"hidden: the data has no column {name!r}")
-        self._grading = Grading(rewards, judge, self.splits.columns)
-        self.terms, self.scored = self._grading.terms, self._grading.scored
+        self._prompt_columns = {column_key(one.column) for named in sources for _, one in named}
+        grading = self._grading = Grading(rewards, judge, self.splits.columns)
+        self.terms, self.scored, self.has_own_judge = grading.terms, grading.scored, grading.has_own_judge
         self._expert, self.has_expert = find_function(expert) if expert else None, bool(expert)
-        references = [*(rewards.values() if isinstance(rewards, Mapping) else _several(rewards)), judge, expert]
+        references = [*grading.references, judge, expert]
         private = {file for reference in references if reference for file in _files_of(reference)}
         private |= {os.path.realpath(one.path) for named in sources for _, one in named if one.path}
         script, settings = _script_in(words), parse_sandbox(sandbox)
@@ -108,7 +112,7 @@ class Command(ExtendedHarness):
     async def run(self, task: Task, llm: LLM) -> Step:
         """Run the program on the task in a new folder, and return what the graders make of the result."""
         whole = self._described(task)
-        shown = {name: value for name, value in whole.items() if column_key(name) not in self._hidden}
+        shown = {name: value for name, value in whole.items() if not self._is_hidden(name, value)}
         given, endpoint = json.dumps(shown, default=str).encode() + b"\n", urlsplit(llm.url)
         address = socket.inet_aton(endpoint.hostname or ""), endpoint.port or 80
         with workspace() as space:
@@ -128,6 +132,13 @@ class Command(ExtendedHarness):
         values = {"BASE_URL": llm.url, "API_BASE": llm.url, "API_KEY": llm.key, "MODEL": llm.model}
         ours = {f"{provider}_{name}": value for provider in providers for name, value in values.items()}
         return ours | self._variables
+
+    def _is_hidden(self, column: str, cell: Any) -> bool:
+        """Return whether the recipe hides a cell, or the cell is the prompt's source and still ends with the answer."""
+        if (key := column_key(column)) in self._hidden:
+            return True
+        messages = conversation_in(cell) if key in self._prompt_columns else None
+        return bool(messages and split_off_answer(messages)[1])
 
     def _described(self, task: Task) -> Row:
         row = deepcopy(self.splits.row_of(task)[1])
@@ -177,9 +188,16 @@ class Grading:
         self, rewards: str | Sequence[str] | Mapping[str, str], judge: str | None, columns: Sequence[str]
     ) -> None:
         self._columns = columns
-        self._rewards = {name: self._grader(reference) for name, reference in _named(rewards).items()}
+        named = [(name, str(reference)) for name, reference in by_name(rewards)]
+        self.references = [reference for _, reference in named]
+        self._rewards = {name: self._grader(reference) for name, reference in named}
+        if len(self._rewards) < len(named):
+            raise ValueError("two reward functions have the same name; name them, as {name: file.py:function}")
         self._judge = self._grader(judge) if judge else None
         self.terms, self.scored = dict.fromkeys(self._rewards, Kind.BASE), judge is not None
+        self.has_own_judge = self.scored and not any(
+            one_calls_the_other(self._judge, one) for one in self._rewards.values()
+        )
 
     async def grade(self, finished: Finished, folder: Path, task: Row) -> Step:
         """Grade a finished program, and return the episode's last step.
@@ -191,7 +209,8 @@ class Grading:
                 f"the command ended with status {finished.exit_code}. To train on such episodes, give a reward "
                 f"function the argument `exit_code`. Its last errors:\n{finished.errors[-_ERRORS_SHOWN:].strip()}"
             )
-        known = {"task": task} | dict.fromkeys(self._columns) | task | asdict(finished) | {"folder": folder}
+        outcome = {"output": finished.output, "errors": finished.errors, "exit_code": finished.exit_code}
+        known = {"task": task} | dict.fromkeys(self._columns) | task | outcome | {"folder": folder}
         functions = {id(one): one for one in (*self._rewards.values(), self._judge) if one is not None}
         values = {key: await _through_outages(function, known) for key, function in functions.items()}
         terms = {name: value for name, one in self._rewards.items() if (value := values[id(one)]) is not None}
@@ -208,15 +227,6 @@ class Grading:
             if required and name not in known:
                 raise ValueError(f"{short_name} takes {name!r}; it can have only these arguments: {', '.join(known)}")
         return function
-
-
-def _named(rewards: str | Sequence[str] | Mapping[str, str]) -> Mapping[str, str]:
-    if isinstance(rewards, Mapping):
-        return rewards
-    references = [rewards] if isinstance(rewards, str) else rewards
-    if len(named := {one.rpartition(":")[2]: one for one in references}) < len(references):
-        raise ValueError("two reward functions have the same name; name them, as {name: file.py:function}")
-    return named
 
 
 def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:

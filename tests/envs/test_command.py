@@ -16,6 +16,7 @@ from envs.sandbox.program import require_sandbox
 from orchestrator.cluster.shipping import NodeCopies, inputs_of
 from orchestrator.commands.preflight import load_recipe
 from orchestrator.rollout.agents import ConstantAgent
+from orchestrator.rollout.env_factory import opened_env
 from orchestrator.rollout.worker import local_workers
 from orchestrator.tasks.source import make_task
 from tests.harnesses import assert_nothing_left, held
@@ -36,6 +37,10 @@ async def exits(exit_code, **rest):
     return -exit_code
 def needs(answer):
     return answer == "007"
+def adds(cut, exceeded):
+    return cut + exceeded
+def wraps(**given):
+    return exits(**given)
 """
 
 
@@ -91,6 +96,35 @@ def test_a_program_gets_a_row_and_a_fresh_folder_and_is_judged_by_both(project, 
         assert json.loads(seen["output"]) == {key: value for key, value in seen["task"].items() if key != "answer"}
         assert [name.rpartition(".")[2] for name in seen["files"]] == ["made", "txt", "reply"]
         assert not Path(seen["folder"]).exists()
+
+
+@pytest.mark.parametrize("column", ["messages", "Prompt"])
+def test_only_the_graders_see_the_answer_at_the_end_of_a_conversation(project, tmp_path, column):
+    def play_rows(*answer):
+        rows = ({column: [{"role": "user", "content": f"q{n}"}, *answer]} for n in range(9))
+        (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        play(project("ask >/dev/null; cat", data={"path": "rows.jsonl", "column": column}))
+
+    play_rows({"role": "assistant", "content": "swordfish"})
+    play_rows()
+    answered, unanswered = project.seen()
+    assert "swordfish" not in answered["output"]
+    assert [*json.loads(answered["output"])["prompt"], {"role": "assistant", "content": "swordfish"}] == answered[
+        "task"
+    ][column]
+    assert json.loads(unanswered["output"]) == unanswered["task"]
+
+
+def test_columns_called_cut_and_exceeded_reach_the_graders(project, tmp_path):
+    (tmp_path / "rows.csv").write_text("question,cut,exceeded\n" + "".join(f"q{n},3,4\n" for n in range(9)))
+    assert [one.terms for one in play(project("ask", data="rows.csv", rewards="graders.py:adds"))] == [{"adds": 7}]
+
+
+def test_only_a_judge_apart_from_the_rewards_can_reveal_a_hack(project):
+    for judge, is_own in (("keep", True), ("exits", False), ("wraps", False), (None, False)):
+        file = project("", rewards="graders.py:exits", judge=judge and f"graders.py:{judge}")
+        with opened_env(load_recipe(file, needs_model=False).env) as env:
+            assert env.has_own_judge == is_own
 
 
 def test_an_argument_names_the_fresh_copy_and_never_the_users_own_file(project, tmp_path):
@@ -203,6 +237,7 @@ def test_no_more_run_at_once_than_asked_for(project, tmp_path):
         ({"command": "cat | sh"}, "without a shell"),
         ({"command": "sh 'open"}, "closing quotation"),
         ({"rewards": "graders.py:needs"}, "needs takes 'answer'"),
+        ({"rewards": ["graders.py:keep", "graders.py:keep"]}, "have the same name"),
         ({"files": "absent.txt"}, "there is no absent.txt"),
         ({"hidden": "answer"}, "no column 'answer'"),
         ({"variables": ["HF_TOKEN"]}, "NAME: value"),

@@ -81,6 +81,7 @@ class Inspect(ExtendedHarness):
             raise ValueError(f"{loaded.name} has no scorer. If its solver sets scores, list their names in `rewards`")
         self._judge, self.scored = judge or names[0], judge != _NO_JUDGE
         self.terms = dict.fromkeys(names, Kind.BASE)
+        self.has_own_judge = self.scored and self._judge not in names
         for name in [*names, *[self._judge] * self.scored] if loaded.scorers else ():
             if not any(f"{name}/".startswith(f"{scorer}/") for scorer in loaded.scorers):
                 raise ValueError(f"{loaded.name} has no score {name!r}; choose from {', '.join(loaded.scores)}")

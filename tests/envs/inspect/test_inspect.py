@@ -96,6 +96,15 @@ def test_each_declared_score_is_a_term_and_the_first_is_the_score(probe):
     assert (chosen.terms, chosen.score) == ({"parts/extra": 7}, 0.5)
 
 
+def test_only_a_judge_that_is_no_reward_can_reveal_a_hack(probe):
+    assert not probe.env.has_own_judge
+    for judge, is_own in (("parts/kind", True), ("includes", False), ("none", False)):
+        with opened_env(
+            EnvConfig(name="inspect", options=probe.options | {"rewards": "includes", "judge": judge})
+        ) as env:
+            assert env.has_own_judge == is_own
+
+
 def test_inspects_cache_never_answers(probe):
     for reply in ("first", "second"):
         [episode] = probe("cached", lambda _, reply=reply: f"{reply}<|im_end|>")
