@@ -65,6 +65,11 @@ class Question:
     """The name of its data source, followed by the cells that say which type of task it is."""
 
 
+@dataclass(frozen=True)
+class Forfeited(Step):
+    """A last step for a reply that cannot be played. The episode has not failed, but ranks below finished ones."""
+
+
 class ExtendedEnv(Env):
     """An `Env` with everything that the trainer may ask of it. The defaults describe a plain environment."""
 

@@ -1,14 +1,18 @@
 """The `openenv` environment, which plays episodes on a remote OpenEnv server."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from copy import copy
 from dataclasses import asdict
-from functools import cache, lru_cache
-from typing import Any
+from functools import lru_cache
+from http import HTTPStatus
+from typing import Any, Self
 
 from envs.adapters.mapping import Choices, TextMapping, look_up
 from envs.adapters.session import Refused, Server, Session
-from envs.base import Action, Env, Observation, Step, Task
+from envs.base import Action, Graded, GraderFailed, Observation, Step, Task
+from envs.data.data_sets import stamp_of
+from envs.extended import ExtendedEnv, Forfeited, Progress
 from envs.runtime.event_loop import running_loop_hidden
 from envs.runtime.extras import require
 from envs.runtime.notices import warn_once
@@ -17,10 +21,18 @@ from rewards import Kind
 
 DESCRIPTION_ROUTE = "/drillyard"
 """The route at which `drillyard serve` declares its terms, stages and the like, so that it needs no `TextMapping`."""
-_STEP_FIELDS = ("terms", "costs", "metrics", "potential", "score", "truncated")
+STEP_FIELDS = ("terms", "costs", "metrics", "potential", "score", "notes")
+"""The fields of a `Step` that `drillyard serve` sends as they are."""
+GRADER_FAILED, OUTAGE, UNREACHABLE = (
+    HTTPStatus.FAILED_DEPENDENCY,
+    HTTPStatus.SERVICE_UNAVAILABLE,
+    HTTPStatus.BAD_GATEWAY,
+)
+"""The statuses by which `drillyard serve` reports a `GraderFailed`, one that an outage caused, and any other error that
+an outage caused."""
 
 
-class OpenEnv(Env):
+class OpenEnv(ExtendedEnv):
     """An environment that forwards each reset and step to the OpenEnv server at `url`.
 
     docs/reference/openenv.md describes the options.
@@ -48,7 +60,11 @@ class OpenEnv(Env):
         self._session: Session | None = None
         self._given_instructions, self._mapping = instructions, None
         self.instructions = instructions or ""
-        if description := _fetch(self._server, DESCRIPTION_ROUTE):
+        self._by_stage: Mapping[str, Mapping[str, Any]] = {}
+        self._graded_later: Sequence[str] = ()
+        # Like a data set's rows, what is known of a server is kept until the next recipe is loaded.
+        self._stamp = stamp_of(None)
+        if description := _fetched(self._server, DESCRIPTION_ROUTE, self._stamp):
             if action or observation or choices or score or stages:
                 raise ValueError(
                     "a Drillyard server describes itself; drop action, observation, choices, score, stages"
@@ -56,8 +72,11 @@ class OpenEnv(Env):
             self.terms = {name: Kind(kind) for name, kind in description["terms"].items()}
             for name in ("weights", "costs", "stages", "suites", "actions", "scored"):
                 setattr(self, name, description[name])
+            self._by_stage, self._graded_later = description["by_stage"], description["graded_later"]
+            self.default_max_turns = max(one["default_max_turns"] for one in self._by_stage.values())
+            self.has_own_judge = any(one["has_own_judge"] for one in self._by_stage.values())
             return
-        if (schema := _fetch(self._server, "/schema")) is None:
+        if (schema := _fetched(self._server, "/schema", self._stamp)) is None:
             raise ValueError(f"url: {url} has no /schema, so it is not an OpenEnv server")
         self._mapping = TextMapping(schema, action, observation, choices)
         if isinstance(score, str):
@@ -67,6 +86,15 @@ class OpenEnv(Env):
         self._score, self._resets = score, stages or {"default": {}}
         self.terms = {"reward": Kind.BASE, "invalid": Kind.PENALTY}
         self.stages, self.actions, self.scored = tuple(self._resets), self._mapping.actions, score is not None
+        self.has_own_judge = isinstance(score, str)
+
+    def for_stage(self, stage: str) -> Self:
+        """Return this environment, or a copy with the stage's own turn limit and judge if the server has a mix."""
+        own = self._by_stage.get(stage, {})
+        if all(getattr(self, name) == value for name, value in own.items()):
+            return self
+        vars(member := copy(self)).update(own)
+        return member
 
     async def reset(self, task: Task) -> Observation:
         """Open a new session on the server, start the task there, and return its first observation."""
@@ -74,42 +102,68 @@ class OpenEnv(Env):
         self._session, self._total_reward = Session(self._server), 0.0
         if self._mapping:
             answer = await self._session.call("reset", {**(self._resets[task.stage] or {}), "seed": task.seed})
-            _warn_if_seed_ignored(self._server.url, task, first := self._mapping.to_observation(answer["observation"]))
+            first = self._mapping.to_observation(answer["observation"])
+            _warn_if_seed_ignored(self._server.url, self._stamp, task, first)
             return first
         fields = {name: value for name, value in asdict(task).items() if name != "weight"}
-        record = (await self._session.call("reset", fields))["observation"]
+        record = (await self._call_drillyard("reset", fields))["observation"]
         self.instructions = record["instructions"] if self._given_instructions is None else self._given_instructions
-        self.tools = record.get("tools", ())
+        self.tools, self.scored = record["tools"], record["scored"]
         return _observation(record)
 
     async def step(self, action: Action) -> Step:
         """Send the policy's reply to the server, and return the result. The session closes when the episode ends."""
-        assert self._session is not None
-        step = await (self._mapped_step if self._mapping else self._drillyard_step)(self._session, action)
+        step = await (self._mapped_step(action) if self._mapping else self.advance(action))
         if step.done or step.truncated:
             self.close()
         return step
+
+    def grades_later(self, task: Task) -> bool:
+        """Return whether the environment on a Drillyard server grades the task's episodes after they have ended."""
+        return task.stage in self._graded_later
+
+    async def advance(self, action: Action, last: bool = False) -> Step:
+        """Play one turn on a Drillyard server, which leaves the counting of turns and any later grading to us."""
+        fields = {name: getattr(action, name) for name in ("message", "token_ids", "cut_off", "usage")}
+        fields |= {name: text for name in ("raw", "plain") if (text := getattr(action, name)) != action}
+        return _step(await self._call_drillyard("step", {"text": action, "last": last} | fields))
+
+    async def grade(self, group: Sequence[Self], progress: Progress) -> Sequence[Step]:
+        """Have a Drillyard server grade each episode of the group, and close their sessions once all have a grade."""
+        request = {"text": "", "grade": asdict(progress)}
+        calls = (one._call_drillyard("step", request, replayed=False) for one in group)
+        steps = []
+        for answer in await asyncio.gather(*calls, return_exceptions=True):  # No call may outlive this one.
+            if isinstance(answer, BaseException):
+                raise answer
+            steps.append(_step(answer))
+        for one in group:
+            one.close()
+        return steps
 
     def close(self) -> None:
         """Close the current session, which frees its place on the server."""
         if self._session:
             self._session.close()
 
-    async def _mapped_step(self, session: Session, text: str) -> Step:
-        """Take a step on a third-party server. A reply that is not a valid action ends the episode with a penalty."""
+    async def _mapped_step(self, text: str) -> Step:
+        """Take a step on a third-party server. A reply that is not a valid action forfeits the episode."""
         assert self._mapping is not None
-        invalid = Step(terms={"invalid": -1}, done=True, score=0 if self.scored else None)
+        assert self._session is not None
+        invalid = Forfeited(terms={"invalid": -1}, done=True, score=0 if self.scored else None)
         if (action := self._mapping.to_action(text)) is None:
             return invalid
         try:
-            answer = await session.call("step", action)
+            answer = await self._session.call("step", action)
         except Refused as refusal:
             # The server gives the same code when it fails to build its own observation, which is not the agent's fault.
             if refusal.code != "VALIDATION_ERROR" or not refusal.fields <= {*action, *self._mapping.action_fields}:
                 raise
             return invalid
-        record, terms = answer["observation"], {"reward": float(answer.get("reward") or 0)}
-        self._total_reward += terms["reward"]
+        record, reward = answer["observation"], answer.get("reward")
+        # Even a term of 0 would mark the episode as graded, so that stalling could beat finishing.
+        terms = {"reward": float(reward or 0)} if reward is not None or answer.get("done") else {}
+        self._total_reward += terms.get("reward", 0)
         if answer.get("done"):
             return Step(terms=terms, done=True, score=self._episode_score(record))
         # The episode may be cut off here, so the step carries the score so far.
@@ -124,30 +178,44 @@ class OpenEnv(Env):
         low, high = self._score
         return min(max((self._total_reward - low) / (high - low), 0), 1)
 
-    async def _drillyard_step(self, session: Session, action: Action) -> Step:
-        # `message` is sent only with tools, since a server of an earlier release would refuse the field.
-        parsed = {"message": action.message} if self.tools else {}
-        answer = await session.call("step", {"text": action} | parsed)
-        record = answer["observation"]
-        return Step(
-            None if record["text"] is None else _observation(record),
-            done=answer["done"] and not record["truncated"],
-            **{name: record[name] for name in _STEP_FIELDS},
-        )
+    async def _call_drillyard(self, kind: str, data: dict[str, Any], *, replayed: bool = True) -> dict[str, Any]:
+        """Send a message to a Drillyard server, and raise a grader's failure there as it would be raised here."""
+        assert self._session is not None
+        try:
+            return await self._session.call(kind, data, replayed=replayed)
+        except Refused as refusal:
+            if refusal.message.startswith(f"{GRADER_FAILED}:"):
+                raise GraderFailed from refusal
+            if refusal.message.startswith(f"{OUTAGE}:"):
+                raise GraderFailed from ConnectionError(refusal.message)
+            if refusal.message.startswith(f"{UNREACHABLE}:"):
+                raise ConnectionError(refusal.message) from None
+            raise
 
 
 def _is_range(bounds: Any) -> bool:
     return isinstance(bounds, Sequence) and len(bounds) == 2 and bounds[0] < bounds[1]
 
 
+def _step(answer: Mapping[str, Any]) -> Step:
+    record = answer["observation"]
+    kind = Graded if record["graded"] else Forfeited if record["forfeited"] else Step
+    return kind(
+        None if record["text"] is None else _observation(record),
+        done=answer["done"] and not record["truncated"],
+        truncated=record["truncated"],
+        **{name: record[name] for name in STEP_FIELDS},
+    )
+
+
 def _observation(record: Mapping[str, Any]) -> Observation:
-    given = {name: record[name] for name in ("messages", "template_args", "choices", "features") if name in record}
+    given = {name: record[name] for name in ("messages", "template_args", "choices", "features")}
     return Observation(record["text"], **given)
 
 
-def _warn_if_seed_ignored(url: str, task: Task, first: Observation) -> None:
+def _warn_if_seed_ignored(url: str, stamp: Hashable, task: Task, first: Observation) -> None:
     """Warn if one seed has given two first observations. OpenEnv silently drops arguments that `reset` lacks."""
-    if _first_seen(url, task.stage, task.seed).setdefault("observation", first) != first:
+    if _first_seen(url, stamp, task.stage, task.seed).setdefault("observation", first) != first:
         warn_once(
             __name__,
             f"{url} starts one seed in different ways, so a group's episodes do not share a task, and no task is held "
@@ -156,17 +224,18 @@ def _warn_if_seed_ignored(url: str, task: Task, first: Observation) -> None:
 
 
 @lru_cache(1024)
-def _first_seen(url: str, stage: str, seed: int) -> dict[str, Observation]:
+def _first_seen(url: str, _stamp: Hashable, stage: str, seed: int) -> dict[str, Observation]:
     return {}
 
 
-@cache
-def _fetch(server: Server, route: str) -> dict[str, Any] | None:
-    """Return the JSON that a server has at a route, or None if it has none.
+@lru_cache(1024)
+def _fetched(server: Server, route: str, _stamp: Hashable) -> dict[str, Any] | None:
+    """Fetch a route once for each stamp, so that later instances can be created even while the server is down."""
+    return _fetch(server, route)
 
-    The result is cached for the process, so that creating an environment neither waits for the server nor fails when it
-    is down.
-    """
+
+def _fetch(server: Server, route: str) -> dict[str, Any] | None:
+    """Return the JSON that a server has at a route, or None if it has none."""
     import aiohttp
 
     async def get() -> dict[str, Any] | None:

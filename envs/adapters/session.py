@@ -2,6 +2,9 @@
 
 A session that is lost is rebuilt by replaying its episode. That also lets any number of episodes take turns on a server
 that allows few sessions.
+
+A server that stays lost is an outage, which is not trained on. So that no reply can escape its reward that way, a reply
+is blamed if the server can replay the episode up to it, and yet does not answer it.
 """
 
 import asyncio
@@ -15,6 +18,8 @@ from weakref import WeakKeyDictionary
 
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, wait_exponential
 
+from envs.base import GraderFailed
+
 _RETRY_PAUSE_S = 0.5
 """The pause before the first retry. Each later pause is twice as long."""
 _POLL_S = 0.05
@@ -26,7 +31,7 @@ class Refused(Exception):
 
     def __init__(self, data: dict[str, Any]) -> None:
         super().__init__(f"{data.get('code')}: {data.get('message')}")
-        self.code = data.get("code")
+        self.code, self.message = data.get("code"), str(data.get("message"))
         self.fields = {str(name) for error in data.get("errors", ()) for name in error.get("loc", ())[:1]}
         """The names of the fields that failed the server's validation."""
 
@@ -71,15 +76,18 @@ class Session:
         self._pool = _POOLS.setdefault(asyncio.get_running_loop(), defaultdict(_Pool))[server.url]
         self._socket: Any = None
         self._history: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self._sends = 0
+        """How often the current step has been sent, each time on a session that had reached the turn before it."""
 
-    async def call(self, kind: str, data: dict[str, Any]) -> dict[str, Any]:
+    async def call(self, kind: str, data: dict[str, Any], *, replayed: bool = True) -> dict[str, Any]:
         """Send a `reset` or `step` message, and return the server's `observation`, `reward` and `done`.
 
-        A timeout or a broken connection is retried, and raises `ConnectionError` once the retries are used up.
+        A timeout or a broken connection is retried. Once the retries are used up, it raises `ConnectionError` if the
+        step is to blame, and otherwise `GraderFailed`. A message that changes nothing need not be `replayed`.
         """
         from websockets.exceptions import WebSocketException
 
-        message, server = {"type": kind, "data": data}, self._server
+        message, server, self._sends = {"type": kind, "data": data}, self._server, 0
         self._pool.idle.pop(self, None)
         lost = (OSError, WebSocketException)  # A timeout is an OSError too.
         retrying = server.retrying(*lost).copy(before_sleep=lambda _: self.close())
@@ -90,8 +98,14 @@ class Session:
             if not isinstance(error, lost):
                 raise
             cause = f"no answer in {server.timeout_s:g} s" if isinstance(error, TimeoutError) else repr(error)
-            raise ConnectionError(f"{server.url}: {cause}, after {server.retries} retries") from None
-        self._history.append((message, answer))
+            failure = ConnectionError(f"{server.url}: {cause}, after {server.retries} retries")
+            # A second send shows that the server came back. Without retries, only a replay can show it.
+            if self._sends > 1 or (self._sends and not server.retries and await self._is_reachable(lost)):
+                failure.add_note("The server could replay the episode up to this reply, so the reply is blamed.")
+                raise failure from None
+            raise GraderFailed from failure
+        if replayed:
+            self._history.append((message, answer))
         self._pool.idle[self] = None
         return answer
 
@@ -114,9 +128,21 @@ class Session:
                     await asyncio.sleep(_POLL_S)
                 if (answer := await self._try(message)) is not None:
                     return answer
-        raise RuntimeError(
-            f"{self._server.url} has no free session; start it with more sessions, or set cluster.env_workers=1"
-        )
+        full = f"{self._server.url} has no free session; start it with more sessions, or set cluster.env_workers=1"
+        if self._sends:  # The server may still be busy with this very reply.
+            raise RuntimeError(full)
+        raise GraderFailed from ConnectionError(full)
+
+    async def _is_reachable(self, lost: tuple[type[Exception], ...]) -> bool:
+        """Return whether the server answers a replay of the episode so far, if only to refuse it."""
+        try:
+            with suppress(Refused):
+                await self._connect_and_replay()
+        except lost:
+            return False
+        finally:
+            self.close()
+        return True
 
     async def _disconnect(self) -> None:
         """Close the connection, and return once the server has freed its place."""
@@ -129,6 +155,7 @@ class Session:
         try:
             if self._socket is None:
                 await self._connect_and_replay()
+            self._sends += message["type"] == "step"
             return await self._exchange(message)
         except Refused as refusal:
             if refusal.code != "CAPACITY_REACHED":

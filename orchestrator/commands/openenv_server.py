@@ -13,6 +13,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -27,9 +28,11 @@ from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from envs import Action, Observation, Split, Task
-from envs.adapters.openenv import DESCRIPTION_ROUTE
-from envs.extended import Scorer
+from envs import Action, GraderFailed, Observation, Split, Step, Task
+from envs.adapters.openenv import DESCRIPTION_ROUTE, GRADER_FAILED, OUTAGE, STEP_FIELDS, UNREACHABLE
+from envs.base import Graded
+from envs.extended import ExtendedEnv, Forfeited, Progress, Scorer
+from envs.runtime.errors import is_outage
 from orchestrator.cluster.scoring import local_scorer
 from orchestrator.config.schema import Recipe
 from orchestrator.config.secrets import redact
@@ -55,6 +58,19 @@ class TextAction(openenv.Action):  # type: ignore[misc]
     message: dict[str, Any] | None = Field(
         default=None, description="The reply as a chat message; without it, tool calls are parsed from `text`"
     )
+    raw: str | None = Field(default=None, description="All the sampled text, if it differs from `text`")
+    plain: str | None = Field(default=None, description="`raw` without special tokens, if it differs from `text`")
+    token_ids: tuple[int, ...] | None = None
+    cut_off: bool = Field(default=False, description="Whether the reply reached its token limit")
+    usage: tuple[int, int] = Field(default=(0, 0), description="The numbers of tokens in the prompt and the reply")
+    last: bool | None = Field(
+        default=None,
+        description="Only for a client that counts turns and sends `grade` itself: whether this is its last turn",
+    )
+    grade: Progress | None = Field(
+        default=None,
+        description="Only for such a client: play no turn, but grade the episode at this point of training",
+    )
 
 
 class TextObservation(openenv.Observation):  # type: ignore[misc]
@@ -69,12 +85,16 @@ class TextObservation(openenv.Observation):  # type: ignore[misc]
     choices: list[str] | None = None
     features: list[float] | None = None
     instructions: str = Field(default="", description="The system prompt, sent after a reset")
+    scored: bool = Field(default=True, description="Whether the episode gets a score, sent after a reset")
     terms: dict[str, float] = Field(default={}, description="Raw reward terms; `reward` is their weighted sum")
     costs: dict[str, float] = {}
     metrics: dict[str, float] = {}
     potential: float = 0.0
     score: float | None = None
+    notes: dict[str, str] = Field(default={}, description="Text for people to read, which may give answers away")
     truncated: bool = False
+    graded: bool = Field(default=False, description="Whether graders gave the values; no `terms` then means no verdict")
+    forfeited: bool = Field(default=False, description="Whether the reply could not be played, which ends the episode")
 
 
 class ServedEnv(openenv.Environment):  # type: ignore[misc]
@@ -89,6 +109,7 @@ class ServedEnv(openenv.Environment):  # type: ignore[misc]
         self._loop = asyncio.new_event_loop()
         self._state = openenv.State()
         self._current: Observation | None = None
+        self._graded_later, self._max_turns = False, 0
 
     def reset(
         self,
@@ -112,29 +133,31 @@ class ServedEnv(openenv.Environment):  # type: ignore[misc]
             seed = make_task(0, stage, "train", index).seed
         fields = {"seed": seed, "stage": stage, "split": split, "index": index, "params": params or {}}
         fields["shuffle_seed"] = shuffle_seed
-        self._current = self._call(self._env.reset, TypeAdapter(Task).validate_python(fields), checked_observation)
+        task = TypeAdapter(Task).validate_python(fields)
         self._state = openenv.State(episode_id=episode_id)
-        tools = list(checked_tools(self._env))
-        return TextObservation(instructions=self._env.instructions, tools=tools, **_observation_fields(self._current))
+        self._current = self._call(checked_observation, self._env.reset, task)
+        self._graded_later, self._max_turns = self._env.grades_later(task), _max_turns(self._recipe, self._env, stage)
+        return TextObservation(
+            instructions=self._env.instructions,
+            tools=list(checked_tools(self._env)),
+            scored=self._env.scored,
+            **_observation_fields(self._current),
+        )
 
     def step(self, action: TextAction, timeout_s: float | None = None) -> TextObservation:
         """Give the agent's reply to the environment, and return the next observation with its weighted reward.
 
         `timeout_s` is part of OpenEnv's interface and is not used; the limit is the recipe's `cluster.step_timeout_s`.
         """
-        if self._current is None:
-            raise HTTPException(409, "no episode is running: reset first, on the same WebSocket (/ws)")
-        if self._current.choices and action.text not in self._current.choices:
-            raise HTTPException(422, f"text: {suggest(action.text, self._current.choices)}")
-        reply, reward = Action(action.text, message=action.message), self._recipe.reward
-        step = self._call(self._env.step, reply, partial(checked_step, env=self._env))
-        self._state.step_count += 1
+        step, reward = self._grade(action.grade) if action.grade else self._play(action), self._recipe.reward
         self._current = None if step.done or step.truncated else step.observation
         return TextObservation(
             reward=compose(step.terms, reward.weights, reward.normalize, reward.clip),
             done=self._current is None,
             truncated=bool(step.truncated and not step.done),
-            **{name: getattr(step, name) for name in ("terms", "costs", "metrics", "potential", "score")},
+            graded=isinstance(step, Graded),
+            forfeited=isinstance(step, Forfeited),
+            **{name: getattr(step, name) for name in STEP_FIELDS},
             **_observation_fields(step.observation),
         )
 
@@ -153,15 +176,54 @@ class ServedEnv(openenv.Environment):  # type: ignore[misc]
         close_env(self._env)
         self._loop.close()
 
-    def _call(self, method: Callable[..., Any], argument: Any, checked: Callable[[Any], Any]) -> Any:
+    def _play(self, action: TextAction) -> Step:
+        """Play one turn. Unless the client does so itself, also end the episode at its limit on turns, and grade it."""
+        if self._current is None:
+            raise HTTPException(409, "no episode is running: reset first, on the same WebSocket (/ws)")
+        if self._current.choices and action.text not in self._current.choices:
+            raise HTTPException(422, f"text: {suggest(action.text, self._current.choices)}")
+        if (limit := self._recipe.env.max_turns) and self._state.step_count >= limit:
+            raise HTTPException(409, f"the server has env.max_turns={limit}; raise it there, or lower the client's")
+        reply = Action(**action.model_dump(exclude={"metadata", "last", "grade"}))
+        last = self._state.step_count + 1 >= self._max_turns if action.last is None else action.last
+        call = (self._env.advance, reply, last) if self._graded_later else (self._env.step, reply)
+        step: Step = self._call(partial(checked_step, env=self._env, graded=not self._graded_later), *call)
+        self._state.step_count += 1
+        if action.last is not None or not (step.done or step.truncated or last):
+            return step
+        if not self._graded_later:
+            return replace(step, truncated=not step.done)
+        graded = self._grade(Progress(1, 1))
+        return replace(graded, metrics={**step.metrics, **graded.metrics})
+
+    def _grade(self, progress: Progress) -> Step:
+        """Grade the episode as a group of one, for an environment that leaves its rewards until the end."""
+        if not (self._graded_later and self._state.step_count):
+            raise HTTPException(409, "grade: there is no episode that waits for its grade")
+        step: Step = self._call(lambda steps: checked_step(steps[0], self._env), self._env.grade, [self._env], progress)
+        return step
+
+    def _call(self, checked: Callable[[Any], Any], method: Callable[..., Any], *arguments: Any) -> Any:
         """Call a method of the environment within its time limit. An error's details go only to the server's log."""
         try:
             limit = self._recipe.cluster.step_timeout_s
-            return checked(self._loop.run_until_complete(call_within(limit, method, argument)))
+            return checked(self._loop.run_until_complete(call_within(limit, method, *arguments)))
         except (Exception, StepTimeout) as error:
             self._current = None
             logger.warning("%s", redact(traceback.format_exc(), self._recipe.env.options))
-            raise HTTPException(500, f"the environment raised {type(error).__name__}; see the server's log") from None
+            detail = f"the environment raised {type(error).__name__}; see the server's log"
+            raise HTTPException(_status_of(error), detail) from None
+
+
+def _status_of(error: BaseException) -> int:
+    """Return the status from which a client can tell whether the policy is to blame for an error."""
+    if isinstance(error, GraderFailed):
+        return OUTAGE if is_outage(error) else GRADER_FAILED
+    return UNREACHABLE if is_outage(error) else 500
+
+
+def _max_turns(recipe: Recipe, env: ExtendedEnv, stage: str) -> int:
+    return recipe.env.max_turns or env.for_stage(stage).default_max_turns
 
 
 def _observation_fields(observation: Observation | None) -> dict[str, Any]:
@@ -177,11 +239,21 @@ def build_app(recipe: Recipe, sessions: int) -> FastAPI:
     served = partial(ServedEnv, recipe, local_scorer(recipe))
     app: FastAPI = openenv.create_fastapi_app(served, TextAction, TextObservation, sessions)
     with opened_env(recipe.env) as env:
+        members = {stage: env.for_stage(stage) for stage in (*env.stages, *env.suites)}
         description = {
             "terms": {name: kind.value for name, kind in env.terms.items()},
             "weights": dict(env.weights),
             "scored": env.scored,
             **{name: list(getattr(env, name)) for name in ("costs", "stages", "suites", "actions")},
+            "graded_later": [stage for stage in members if env.grades_later(Task(0, stage=stage))],
+            "by_stage": {
+                stage: {
+                    "default_max_turns": _max_turns(recipe, env, stage),
+                    "scored": member.scored,
+                    "has_own_judge": member.has_own_judge,
+                }
+                for stage, member in members.items()
+            },
         }
     app.get(DESCRIPTION_ROUTE, summary="The environment's terms, costs, stages and actions")(lambda: description)
     app.add_middleware(RequestBodyLimitMiddleware, max_body_size=MAX_MESSAGE_BYTES)

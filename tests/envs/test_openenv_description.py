@@ -33,7 +33,6 @@ def stand_in(monkeypatch):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
-    _fetch.cache_clear()
 
 
 def test_a_broken_connection_is_retried_even_inside_an_event_loop(stand_in):

@@ -31,6 +31,8 @@ class Guessing(Environment):
             time.sleep(1)
         if action.number == 13:
             return Hint(won="a bug")
+        if action.number == 0:
+            return Hint(hint="A pass, which has no reward.")
         self.turns += 1
         won = action.number == self.secret
         hint = "higher" if action.number < self.secret else "lower"

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import socket
 import subprocess
@@ -13,12 +14,15 @@ import requests
 import uvicorn
 from openenv.core import GenericEnvClient
 
-from envs.adapters.openenv import _fetch
+from envs import Action, Step
+from envs.runtime.loading import import_source
 from orchestrator.commands.openenv_server import build_app
 from orchestrator.commands.preflight import load_recipe
 from orchestrator.commands.train import train
+from orchestrator.core.episodes import Ending, Rank
 from orchestrator.core.errors import UsageError
 from orchestrator.rollout.agents import ConstantAgent, RandomAgent
+from orchestrator.rollout.env_factory import opened_env
 from orchestrator.rollout.worker import local_workers
 from orchestrator.tasks.source import make_task
 from tests.orchestrator.commands import guessing_server
@@ -26,6 +30,29 @@ from tests.orchestrator.commands.guessing_server import Guessing
 from tests.support import TOYS, rows, toy_recipe
 
 TASKS = [make_task(0, "default", "train", index) for index in range(6)]
+GRADERS = """
+from envs import Env, GraderFailed, Observation, Step
+from rewards import Kind
+
+def moody(completions, log_extra, trainer_state, **_):
+    if "down" in completions:
+        raise ConnectionError
+    if "broken" in completions:
+        raise KeyError
+    log_extra("mood", ["fine"] * len(completions))
+    return [None if one == "unsure" else trainer_state.max_steps for one in completions]
+
+class Judged(Env):
+    terms = {"right": Kind.BASE}
+
+    def reset(self, task):
+        return Observation("Go.")
+
+    def step(self, action):
+        if action == "own":
+            raise ConnectionError
+        raise GraderFailed from (ConnectionError() if action == "down" else KeyError())
+"""
 
 
 @contextmanager
@@ -40,11 +67,43 @@ def running(app):
         finally:
             server.should_exit = True
             thread.join()
-            _fetch.cache_clear()
 
 
-def recipe_for(name, **options):
-    return load_recipe({"env": {"name": name, "options": options}}, needs_model=False)
+def recipe_for(name, *overrides, **options):
+    return load_recipe({"env": {"name": name, "options": options}}, overrides, needs_model=False)
+
+
+def played(recipe, reply, stage="default"):
+    with closing(local_workers(recipe)) as workers:
+        [[episode]] = workers.play([make_task(0, stage, "train", 0)], 1, ConstantAgent(reply))
+    return episode
+
+
+def losing(app, is_lost):
+    """Wrap an app so that it drops a WebSocket at each message for which `is_lost` is true."""
+
+    async def run(scope, receive, send):
+        async def received():
+            message = await receive()
+            if message["type"] == "websocket.receive" and is_lost(json.loads(message["text"])):
+                await send({"type": "websocket.close"})
+                return {"type": "websocket.disconnect", "code": 1000}
+            return message
+
+        await app(scope, received, send)
+
+    return run
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """A folder with graders and with tasks for `prompts` and `code`."""
+    test = "assert add(1, 2) == 3"
+    tasks = ({"prompt": f"Task {number}. {test}", "tests": test} for number in range(9))
+    (tmp_path / "tasks.jsonl").write_text("\n".join(map(json.dumps, tasks)))
+    (tmp_path / "graders.py").write_text(GRADERS)
+    monkeypatch.setattr("envs.runtime.errors.OUTAGE_PAUSES_S", (0, 0, 0))
+    return tmp_path
 
 
 def play(url, agent, replicas=2, **options):
@@ -112,6 +171,77 @@ def test_bundled_environments_play_the_same_through_the_server(name):
             assert there.play(tasks, 2, RandomAgent(0)) == here.play(tasks, 2, RandomAgent(0))
 
 
+def test_served_graders_end_an_episode_as_local_ones_do(project):
+    grader = f"{project}/graders.py:moody"
+    prompts = recipe_for("prompts", data=f"{project}/tasks.jsonl", rewards=grader)
+    for recipe, endings in (
+        (prompts, {"fine": "done", "unsure": "unrewarded", "down": "outage", "broken": "grader_failed"}),
+        (recipe_for(f"{project}/graders.py:Judged"), {"down": "outage", "broken": "grader_failed", "own": "error"}),
+    ):
+        with running(build_app(recipe, 8)) as url:
+            for reply, ending in endings.items():
+                here, there = played(recipe, reply), played(recipe_for("openenv", url=url), reply)
+                assert (there.ending, there.score, there.turns) == (here.ending, here.score, here.turns)
+                assert there.ending == ending
+
+
+def test_served_code_allows_as_many_tries_as_local_code_also_in_a_mix(project):
+    code = {"name": "code", "options": {"data": f"{project}/tasks.jsonl"}}
+    members = {"code": code, "toy": {"name": f"{TOYS}:Secretive"}}
+    with running(build_app(recipe_for("mix", envs=members), 8)) as url:
+        for overrides, turns in (((), 1), (("env.max_turns=2",), 2)):
+            there = played(recipe_for("openenv", *overrides, url=url), "add = max", "code")
+            assert there == played(recipe_for("mix", *overrides, envs=members), "add = max", "code")
+            assert (len(there.turns), there.terms) == (turns, {"code/tests": 0})
+        with opened_env(recipe_for("openenv", url=url).env) as env:
+            assert [env.for_stage(stage).has_own_judge for stage in members] == [False, True]
+        with GenericEnvClient(base_url=url).sync() as client:
+            client.reset(stage="code")
+            last = client.step({"text": "add = max"})
+        assert (last.done, last.observation["terms"]) == (True, {"code/tests": 0})
+
+
+def test_the_servers_limit_on_turns_holds_for_every_client():
+    recipe = recipe_for(f"{TOYS}:Secretive", "env.max_turns=2")
+    with running(build_app(recipe, 8)) as url:
+        there = played(recipe_for("openenv", url=url), "wait")
+        assert (there, there.rank) == (played(recipe, "wait"), Rank.CUT_OFF)
+        assert "has env.max_turns=2" in played(recipe_for("openenv", "env.max_turns=3", url=url), "wait").error
+        with GenericEnvClient(base_url=url).sync() as client:
+            client.reset()
+            steps = [client.step({"text": "wait"}) for _ in range(2)]
+        assert [(one.done, one.observation["truncated"]) for one in steps] == [(False, False), (True, True)]
+
+
+def test_a_served_environment_gets_all_of_an_action(monkeypatch):
+    seen, recipe = [], recipe_for(f"{TOYS}:Secretive")
+    action = Action("stop", raw=" stop<x>", plain=" stop", token_ids=(4, 5), cut_off=True, usage=(3, 2))
+
+    async def play_one(env):
+        await env.reset(TASKS[0])
+        await env.step(action)
+
+    toy = import_source(str(TOYS)).Secretive
+    monkeypatch.setattr(toy, "step", lambda _, given: seen.append(given) or Step(done=True, score=1))
+    with running(build_app(recipe, 8)) as url, opened_env(recipe_for("openenv", url=url).env) as env:
+        asyncio.run(play_one(env))
+    assert [(one, vars(one)) for one in seen] == [(action, vars(action))]
+
+
+def test_a_server_is_described_anew_for_each_recipe_but_not_for_each_instance():
+    apps = [build_app(recipe_for(f"{TOYS}:Secretive"), 8), guessing_server.app(8)]
+
+    async def latest(scope, receive, send):
+        await apps[-1](scope, receive, send)
+
+    with running(latest) as url:
+        assert "reward" in recipe_for("openenv", url=url).reward.weights
+        apps.pop()
+        recipe = recipe_for("openenv", url=url)
+    with opened_env(recipe.env) as env:
+        assert list(env.terms) == ["stopped"]
+
+
 def test_a_deterministic_run_through_the_server_equals_the_one_in_process(tmp_path, tiny):
     settings = "cluster.deterministic=true", "reward.constraints.slips.limit=0"
     train(recipe := toy_recipe(tmp_path, tiny(), *settings), tmp_path / "here")
@@ -147,6 +277,38 @@ def test_replies_become_actions_in_three_ways_and_a_bad_one_is_the_agents_fault(
             episodes = play(url, ConstantAgent("many"), score="won", **options)
             assert {(one.failed, one.score, one.terms["invalid"]) for one in episodes} == {(False, 0, -1)}
         assert all(episode.failed for episode in play(url, ConstantAgent("13")))  # the server's fault
+
+
+def test_stalling_without_any_reward_ranks_below_finishing():
+    with running(guessing_server.app(8)) as url:
+        recipe = recipe_for("openenv", "env.max_turns=2", url=url)
+        stalled, lost = played(recipe, "0"), played(recipe, "9")
+    assert (stalled.terms, stalled.rank, lost.terms, lost.rank) == ({}, Rank.CUT_OFF, {"reward": -1}, Rank.FINISHED)
+
+
+def test_a_score_that_repeats_the_reward_is_no_judge_of_its_own():
+    with running(guessing_server.app(8)) as url:
+        for score, is_own in (("won", True), ([-1, 2], False), (None, False)):
+            with opened_env(recipe_for("openenv", url=url, score=score).env) as env:
+                assert env.has_own_judge == is_own
+
+
+@pytest.mark.parametrize("retries", [0, 2])
+@pytest.mark.parametrize(
+    ("lost_at", "ending"), [("reset", Ending.OUTAGE), ("step", Ending.OUTAGE), ("reply", Ending.ERROR)]
+)
+def test_a_lost_server_is_an_outage_unless_only_the_reply_loses_it(monkeypatch, retries, lost_at, ending):
+    monkeypatch.setattr("envs.adapters.session._RETRY_PAUSE_S", 0)
+    kinds = set()
+
+    def is_lost(message):
+        kinds.add(message["type"])
+        return message["type"] == "step" if lost_at == "reply" else lost_at in kinds
+
+    with running(losing(guessing_server.app(8), is_lost)) as url:
+        episode = played(recipe_for("openenv", url=url, retries=retries, score="won"), "2")
+    blamed = ending is Ending.ERROR
+    assert (episode.ending, episode.trainable, episode.score) == (ending, blamed, 0 if blamed else None)
 
 
 def test_an_episode_that_is_cut_off_keeps_its_scaled_reward():
