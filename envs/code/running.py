@@ -3,7 +3,6 @@
 import compileall
 import json
 import math
-import os
 import re
 import site
 import sys
@@ -15,6 +14,7 @@ from pathlib import Path
 
 from envs.code.suites import Statement
 from envs.runtime.options import check_positive
+from envs.runtime.quotas import usable_cores
 from envs.runtime.waiting import untimed
 from envs.sandbox.options import SandboxOption, parse_sandbox
 from envs.sandbox.program import Finished, Program, awaited, require_sandbox, workspace
@@ -35,7 +35,7 @@ _VARIABLES = {"PYTHONPATH": "", "PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1", "
 _WAITING_S = 15
 """A run may take this many seconds more than its CPU time, which leaves room for a busy machine."""
 _POLL_S = 0.1
-_cores = threading.Semaphore(os.cpu_count() or 1)
+_cores = threading.Semaphore(usable_cores())
 
 
 class Runner:

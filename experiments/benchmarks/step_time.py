@@ -17,10 +17,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from envs.runtime.quotas import usable_cores
 from experiments.benchmarks import with_default_threads
 from experiments.benchmarks.jobs import JOBS, LORA_ALPHA, LORA_RANK, MODEL, Job, grade, job_recipe, prepare_model
 from orchestrator.client import TrainingClient
-from orchestrator.core.machine import usable_cores
 from orchestrator.loop.trainer import Trainer
 
 _STEP_REPORT = "{seconds/rollout:.1f} s of sampling, {seconds/update:.1f} s of learning, logprob_gap {logprob_gap:.0e}"

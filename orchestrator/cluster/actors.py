@@ -15,6 +15,7 @@ import ray
 from ray.actor import ActorHandle
 
 from envs.extended import RewardInput
+from envs.runtime.quotas import usable_cores
 from orchestrator.cluster.histories import Abridged, Histories, abridged, restored
 from orchestrator.cluster.resources import hide_unreserved_gpus
 from orchestrator.cluster.roles import Peers, ProcessRank, R, Roles
@@ -25,7 +26,6 @@ from orchestrator.core import progress
 from orchestrator.core.episodes import Group
 from orchestrator.core.errors import RunError, UsageError
 from orchestrator.core.files import NO_ROOM
-from orchestrator.core.machine import usable_cores
 from orchestrator.core.sampling import ChatRequest, Piece, Reply
 from orchestrator.learn.contract import READS_A_FOLDER, WRITES_A_FOLDER
 from orchestrator.rollout.batcher import ContinuousBatcher

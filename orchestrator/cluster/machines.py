@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
+from envs.runtime.quotas import usable_cores
 from orchestrator.cluster.startup import MAX_CPUS_PER_CORE, connect, joins_a_cluster
 from orchestrator.core.errors import UsageError
-from orchestrator.core.machine import total_memory, usable_cores
+from orchestrator.core.machine import total_memory
 
 _PATIENCE_S = 60
 

@@ -17,12 +17,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from envs.runtime.quotas import usable_cores
 from orchestrator.cluster.ray_internals import forget_token, stay_on_loopback
 from orchestrator.cluster.resources import Capacity, read_capacity, total
 from orchestrator.cluster.roles import Roles
 from orchestrator.config.schema import Recipe
 from orchestrator.core.errors import RunError, UsageError
-from orchestrator.core.machine import has_nvidia_gpu, usable_cores
+from orchestrator.core.machine import has_nvidia_gpu
 
 QUIET_SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this keeps Ray on 127.0.0.1 on Linux too

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 
+from envs.runtime import quotas
 from orchestrator.backends.native.arithmetic import placement_for
 from orchestrator.cluster import startup
 from orchestrator.cluster.machines import present_machines
@@ -36,10 +37,10 @@ def test_a_containers_limits_count(tmp_path, monkeypatch, groups, files, cores, 
     for name, content in (files | {"own": groups}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content + "\n")
-    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(quotas, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(quotas, "_OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    assert (machine.usable_cores(), machine.total_memory()) == (cores, memory or machine.psutil.virtual_memory().total)
+    assert (quotas.usable_cores(), machine.total_memory()) == (cores, memory or machine.psutil.virtual_memory().total)
 
 
 @pytest.fixture
