@@ -64,21 +64,42 @@ def decimal_mark(texts: Iterable[str], separator: str | None) -> str:
 
 def number_in(text: str, mark: str) -> tuple[float, bool]:
     """Return the number in the text, or NaN, and whether the text is a bare number, with no currency or % sign."""
-    plain = bool(_PLAIN[mark].fullmatch(text))
-    if not plain:
-        if not (with_unit := _WITH_UNIT[mark].fullmatch(text)):
-            return math.nan, False
-        text = with_unit[2] if with_unit[2][0] in "+-" else with_unit[1] + with_unit[2]
-    number = float(text.translate({ord(group): None for group in _GROUPS[mark]}).replace(mark, "."))
+    digits, plain = _digits_in(text, mark)
+    number = float(digits)
     return (number, plain) if abs(number) < _LARGEST else (math.nan, False)
 
 
-def format_like(number: float, like: Any, mark: str) -> Any:
-    """Return a number as a cell of the same type and format as the cell `like`, with `mark` as its decimal mark."""
+def exact_number_in(text: str, mark: str) -> Decimal:
+    """Return the number in the text with all of its digits, or NaN."""
+    return Decimal(_digits_in(text, mark)[0])
+
+
+def _digits_in(text: str, mark: str) -> tuple[str, bool]:
+    plain = bool(_PLAIN[mark].fullmatch(text))
+    if not plain:
+        if not (with_unit := _WITH_UNIT[mark].fullmatch(text)):
+            return "nan", False
+        text = with_unit[2] if with_unit[2][0] in "+-" else with_unit[1] + with_unit[2]
+    return text.translate({ord(group): None for group in _GROUPS[mark]}).replace(mark, "."), plain
+
+
+def digits_of(number: float | Decimal) -> str:
+    """Return a number as text. A `Decimal` keeps all of its digits, and a float those that are not rounding error."""
+    if number == int(number):
+        return str(int(number))
+    return str(number) if isinstance(number, Decimal) else f"{number:.15g}"
+
+
+def format_like(number: float | Decimal, like: Any, mark: str) -> Any:
+    """Return a number as a cell of the same type and format as the cell `like`, with `mark` as its decimal mark.
+
+    A `Decimal` is never rounded, so it stays one unless `like` is text.
+    """
     if math.isnan(number):
         return "" if isinstance(like, str) else None
     if isinstance(like, str):
-        digits = str(int(number)) if number.is_integer() else f"{number:.12g}".replace(".", mark)
         before, after = re.findall(r"^[$€£¥]\s?", like.lstrip()), re.findall(r"\s?[%$€£¥]$", like)
-        return "".join([*before, digits, *after])
+        return "".join([*before, digits_of(number).replace(".", mark), *after])
+    if isinstance(number, Decimal):
+        return number
     return Decimal(number).quantize(like) if isinstance(like, Decimal) else type(like)(number)

@@ -74,7 +74,7 @@ class Datacentric(Env):
         problem = (
             draw_problem(task.stage, task.seed, self._user_table)
             if self._inject
-            else problem_as_it_is(self._user_table)
+            else problem_as_it_is(self._user_table, for_training=task.split == "train")
         )
         self._needed = problem.needed
         self._session = Session(problem.setting, full_reports=self._full_reports)

@@ -114,7 +114,7 @@ def _differences(user_table: UserTable, before: Table, after: Table) -> dict[str
             "line": lines[kept.source[row]],
             "column": user_table.sheet.header[user_table.columns[place].index],
             "was": _shown(user_table.sheet.rows[kept.source[row]][user_table.columns[place].index]),
-            "now": _shown(user_table.cell(user_table.columns[place], kept.values[row, place])),
+            "now": _shown(user_table.cell(kept.source[row], user_table.columns[place], kept.values[row, place])),
         }
         for row, place in np.argwhere(_changed(kept, before))
     ]
@@ -138,7 +138,7 @@ def _content(user_table: UserTable, table: Table) -> bytes:
     rows: list[tuple[int, dict[int, Any]]] = [(source, {}) for source in table.source.tolist()]
     for row, place in np.argwhere(_changed(table, user_table.table)):
         column = user_table.columns[place]
-        rows[row][1][column.index] = user_table.cell(column, table.values[row, place])
+        rows[row][1][column.index] = user_table.cell(table.source[row], column, table.values[row, place])
     unlabelled = np.setdiff1d(np.arange(len(user_table.sheet.rows)), user_table.table.source)
     kept = dict(rows[row] for row in np.flatnonzero(table.origin == ORIGINAL))
     added = [rows[row] for row in np.flatnonzero(table.origin != ORIGINAL)]

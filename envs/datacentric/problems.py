@@ -123,13 +123,17 @@ def draw_problem(stage_name: str, seed: int, user_table: Table | None = None) ->
     )
 
 
-@lru_cache(1)
-def problem_as_it_is(user_table: Table) -> Problem:
+@lru_cache(2)
+def problem_as_it_is(user_table: Table, *, for_training: bool = False) -> Problem:
     """Return a problem for a user's table without injecting faults.
 
-    No repair is known to help, so the target is nominal.
+    No repair is known to help, so the target is nominal. The problem `for_training` has none of the rows on which the
+    other one is scored.
     """
     table, validation, test = split_rows(user_table, np.random.default_rng(0), by_share=True)
+    if for_training:
+        rest = user_table.take(~np.isin(user_table.identity, test.identity))
+        table, validation, test = split_rows(rest, np.random.default_rng(0), by_share=True)
     setting = _setting(0, table, validation, test, STAGES["hard"].budget, tuple(Fault))
     return Problem(setting, _TARGET_SHARE * MIN_GAIN)
 

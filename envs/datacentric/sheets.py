@@ -1,12 +1,15 @@
 """Read a user's CSV or Parquet file as cells, and write it back with only the edited cells changed."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from decimal import Decimal
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from envs.data.delimited import Delimited, column_key, read_delimited
+from envs.datacentric.cells import digits_of
 
 MAX_ROWS = 200_000
 MAX_COLUMNS = 2_000
@@ -61,14 +64,31 @@ class Sheet:
             for row, changes in rows:
                 picks.append(len(column) + len(new) if index in changes else row)
                 new += [changes[index]] if index in changes else []
-            cells = pa.concat_arrays([*column.chunks, pa.array(new, column.type)] if new else column.chunks)
+            cells = pa.concat_arrays(_appended(column, new) if new else column.chunks)
             # The column is built from slices, since `take` does not support all of Arrow's types.
             starts = [place for place, pick in enumerate(picks) if not place or pick != picks[place - 1] + 1]
             runs = [cells.slice(picks[start], end - start) for start, end in pairwise([*starts, len(picks)])]
             columns.append(pa.concat_arrays(runs))
-        buffer = pa.BufferOutputStream()
-        pq.write_table(pa.Table.from_arrays(columns, schema=self.original.schema), buffer)
+        schema, buffer = self.original.schema, pa.BufferOutputStream()
+        if [column.type for column in columns] != schema.types:  # pandas' metadata would name the old types.
+            schema = pa.schema(field.with_type(column.type) for field, column in zip(schema, columns, strict=True))
+        pq.write_table(pa.Table.from_arrays(columns, schema=schema), buffer)
         return bytes(buffer.getvalue())
+
+
+def _appended(column: Any, new: Sequence[Any]) -> list[Any]:
+    """Return an Arrow column's chunks and the new cells, in a wider type if its own would change a `Decimal`."""
+    import pyarrow as pa
+
+    if not (exact := {place: cell for place, cell in enumerate(new) if isinstance(cell, Decimal)}):
+        return [*column.chunks, pa.array(new, column.type)]
+    texts = pa.array([None if cell is None else digits_of(cell) for cell in new])
+    for kind in (column.type, pa.float64()):
+        with suppress(pa.ArrowException):
+            added = texts.cast(kind)
+            if all(Decimal(str(added[place].as_py())) == cell for place, cell in exact.items()):
+                return [*column.cast(kind).chunks, added]
+    return [*column.cast(pa.string()).chunks, texts]
 
 
 def is_parquet(path: Path) -> bool:

@@ -90,15 +90,16 @@ class Table:
         return replace(self, **{name: array[rows] for name, array in self._arrays().items()})
 
     def with_values(self, values: Floats) -> Self:
-        """Return a copy of the table with new values, which are rounded in the columns of whole numbers."""
-        return replace(self, values=np.where(self.schema.whole, values.round(), values))
+        """Return a copy of the table with new values. In the columns of whole numbers, changed cells are rounded."""
+        rounded = np.logical_and(self.schema.whole, values != self.values)
+        return replace(self, values=np.where(rounded, values.round(), values))
 
     def swap_rule_columns(self, rows_by_rule: Iterable[Mask]) -> Self:
         """Return a copy in which each rule's two columns are swapped, in the rows that its mask selects."""
         values = self.values.copy()
         for (low, high), rows in zip(self.schema.rules, rows_by_rule, strict=True):
             values[rows, low], values[rows, high] = values[rows, high], values[rows, low]
-        return self.with_values(values)
+        return replace(self, values=values)
 
     def joined(self, other: Self, origin: int) -> Self:
         """Return the table with the rows of `other` appended, and marked as `origin`: `COPY` or `SYNTHETIC`."""

@@ -13,7 +13,15 @@ import numpy as np
 
 from envs.data.delimited import column_key
 from envs.data.stores import local_file
-from envs.datacentric.cells import decimal_mark, format_like, is_date, is_placeholder, number_in, text_of
+from envs.datacentric.cells import (
+    decimal_mark,
+    exact_number_in,
+    format_like,
+    is_date,
+    is_placeholder,
+    number_in,
+    text_of,
+)
 from envs.datacentric.sheets import MAX_BYTES, Sheet, read_sheet
 from envs.datacentric.table import Floats, Ints, Mask, Schema, Table, new_table
 
@@ -57,11 +65,16 @@ class UserTable:
     mark: str
     class_names: list[str]
 
-    def cell(self, column: Column, value: float) -> Any:
-        """Return an encoded value as a cell for the user's file, written like the other cells of its column."""
+    def cell(self, source: int, column: Column, value: float) -> Any:
+        """Return an encoded value as a cell for the sheet's row `source`, written like the other cells of its column.
+
+        A number that the row already has, in this column or in one with a rule, keeps all of its digits.
+        """
         if column.categorical:
             return column.spellings[int(value)]
-        return format_like(value, column.spellings[0], self.mark)
+        ruled = (self.columns[place] for rule in self.table.schema.rules for place in rule)
+        known = (exact_number_in(text_of(self.sheet.rows[source][one.index]), self.mark) for one in (column, *ruled))
+        return format_like(next((one for one in known if float(one) == value), value), column.spellings[0], self.mark)
 
 
 def load_user_table(path: str, target: str, rules: Sequence[str] = ()) -> UserTable:

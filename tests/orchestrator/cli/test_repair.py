@@ -209,7 +209,7 @@ def test_removed_and_added_rows_are_listed(tmp_path):
     (tmp_path / "a.csv").write_text(as_csv([*wrong, *rows[600:], *wrong * 6]))
     own = load_user_table(str(tmp_path / "a.csv"), "kind")
     env = Datacentric(table=str(tmp_path / "a.csv"), target="kind", inject=False)
-    env.reset(Task(0, stage="hard"))
+    env.reset(Task(0, stage="hard", split="eval"))
     actions = []
     for _ in range(3):
         actions.append(env.expert())
