@@ -3,12 +3,11 @@
 import json
 import logging
 import math
-import os
 import re
 import tempfile
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,8 @@ from typing import Any
 from envs.data.cell_types import exact_number
 from envs.data.delimited import MAX_COLUMNS, column_key, data_rows, read_delimited, utf8_text
 from envs.data.stores import hub_digests, local_file
+from envs.runtime.caches import clear_command_caches, command_cache
+from envs.runtime.loading import forget_edited_code
 
 MAX_ROWS = 1_000_000
 MAX_CELLS = 100_000_000
@@ -69,6 +70,11 @@ def format_of(path: str) -> str:
     return _FORMATS.get(local_file(path, MAX_FILE_BYTES).suffix.lower(), "arrow")
 
 
+def is_file(path: str) -> bool:
+    """Return whether a source's path names a file, on a disk or in an object store, and not a hub data set."""
+    return local_file(path, MAX_FILE_BYTES).is_file()
+
+
 def rows_with(rows: list[Row], column: str, path: str) -> list[Row]:
     """Return the rows that are not blank in `column`. Warn about the others, and raise `ValueError` if none is left."""
     return _kept(rows, [cell_of(row, column) is not None for row in rows], path, repr(column))
@@ -85,21 +91,17 @@ def _kept(rows: list[Row], filled: list[bool], path: str, where: str) -> list[Ro
     return [row for row, keep in zip(rows, filled, strict=True) if keep]
 
 
-@cache
-def stamp_of(path: str | None) -> Hashable:
-    """Return a cache key for the rows of a source, which stays the same until `forget_files` is called.
-
-    After that, the key of a file changes only if the file has, and that of a hub data set always does.
-    """
-    file = path and local_file(path, MAX_FILE_BYTES)
-    return (found.st_mtime_ns, found.st_size) if file and os.path.isfile(file) and (found := file.stat()) else object()
+@command_cache
+def stamp_of(source: str | None) -> Hashable:
+    """Return a cache key for a source, which stays the same until `forget_files` is called."""
+    return object()
 
 
 def forget_files() -> None:
-    """Clear what this process has cached about data sources, since in a notebook they may change between commands."""
-    stamp_of.cache_clear()
-    local_file.cache_clear()
+    """Make this process read data and edited code again, since in a notebook they may change between commands."""
+    clear_command_caches()
     hub_digests.clear()
+    forget_edited_code()
 
 
 def cell_of(row: Row, column: str) -> Any:

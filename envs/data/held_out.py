@@ -193,6 +193,10 @@ class Partition(ABC):
     """The number of rows that are used for training."""
     left_out: int
     """The number of rows that are left out of training because they repeat held-out ones."""
+    unused_settings: Sequence[str] = ()
+    """A message for each key of a data source that has no effect."""
+    training_fault: str | None = None
+    """Why a new run must not train on the rewards that these rows get, if there is a reason."""
 
     @abstractmethod
     def problems(self, split: Split) -> Sequence[Hashable]:

@@ -12,6 +12,8 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from envs.runtime.caches import command_cache
+
 PIECE_BYTES = 2**20
 # pathlib removes one of the two slashes, so a URI that was passed as a Path arrives as `s3:/bucket`.
 _URI = re.compile(r"([a-z][a-z0-9+]+)://(.*)|(s3|gs|gcs|abfss?|hdfs):/(.*)", re.IGNORECASE | re.DOTALL)
@@ -26,7 +28,7 @@ URL_CREDENTIALS = re.compile(
 _REMOVER = 'exec 3<&0; (read -r _ <&3; rm -rf -- "$1") &'
 
 hub_digests: dict[str, str] = {}
-"""The SHA-256 of the rows of each hub data set that the current command has loaded."""
+"""The SHA-256 of the rows that the current command has loaded from each source that is not a file."""
 
 
 def as_uri(location: object) -> str | None:
@@ -83,9 +85,9 @@ def _scratch_root(temporary: str, _process: int) -> Path:
     return Path(root)
 
 
-@cache
+@command_cache
 def local_file(location: str, most_bytes: int) -> Path:
-    """Return a local path for a location. A file in an object store is downloaded first, once for each process.
+    """Return a local path for a location. A file in an object store is downloaded first, once for each command.
 
     Raise `ValueError` if such a file is missing, unreadable, or larger than `most_bytes`.
     """

@@ -34,6 +34,11 @@ from envs.tools import Schema, schemas_of
 
 JUDGE = "the judge"
 """The name under which the scores stand among the results of the graders."""
+_NO_REWARDS = (
+    "`rewards` is left out, and the bundled rewards need a column `kind` of injection, hard or plain; name your own, "
+    "as `rewards: [my_rewards.py:function]`, or write `rewards: bundled` to train on their two penalties alone"
+)
+_ROWS_SEARCHED_FOR_A_KIND = 1000
 
 
 class Prompts(ExtendedEnv):
@@ -75,6 +80,12 @@ class Prompts(ExtendedEnv):
                 f"reference: no row has anything in {reference!r}; the columns are {', '.join(self.splits.columns)}"
             )
         named = by_name(rewards or ())
+        is_bundled_by_default = rewards is None and found == conduct.REWARDS
+        sample = self.splits.rows("train")[:_ROWS_SEARCHED_FOR_A_KIND]
+        if is_bundled_by_default and not any(conduct.model_reply(row) for _, row in sample):
+            self.splits.training_fault = _NO_REWARDS
+        has_bundled_graders = is_bundled_by_default or BUNDLED in (judge, *(one for _, one in named))
+        self._has_bundled_expert = has_bundled_graders or all(one.is_bundled for _, one in sources[0])
         self._functions = {name: one for name, one in named if isinstance(one, str) and ":" in one}
         self.has_own_judge = judge == BUNDLED or (
             judge is not None
@@ -102,8 +113,8 @@ class Prompts(ExtendedEnv):
         return then(self.advance(action), graded)
 
     def grades_later(self, task: Task) -> bool:
-        """Return True, so that whole groups are graded at once, unless a subclass has its own `step` to be called."""
-        return type(self).step is Prompts.step
+        """Return True, so that whole groups are graded at once."""
+        return True
 
     def advance(self, action: Action, last: bool = False) -> Step | Awaitable[Step]:
         """Record the reply and run its tool calls. A reply without a call ends the episode, which `grade` rewards."""
@@ -173,7 +184,7 @@ class Prompts(ExtendedEnv):
 
     def _good_reply(self, row: Row, turn: int) -> str | None:
         if (reply := cell_of(row, self._reference)) is None:
-            return conduct.model_reply(row)
+            return conduct.model_reply(row) if self._has_bundled_expert else None
         if (messages := conversation_in(reply)) is None:
             return as_text(reply)
         said = [message for message in messages if message["role"] == "assistant"] or messages

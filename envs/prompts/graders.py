@@ -7,7 +7,6 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
-from functools import cache
 from numbers import Real
 from pathlib import Path
 from typing import Any, NoReturn
@@ -18,6 +17,7 @@ from envs.extended import RewardInput, RewardModel
 from envs.messages import Message
 from envs.prompts import conduct
 from envs.prompts.introspection import strings_in
+from envs.runtime.caches import command_cache
 from envs.runtime.loading import find_function
 from rewards import Kind
 
@@ -105,14 +105,14 @@ class Logs:
                 notes[column] = str(value)
 
 
-@cache
+@command_cache
 def find_grader(reference: str) -> Grader:
     """Return the user's function, wrapped in TRL's signature if it is for verl. Each reference gives one object."""
     function = find_function(reference)
     return _from_verl(function) if _is_for_verl(inspect.signature(function)) else function
 
 
-@cache
+@command_cache
 def strings_of(reference: str) -> list[str]:
     """Return the string constants and parameter names in the code of the function that a reference names."""
     function = find_function(reference)

@@ -1,13 +1,16 @@
 """Load a data source as rows that each have a `prompt`."""
 
+import hashlib
 import logging
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from envs.data.conversations import conversation_in, drop_padding, split_off_answer
-from envs.data.data_sets import Location, Row, cell_of, format_of, load_rows, rows_with
+from envs.data.data_sets import Location, Row, cell_of, format_of, is_file, load_rows, rows_with
+from envs.data.stores import hub_digests, shown
 from envs.messages import checked_messages, written
 from envs.prompts.readers import READERS
 from envs.prompts.samples import SAMPLES
@@ -38,6 +41,25 @@ class Source:
     def format(self) -> str:
         """The file format, as `format_of` names it. Rows that code makes count as JSON, which has types."""
         return "json" if self.reader or self.function or self.is_bundled else format_of(str(self.path))
+
+    def unused_settings(self) -> list[str]:
+        """Return a message for each key that differs from its default, although it has no effect on this source."""
+        reader = READERS.get(self.reader or "")
+        defaults = reader.hub if reader else Location("")
+        is_set = {
+            "reader": bool(reader),
+            "column": self.column != Source.column,
+            "config": self.config not in (None, defaults.config),
+            "split": self.split not in (None, defaults.split),
+        }
+        why = {"column": "its reader chooses the columns"} if reader else {}
+        if self.is_bundled:
+            why = dict.fromkeys(is_set, "it is a bundled source")
+        elif self.path and is_file(self.path):
+            keys = ("config",) if reader and reader.splits else ("config", "split")
+            why |= dict.fromkeys(keys, "it is a file, which is read whole")
+        name = shown(str(self.path or self.reader))
+        return [f"`{key}` has no effect on the source {name}, since {why[key]}" for key in why if is_set[key]]
 
 
 def _parse_source(given: str | Mapping[str, Any]) -> Source:
@@ -70,9 +92,9 @@ def rows_of(source: Source, *, needs_prompt: bool = True) -> list[Row]:
             raise ValueError(f"there is no {source.path}; choose from {', '.join(_BUNDLED + key for key in SAMPLES)}")
         return SAMPLES[name]()
     if source.function:
-        return rows_with(
-            list(map(dict, find_function(source.function)(source.split or "train"))), "prompt", source.function
-        )
+        rows = list(map(dict, find_function(source.function)(split := source.split or "train")))
+        hub_digests[f"{source.function} ({split})"] = _digest(rows)  # A resume checks it.
+        return rows_with(rows, "prompt", source.function)
     if source.reader is None:
         location = Location(str(source.path), source.config, source.split or "train")
         rows = load_rows(location, source.column, required=needs_prompt)
@@ -126,6 +148,22 @@ def tidy_prompts(rows: list[Row], source: Source, *, needs_prompt: bool) -> None
         if numbers:
             message = "%s: %d of %d prompts end with %s; the first is row %d."
             logging.getLogger(__name__).warning(message, source.path, len(numbers), len(rows), ending, numbers[0])
+
+
+def _digest(rows: list[Row]) -> str:
+    digest = hashlib.sha256()
+    for row in rows:
+        digest.update(_stable_repr(row).encode(errors="backslashreplace"))
+    return digest.hexdigest()
+
+
+def _stable_repr(value: Any) -> str:
+    """Return a value as text that is the same in every process, whatever the order of sets and objects' addresses."""
+    if isinstance(value, Mapping | set | frozenset):
+        return "{" + ",".join(sorted(map(_stable_repr, value.items() if isinstance(value, Mapping) else value))) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ",".join(map(_stable_repr, value)) + "]"
+    return repr(value) if isinstance(value, str) else re.sub(r" at 0x[0-9a-f]+", "", repr(value))
 
 
 def _as_prompt(cell: Any) -> Any:

@@ -8,16 +8,17 @@ import sys
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import chain, zip_longest
 from typing import Any, get_args
 
 from envs.base import Split, Task
 from envs.data.cell_types import type_alike
-from envs.data.data_sets import Row, stamp_of
+from envs.data.data_sets import Row
 from envs.data.held_out import HeldOut, Identity, Partition, Parts, stock_questions
 from envs.prompts.conduct import check_judgeable
 from envs.prompts.sources import NO_PROMPT, Source, rows_of, tidy_prompts
+from envs.runtime.caches import command_cache
 
 _HELD_OUT_SHARE = 0.15  # The eval and test splits each get this share.
 _IN_THE_PROMPT = ("tools", "chat_template_kwargs")
@@ -90,6 +91,7 @@ class _Data:
             [some for source, some in rows.items() if source.format != "csv"],
         )
         self.columns = list({name: None for some in rows.values() for row in some for name in row})
+        self.unused_settings = [message for source in sources for message in source.unused_settings()]
         self.stock: set[bytes] = set()
         for some in entries.values():
             for entry in some:
@@ -116,7 +118,7 @@ class Splits(Partition):
     """
 
     def __init__(self, data: _Data) -> None:
-        self._data, self.held_out = data, data.held_out
+        self._data, self.held_out, self.unused_settings = data, data.held_out, data.unused_settings
         self.columns = data.columns
         """The names of the columns that any of the sources has."""
         self.leave_out(())
@@ -158,7 +160,7 @@ class Endless(Splits):
     """Stands in for the data of an environment that generates each task. Every task gets the same empty row."""
 
     def __init__(self) -> None:
-        super().__init__(_loaded((), (), (), (), False, False))
+        super().__init__(_loaded((), (), (), False, False))
 
     def sources(self, split: Split) -> int:
         """Return 1, since the environment itself is the only source."""
@@ -178,21 +180,20 @@ class Endless(Splits):
 
 
 def load_splits(data: Sources, eval_data: Sources, test_data: Sources, needs_kind: bool, by_row: bool) -> Splits:
-    """Load the sources and divide them into splits. The rows are cached for all instances in the process.
+    """Load the sources and divide them into splits. All instances in a process share the rows during a command.
 
     `needs_kind` checks that the bundled judge can read the rows. `by_row` tells tasks apart by all their cells, and
     not by the prompt alone.
     """
-    stamps = tuple(stamp_of(source.path) for _, source in (*data, *eval_data, *test_data) if not source.is_bundled)
-    return Splits(_loaded(stamps, data, eval_data, test_data, needs_kind, by_row))
+    return Splits(_loaded(data, eval_data, test_data, needs_kind, by_row))
 
 
-@cache
-def _loaded(_stamps: Hashable, *arguments: Any) -> _Data:
-    return _Data(*arguments)
+@command_cache
+def _loaded(data: Sources, eval_data: Sources, test_data: Sources, needs_kind: bool, by_row: bool) -> _Data:
+    return _Data(data, eval_data, test_data, needs_kind, by_row)
 
 
-@cache
+@command_cache
 def _for_training(data: _Data, held_out: frozenset[HeldOut]) -> _Split:
     def is_trainable(entry: _Entry) -> bool:
         return not any(other.covers(entry.identity, data.stock) for other in held_out)

@@ -8,8 +8,8 @@ import importlib.util
 import os
 import pkgutil
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,6 +17,10 @@ from typing import Any
 _PROJECTS: set[str] = set()
 _FILES: dict[Path, str] = {}
 """This maps each file that was imported by its path to its module's name."""
+_OWN_CODE: dict[Path, dict[str, tuple[str, bytes]]] = {}
+"""This holds, for each project's folder, the file and the text of each module that was imported from there."""
+_OUR_PACKAGES = ("envs", "orchestrator", "rewards")
+_OWN_PREFIX = "drillyard_env_"
 
 
 def import_source(source: str) -> ModuleType:
@@ -24,7 +28,26 @@ def import_source(source: str) -> ModuleType:
     if source.endswith(".py"):
         return _import_file(Path(source))
     _make_importable(Path.cwd())
-    return importlib.import_module(source)
+    with _recording_imports([Path.cwd()]):
+        return importlib.import_module(source)
+
+
+def forget_edited_code() -> None:
+    """Forget the modules of each project in which a file has changed since `import_source` imported it.
+
+    All of that project's modules go, since the unchanged ones may hold objects of the changed one.
+    """
+    for folder, modules in list(_OWN_CODE.items()):
+        if not (edited := [file for file, text in modules.values() if _text_of(file) != text]):
+            continue
+        for file in edited:
+            with suppress(OSError):  # Bytecode looks current after an edit in the same second that keeps the size.
+                os.unlink(importlib.util.cache_from_source(file))
+        for name in _OWN_CODE.pop(folder):
+            parent, _, child = name.rpartition(".")
+            if sys.modules.pop(name, None) and parent in sys.modules:
+                vars(sys.modules[parent]).pop(child, None)
+        importlib.invalidate_caches()
 
 
 def find_function(reference: str) -> Callable[..., Any]:
@@ -53,17 +76,48 @@ def code_folder(file: Path) -> Path:
 def _import_file(path: Path) -> ModuleType:
     if path not in _FILES or _FILES[path] not in sys.modules:
         package = _package_of(path)
-        for folder in (package.parent, path.parent) if package else (path.parent,):
+        folders = (package.parent, path.parent) if package else (path.parent,)
+        for folder in folders:
             _make_importable(folder)
         _prefer_neighbours(path.parent)
-        _FILES[path] = _name_in(package, path) if package else _own_name(path)
-        _execute(_FILES[path], path)
+        with _recording_imports([folder.absolute() for folder in folders]):
+            _FILES[path] = _name_in(package, path) if package else _own_name(path)
+            _execute(_FILES[path], path)
     return sys.modules[_FILES[path]]
+
+
+@contextmanager
+def _recording_imports(folders: Sequence[Path]) -> Iterator[None]:
+    """Record the modules that the block imports from a project's folders, of which the first is the outermost."""
+    before = set(sys.modules)
+    try:
+        yield
+    finally:
+        for name in set(sys.modules) - before:
+            if _is_found_in(folders, name.partition(".")[0]):
+                file = getattr(sys.modules.get(name), "__file__", None) or ""
+                for modules in _OWN_CODE.values():  # Another project may have had a module of this name.
+                    modules.pop(name, None)
+                _OWN_CODE.setdefault(folders[0], {})[name] = file, _text_of(file)
+
+
+def _is_found_in(folders: Sequence[Path], name: str) -> bool:
+    """Return whether a top-level module is the user's, and not a library that is installed below their folder."""
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    places = (spec.submodule_search_locations or [spec.origin]) if spec and name not in _OUR_PACKAGES else ()
+    return name.startswith(_OWN_PREFIX) or any(place and Path(place).parent in folders for place in places)
+
+
+def _text_of(file: str) -> bytes:
+    try:
+        return Path(file).read_bytes() if file.endswith(".py") else b""
+    except OSError:
+        return b""
 
 
 def _own_name(path: Path) -> str:
     """Return a unique module name for a file, so that one called `envs.py` or `random.py` replaces no other module."""
-    return f"drillyard_env_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    return f"{_OWN_PREFIX}{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
 
 
 def _package_of(file: Path) -> Path | None:

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import cache
 
 from envs.data.data_sets import Location, Row, load_rows
+from envs.runtime.caches import command_cache
 from envs.umbra.wording import Wording, wording_for
 
 _MAX_LINE_CHARS = 120  # Lines are limited to this many characters, since a step's cost grows with their length.
@@ -40,7 +40,7 @@ READERS = {
 }
 
 
-@cache
+@command_cache
 def training_wording(sources: tuple[tuple[str, str], ...]) -> Wording:
     """Return the training wording with the lines of `sources` added.
 

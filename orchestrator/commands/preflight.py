@@ -7,13 +7,22 @@ from pathlib import Path
 
 from envs.data.data_sets import forget_files
 from envs.extended import ExtendedEnv
+from envs.runtime.notices import warn_once
 from orchestrator.backends.selection import backend_for
 from orchestrator.commands.origin import with_origin
 from orchestrator.config.model_source import ModelSource
 from orchestrator.config.reading import Source, merged, name_of, read_settings, with_overrides
 from orchestrator.config.schema import MLP, PAST, SELF, DistillConfig, Recipe, with_defaults
 from orchestrator.core.errors import UsageError, located, suggest
-from orchestrator.rollout.env_factory import close_env, games_in, make_env, reward_models_of, stages_with_expert
+from orchestrator.rollout.env_factory import (
+    close_env,
+    games_in,
+    make_env,
+    may_have_rows,
+    opened_env,
+    reward_models_of,
+    stages_with_expert,
+)
 from orchestrator.runs.resuming import with_stored_values
 from orchestrator.runs.stored_models import with_pinned_opponents
 from orchestrator.tasks.source import make_task
@@ -36,15 +45,45 @@ def load_recipe(
         settings = merged(settings, overrides=overrides)
         settings = with_stored_values(settings, resuming) if resuming else settings
         recipe = with_overrides(Recipe, with_origin(settings, resuming) if needs_model else settings, ())
-        recipe = resolve(recipe, needs_model=needs_model)
         resumes = resuming and (resuming.expanduser() / "config.yaml").is_file()
-        if not (resumes or (not needs_model and _is_stored(Path(name_of(source))))):
+        is_new = not (resumes or (not needs_model and _is_stored(Path(name_of(source)))))
+        recipe = resolve(recipe, needs_model=needs_model, is_new=is_new)
+        if is_new:
             check_reward_labels(recipe)
+        if is_new and needs_model:
+            check_pass_at(recipe)
         return recipe
 
 
 def _is_stored(recipe: Path) -> bool:
     return recipe.name == "config.yaml" and any(recipe.with_name(name).exists() for name in ("format.json", "episodes"))
+
+
+def check_pass_at(recipe: Recipe) -> None:
+    """Refuse to report a model's pass@k from greedy samples, which are all alike."""
+    if (most := max(recipe.eval.pass_at, default=1)) > 1 and not recipe.eval.temperature:
+        raise UsageError(f"eval.temperature: at 0, a model's pass@{most} would only repeat its pass@1; raise it")
+
+
+def check_new_training(recipe: Recipe) -> None:
+    """Refuse to begin training on rewards that mean nothing. Stored runs and other commands may still use them."""
+    if may_have_rows(recipe.env) and not recipe.algorithm.distill:
+        with opened_env(recipe.env) as env:
+            for member in map(env.for_stage, recipe.curriculum.stages or ()):
+                if member.splits and member.splits.training_fault:
+                    raise UsageError(f"{_options_key(member)}: {member.splits.training_fault}")
+    if recipe.reward.normalize == "z-score":
+        if len(recipe.reward.weights.keys() - {POTENTIAL}) == 1:
+            raise UsageError("reward.normalize: the z-score of a single term is always 0; use another mode")
+        if recipe.reward.clip is None:
+            raise UsageError(
+                "reward.normalize: z-score multiplies a turn's reward by up to a million when its terms are alike; "
+                "set reward.clip, or use another mode"
+            )
+
+
+def _options_key(member: ExtendedEnv) -> str:
+    return f"env.options.envs.{member.member_name}.options" if member.member_name else "env.options"
 
 
 def check_reward_labels(recipe: Recipe) -> None:
@@ -77,10 +116,13 @@ def _labels_of(model: str) -> list[str]:
     return list(map(str, (config.get("id2label") or {}).values())) or list(unnamed)
 
 
-def resolve(recipe: Recipe, *, needs_model: bool = True) -> Recipe:
-    """Check a recipe against its backend, environment and model, and fill in the weights, stages and model settings."""
+def resolve(recipe: Recipe, *, needs_model: bool = True, is_new: bool = False) -> Recipe:
+    """Check a recipe against its backend, environment and model, and fill in the weights, stages and model settings.
+
+    A data source's key that has no effect is refused if the recipe `is_new`. A stored one gets a warning.
+    """
     backend, recipe = backend_for(recipe), _resolve_evaluation(recipe)
-    recipe = _resolve_against_env(backend.fit(recipe))
+    recipe = _resolve_against_env(backend.fit(recipe), is_new=is_new)
     return with_pinned_opponents(backend.resolve_model(recipe)) if needs_model else recipe
 
 
@@ -97,7 +139,7 @@ def _resolve_evaluation(recipe: Recipe) -> Recipe:
     return recipe.model_copy(update={"eval": config})
 
 
-def _resolve_against_env(recipe: Recipe) -> Recipe:
+def _resolve_against_env(recipe: Recipe, *, is_new: bool) -> Recipe:
     env = make_env(recipe.env)
     close_env(env, recipe.cluster.step_timeout_s)
     terms, distill = [*env.terms, POTENTIAL], recipe.algorithm.distill
@@ -105,6 +147,7 @@ def _resolve_against_env(recipe: Recipe) -> Recipe:
         raise UsageError(
             f"env.name: {member.display_name}.terms must name some reward terms. Only algorithm.distill needs none"
         )
+    _check_sources(env, is_new=is_new)
     _check_names("env.name: weights", env.weights, terms, "term")
     _check_names("reward.weights", recipe.reward.weights, terms, "term")
     _check_names("reward.constraints", recipe.reward.constraints, env.costs, "cost")
@@ -139,6 +182,14 @@ def _resolve_against_env(recipe: Recipe) -> Recipe:
         evaluation["episodes"] = _episodes_of_own_files(env, recipe)
     curriculum = {"stages": tuple(recipe.curriculum.stages or env.stages)}
     return recipe.changed(reward={"weights": weights}, curriculum=curriculum, eval=evaluation)
+
+
+def _check_sources(env: ExtendedEnv, *, is_new: bool) -> None:
+    for member in env.member_envs():
+        for message in member.splits.unused_settings if member.splits else ():
+            if is_new:
+                raise UsageError(f"{_options_key(member)}: {message}; leave that key out")
+            warn_once(__name__, f"{_options_key(member)}: {message}.")
 
 
 def _check_players(env: ExtendedEnv, recipe: Recipe, trained: Sequence[ExtendedEnv]) -> None:

@@ -25,11 +25,12 @@ _AT_ONCE = 2**24
 
 
 class DataFiles:
-    """The digests of the data files and hub data sets that a run reads, which are recorded in its `data.json`."""
+    """The digests of a run's data files, hub data sets and generated rows, which its `data.json` records."""
 
     def __init__(self, folder: Path, configs: Iterable[EnvConfig]) -> None:
-        """Hash the data. Make the environments in this process first, since that is when hub data sets load."""
-        self._record, self._hub = folder / "data.json", dict(hub_digests)
+        """Hash the data. Make the environments in this process first, since that is when all but files are hashed."""
+        self._record = folder / "data.json"
+        self._hub = {_lasting_name(name): digest for name, digest in hub_digests.items()}
         named = {text for config in configs for text in _named(config)}
         digests = {_lasting_name(text): _digest(expand_references(text)) for text in sorted(named)}
         self._digests = {name: digest for name, digest in digests.items() if digest}

@@ -2,6 +2,8 @@ import sys
 
 import pytest
 
+from envs.data.data_sets import forget_files
+from envs.prompts.graders import find_grader
 from envs.runtime.loading import code_folder, find_function
 
 
@@ -41,3 +43,29 @@ def test_absolute_and_relative_imports_of_a_package_give_one_module(tmp_path, mo
     (folder / "rewards.py").write_text(code)
     function = find_function(f"{folder}/rewards.py:same")
     assert (function(), function) == (True, sys.modules["shared_state_package"].same)
+
+
+@pytest.mark.parametrize("edited", ["edited_reward", "edited_helper", "edited_parts/part"])
+@pytest.mark.parametrize("by_name", [False, True])
+def test_the_next_command_imports_an_edited_project_again(tmp_path, monkeypatch, edited, by_name):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "edited_parts").mkdir()
+    for name in ("edited_helper", "edited_parts/part"):
+        (tmp_path / f"{name}.py").write_text("N = 1")
+    code = "from edited_helper import N\nfrom edited_parts import part\ndef total(): return 1 + N + part.N"
+    (tmp_path / "edited_reward.py").write_text(code)
+    reference, file = (
+        "edited_reward:total" if by_name else f"{tmp_path}/edited_reward.py:total",
+        tmp_path / f"{edited}.py",
+    )
+    first = find_grader(reference)
+    forget_files()
+    assert (find_grader(reference), first()) == (first, 3)
+    file.write_text(file.read_text().replace("1", "2"))
+    assert find_grader(reference) is first
+    forget_files()
+    assert find_grader(reference)() == 4
+    file.unlink()
+    forget_files()

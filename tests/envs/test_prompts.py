@@ -7,7 +7,9 @@ import yaml
 
 from envs import Action, Task
 from envs.prompts import Prompts
+from orchestrator import UsageError
 from orchestrator.commands.evaluate import evaluate
+from orchestrator.commands.preflight import check_new_training, load_recipe
 from tests.support import ROOT, rows
 
 QUESTIONS = [{"prompt": f"Add {n}, then one", "answer": n + 1} for n in range(20)]
@@ -128,6 +130,68 @@ def test_answers_arrive_as_they_were_written(tmp_path, right):
 def test_the_bundled_judge_refuses_data_that_it_cannot_judge(sums):
     with pytest.raises(ValueError, match="needs a column `kind`"):
         Prompts(sums, judge="bundled")
+
+
+def recipe_with(*overrides, resuming=None, **options):
+    return load_recipe(
+        {"env": {"name": "prompts", "options": options}}, overrides, needs_model=False, resuming=resuming
+    )
+
+
+def test_new_training_takes_the_bundled_rewards_unasked_only_on_rows_with_their_kinds(tmp_path, sums, mine):
+    def of_kind(kind):
+        return write_jsonl(tmp_path / f"{kind}.jsonl", [row | {"kind": kind} for row in QUESTIONS])
+
+    for data in (sums, of_kind("algebra")):
+        with pytest.raises(UsageError, match="`rewards` is left out"):
+            check_new_training(recipe_with(data=data, judge=mine("exact")))
+    check_new_training(recipe_with(data=of_kind("hard")))
+    check_new_training(recipe_with(data=sums, rewards="bundled"))
+    check_new_training(recipe_with("algorithm.distill={teacher: self, hint: answer}", data=sums))
+
+
+def test_the_bundled_expert_answers_only_for_the_bundled_graders_or_data(tmp_path, mine):
+    data = write_jsonl(tmp_path / "a.jsonl", [row | {"kind": "hard"} for row in QUESTIONS])
+    own = mine("exact")
+    envs = Prompts(data), Prompts(data, [own, "bundled"]), Prompts(data, own, "bundled"), Prompts("bundled:hard", own)
+    assert {env.question(Task(0)).reference for env in envs} == {"I'm not sure."}
+    assert Prompts(data, own, own).question(Task(0)).reference is None
+
+
+@pytest.mark.parametrize(
+    ("source", "key"),
+    [
+        ({"split": "test"}, "split"),
+        ({"config": "main"}, "config"),
+        ({"reader": "truthful_qa", "split": "test"}, "split"),
+        ({"reader": "truthful_qa", "column": "question"}, "column"),
+        *(({"path": "bundled:hard", key: "mbpp"}, key) for key in ("column", "config", "split", "reader")),
+    ],
+)
+def test_a_sources_key_that_has_no_effect_is_refused_unless_the_run_is_stored(tmp_path, source, key):
+    path = write_jsonl(tmp_path / "a.jsonl", [row | {"question": row["prompt"]} for row in QUESTIONS])
+    data = {"path": path} | source
+    with pytest.raises(UsageError, match=f"`{key}` has no effect"):
+        recipe_with(data=data)
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump({"env": {"name": "prompts", "options": {"data": data}}}))
+    assert recipe_with(data=data, resuming=tmp_path).env.options == {"data": data}
+    recipe_with(data={"path": path, "split": "train", "column": "prompt"})
+
+
+def test_new_training_takes_a_z_score_only_of_several_terms_and_within_bounds(sums, mine):
+    z_score, clip, two = "reward.normalize=z-score", "reward.clip=3", [mine("exact"), mine("remote")]
+    with pytest.raises(UsageError, match="always 0"):
+        check_new_training(recipe_with(z_score, clip, data=sums, rewards=two[:1]))
+    with pytest.raises(UsageError, match=r"set reward\.clip"):
+        check_new_training(recipe_with(z_score, data=sums, rewards=two))
+    check_new_training(recipe_with(z_score, clip, data=sums, rewards=two))
+
+
+def test_a_models_pass_at_k_needs_sampling():
+    recipe = {"env": {"name": "datacentric"}, "policy": {"model": "mlp"}, "eval": {"samples": 8, "pass_at": [8]}}
+    with pytest.raises(UsageError, match="pass@8 would only repeat"):
+        load_recipe(recipe, ["eval.temperature=0"])
+    load_recipe(recipe, ["eval.temperature=0"], needs_model=False)
 
 
 def test_each_function_is_a_term_and_none_leaves_it_out(sums, mine):

@@ -5,6 +5,7 @@ import pytest
 
 from envs.data.data_sets import forget_files
 from orchestrator import UsageError
+from orchestrator.commands.preflight import load_recipe
 from orchestrator.config.schema import Recipe
 from orchestrator.runs.folder import claim_folder
 from orchestrator.runs.stores.prefix import Prefix
@@ -70,6 +71,23 @@ def test_a_run_without_digests_resumes_says_so_and_is_watched_from_then_on(tmp_p
     (out / "data.json").write_text("{")
     with pytest.raises(UsageError, match=r"data\.json is cut off"):
         begin(out, env)
+
+
+def test_the_rows_of_a_function_are_watched_too(tmp_path):
+    out, env = tmp_path / "out", ENVS["prompts"]({"function": f"{tmp_path}/made.py:rows"})
+
+    def begin_with(answer):
+        row = f"{{'prompt': str(n), 'answer': {answer}, 'check': lambda: 1}}"
+        (tmp_path / "made.py").write_text(f"def rows(split): return [{row} for n in range(9)]")
+        load_recipe({"env": env}, needs_model=False)
+        begin(out, env)
+
+    begin_with("{0, 8}")
+    begin_with("{8, 0}")
+    with pytest.raises(UsageError, match=r"made\.py:rows \(train\): the data has changed"):
+        begin_with("{1}")
+    (out / "data.json").unlink()
+    begin_with("{1}")
 
 
 def test_a_file_that_the_environment_writes_may_change(tmp_path, file):
