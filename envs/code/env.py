@@ -6,6 +6,7 @@ import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 from envs.base import Action, Observation, Step
 from envs.code.replies import program_of
@@ -24,7 +25,7 @@ TERM = "tests"
 _ROWS_CHECKED_AT_FIRST = 500
 _WORD = re.compile(r"\w+")
 _TRY_AGAIN = "Your code failed:\n\n{}\n\nFix it, and reply with all of the code."
-_checked = set[object]()
+_checked = WeakSet[object]()
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ class Code(Prompts):
             return self._noting_results(Step(Observation(_TRY_AGAIN.format(failure)))) if failure else Step(done=True)
 
         def retried(step: Step) -> Step | Awaitable[Step]:
-            if last or not step.done or not self.grades_later(self._task):
+            if last or not step.done:
                 return step
             tests = _tests_of(self._row)
             shown = shown_in(transcript(prompt_of(self._row)), tests.suites[0])

@@ -12,6 +12,7 @@ _CODE = re.compile(rf"{_DEFINITION.pattern}|^(?:import \w|from \S+ import |@\w)"
 _BODY = re.compile(r"^(?:return|yield|if|for|while|try|with)\b", re.MULTILINE)
 _FUTURE = re.compile(r"^from __future__ import .*\n", re.MULTILINE)
 _PYTHON = ("", "py", "python", "python3")
+_NOT_PYTHON = (SyntaxError, ValueError, RecursionError, MemoryError)
 
 
 def program_of(reply: str, tested: Collection[str], preamble: str = "") -> str:
@@ -30,7 +31,8 @@ def program_of(reply: str, tested: Collection[str], preamble: str = "") -> str:
     if len(answers) > 1 and fences[answers[-1]][3] is not None:
         answers.pop()  # The token limit has cut this block off.
     last = answers[-1] if answers else 0
-    code = "\n".join([*filter(_CODE.search, blocks[:last]), blocks[last]])
+    answered = {name for found in _DEFINITION.findall(blocks[last]) for name in found if name and name in tested}
+    code = "\n".join([*(one for block in blocks[:last] for one in _definitions_in(block, answered)), blocks[last]])
     return "".join(_FUTURE.findall(code)) + "\n".join([preamble, _FUTURE.sub("", code)])
 
 
@@ -39,6 +41,32 @@ def _defines_one_of(names: Collection[str], block: str, *, by_assignment: bool) 
     return any(
         one in names for found in _DEFINITION.findall(block) for one in found[: 3 if by_assignment else 2] if one
     )
+
+
+def _definitions_in(block: str, answered: set[str]) -> list[str]:
+    """Return a block's imports, functions, classes and constants, or nothing if the block is not Python.
+
+    An import or an assignment that uses one of the `answered` names, which a later block defines, is an example.
+    """
+    try:
+        return [code for node in ast.parse(block).body if (code := _as_definition(node, answered))]
+    except _NOT_PYTHON:
+        return []
+
+
+def _as_definition(node: ast.stmt, answered: set[str]) -> str | None:
+    match node:
+        case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef() | ast.Import():
+            return ast.unparse(node)
+        case ast.Try([ast.Import() | ast.ImportFrom()]):
+            return ast.unparse(node)
+        case ast.ImportFrom(names=names) if answered.isdisjoint(one.asname or one.name for one in names):
+            return ast.unparse(node)
+        case ast.Assign(value=value) | ast.AnnAssign(value=ast.expr() as value):
+            if answered.isdisjoint(one.id for one in ast.walk(value) if isinstance(one, ast.Name)):
+                # It may still be part of an example, whose failure must not fail the answer.
+                return f"try:\n    {ast.unparse(node)}\nexcept Exception:\n    pass"
+    return None
 
 
 def _without_prose(text: str) -> str:
@@ -54,6 +82,6 @@ def _first_error(code: str) -> int | None:
     """Return the number of the first line that is not Python, or None if all are."""
     try:
         ast.parse(code)
-    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+    except _NOT_PYTHON as error:
         return min(getattr(error, "lineno", None) or 1, code.count("\n") + 1)
     return None

@@ -34,8 +34,7 @@ def statements_of(cell: Any, entry_point: str | None = None) -> tuple[Statement,
     parts = [cell] if isinstance(cell, str) else cell
     if not isinstance(parts, list | tuple | None) or not all(isinstance(part, str) for part in parts or ()):
         raise ValueError("it should hold Python, such as `assert add(1, 2) == 3`, or a list of such texts")
-    found = _statements(tuple(parts or ()), entry_point)
-    if not any(one.is_test for one in found):
+    if not (found := _statements(tuple(parts or ()), entry_point)):
         raise ValueError("it holds no test, such as `assert add(1, 2) == 3`")
     return found
 
@@ -71,12 +70,10 @@ def shown_in(prompt: str, statements: Sequence[Statement]) -> list[Statement]:
 
 @lru_cache(4096)
 def _statements(parts: tuple[str, ...], entry_point: str | None) -> tuple[Statement, ...]:
+    """Return the statements with the calls that they lack, or none if nothing in them checks a result."""
     found = [pair for part in parts for pair in _parsed(part)]
-    checkers = {node.name for node, _ in found if isinstance(node, _DEFINITIONS) and _asserts(node)}
-    for node, _ in found:  # A function checks something if it calls one that does.
-        if isinstance(node, _DEFINITIONS) and checkers & _names_in(node):
-            checkers.add(node.name)
     read = [(node, _names_in(node)) for node, _ in found]
+    checkers, can_fail = _checkers_in(read), False
     runners = {*_RUNNERS, *(() if "main" in checkers else ["main"])}
     statements, uncalled = list[Statement](), dict[str, tuple[ast.stmt, str]]()
     for node, text in found:
@@ -86,11 +83,24 @@ def _statements(parts: tuple[str, ...], entry_point: str | None) -> tuple[Statem
         if isinstance(node, ast.If | ast.Expr) and not is_test and runners & set(_calls_in(node)):
             continue  # It would look for tests in files, or end the run.
         statements.append(Statement(ast.unparse(node), text, is_test))
-        if isinstance(node, _DEFINITIONS) and node.name in checkers:
+        can_fail |= is_test
+        if isinstance(node, _DEFINITIONS):
+            checks = node.name in checkers
             is_helper = any(node.name in names for other, names in read if other is not node)
-            if _is_suite(node) or (isinstance(node, _FUNCTIONS) and not is_helper):
+            is_function = isinstance(node, _FUNCTIONS) and (checks or node.name.partition("_")[0] == "test")
+            if (checks or not is_helper) if _is_suite(node) else (is_function and not is_helper):
                 uncalled[node.name] = node, text
-    return (*statements, *(_call_of(node, text, entry_point) for node, text in uncalled.values()))
+                can_fail |= checks
+    return (*statements, *(_call_of(node, text, entry_point) for node, text in uncalled.values())) if can_fail else ()
+
+
+def _checkers_in(read: Sequence[tuple[ast.stmt, set[str]]]) -> set[str]:
+    """Return the names of the definitions that assert something, themselves or through any chain of the others."""
+    defined = [(node, names) for node, names in read if isinstance(node, _DEFINITIONS)]
+    checkers = {node.name for node, _ in defined if _asserts(node)}
+    while callers := {node.name for node, names in defined if checkers & names} - checkers:
+        checkers |= callers
+    return checkers
 
 
 def _parsed(part: str) -> Iterator[tuple[ast.stmt, str]]:

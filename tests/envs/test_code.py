@@ -1,10 +1,13 @@
 import ast
 import asyncio
+import gc
 import io
 import json
+import runpy
 import textwrap
 import threading
 import tomllib
+import weakref
 
 import pytest
 
@@ -206,6 +209,13 @@ VALUES = (
             "        self.assertEqual(add(1, 2), 3)\nif __name__ == '__main__':\n    unittest.main()",
             RIGHT,
         ),
+        (
+            "assert add(0, 0) == 0\ndef test_x():\n    both(1, 2)\ndef both(a, b):\n    same(add(a, b), a + b)\n"
+            "def same(a, b):\n    assert a == b",
+            RIGHT,
+        ),
+        ("assert add(0, 0) == 0\ndef test_texts():\n    add('a', 'b')", RIGHT),
+        ("assert add(0, 0) == 0\nclass TestAdd:\n    def test_texts(self):\n        add('a', 'b')", RIGHT),
         (str(ADD), RIGHT),
         (json.dumps(["assert add('\U0001f642', 'a') == '\U0001f642a'"]), RIGHT),
         (["def test():\n    assert add(1, 2) == 3", "def test():\n    assert add(0, 0) == 0"], RIGHT),
@@ -263,6 +273,22 @@ def test_the_code_is_found_in_a_reply(reply, code):
 
 
 @pytest.mark.parametrize(
+    "earlier",
+    [
+        "result = add(1, 2)\nmore = result + 1\nprint(more)",
+        "from mine import add\nn = int(input())",
+        f"{WRONG}\nassert add(1, 2) == 3",
+        "def add(a, b):\n    while True: pass\nresult = add(1, 2)",
+        "def add(a, b:",
+    ],
+)
+def test_an_earlier_block_gives_only_its_imports_and_definitions(scores, earlier):
+    helpers = "from operator import add as plus\nZERO: int = 0\ndef total(*xs):\n    return plus(*xs) + ZERO"
+    blocks = earlier, helpers, "def add(a, b):\n    return total(a, b)"
+    assert scores(ADD, "\n".join(f"```python\n{block}\n```" for block in blocks)) == [1]
+
+
+@pytest.mark.parametrize(
     ("tests", "message"),
     [
         (None, "holds no test"),
@@ -301,6 +327,19 @@ def test_replies_run_side_by_side_up_to_the_number_of_cores(env_with, tmp_path, 
     replies = [f"B = {str(board)!r}\n{meet.format(name)}{RIGHT}" for name in "ab"]
     env = env_with(options={"sandbox": {"write": [str(board)]}})
     assert [step.score for step in steps_of(env, *replies)] == [1, 1]
+
+
+def test_only_the_cores_within_a_quota_are_used(monkeypatch):
+    monkeypatch.setattr("envs.runtime.quotas.usable_cores", lambda: 1)
+    cores = runpy.run_path(running.__file__)["_cores"]
+    assert [cores.acquire(blocking=False) for _ in range(2)] == [True, False]
+
+
+def test_the_next_command_frees_the_data(env_with):
+    held_out = weakref.ref(env_with().splits.held_out)
+    forget_files()
+    gc.collect()
+    assert held_out() is None
 
 
 def test_it_runs_without_a_sandbox_when_told_to(env_with):
