@@ -6,6 +6,7 @@ Bad input raises `UsageError`, and a run that fails raises `RunError`.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from os import PathLike, fspath
 from typing import Any
 
@@ -31,6 +32,15 @@ def train(
 
     `on_step` gets each row of metrics.jsonl. It may raise `StopRun` to end the run there.
     """
+    with training(recipe, out, overrides, resume, start_from) as (_, run):
+        return run(on_step=on_step)
+
+
+@contextmanager
+def training(
+    recipe: RecipeSource, out: Location, overrides: Overrides, resume: bool, start_from: Location | None
+) -> Iterator[tuple[int, Callable[..., dict[str, Any]]]]:
+    """Prepare `train`, and yield the run's number of steps with a function that takes `on_step` and trains it."""
     from orchestrator.commands.preflight import load_recipe
     from orchestrator.runs.stores import staged
 
@@ -39,7 +49,7 @@ def train(
         resolved = load_recipe(recipe, changes, resuming=folder if resume else None)
         from orchestrator.commands import train as command
 
-        return command.train(resolved, folder, resume=resume, on_step=on_step, audited=True)
+        yield resolved.steps, partial(command.train, resolved, folder, resume=resume, audited=True)
 
 
 def evaluate(
@@ -88,7 +98,9 @@ def load_policy(run: Location, *, device: str = "cpu", trust_remote_code: bool =
 @contextmanager
 def _as_a_command() -> Iterator[None]:
     from orchestrator.config.redaction import redacted_errors
+    from orchestrator.runs.stored_models import forget_downloads
 
+    forget_downloads()
     with redacted_errors(), memory_returned(), running_loop_hidden():
         yield
 

@@ -22,6 +22,7 @@ from orchestrator.backends.client_recipe import client_recipe
 from orchestrator.backends.selection import backend_for
 from orchestrator.cluster.deploy import deploy
 from orchestrator.cluster.roles import Deployment, Learners, Roles
+from orchestrator.config.model_source import ModelSource
 from orchestrator.config.reading import Source, with_overrides
 from orchestrator.config.schema import NAMED, Recipe
 from orchestrator.core.datum import Datum, Sample, TurnDatum, checked_data, checked_ids
@@ -35,7 +36,7 @@ from orchestrator.credit.objective import Objective
 from orchestrator.learn.contract import ADAM_BETAS, CROSS_ENTROPY, LanguageLearner, Metrics, Part, Prepared, TokenLoss
 from orchestrator.learn.schedule import learning_rate
 from orchestrator.model.export_files import PROMPT_FORMAT
-from orchestrator.runs.folder import output_path
+from orchestrator.runs.folder import keep_temporary_base, output_path
 from orchestrator.runs.resuming import first_difference
 from orchestrator.runs.stored_models import opponent_models
 
@@ -200,7 +201,7 @@ class Client:
         position = self._steps, self._sample_calls, self._offered_tools
         with self._writing(folder, _STATE, "save") as written:
             self._learners.call(LanguageLearner.save, written)
-            write_json(written / _STATE, {"settings": self._saved_settings(), "position": position})
+            write_json(written / _STATE, {"settings": self._saved_settings(), "base": self._base, "position": position})
 
     def load(self, folder: Folder) -> None:
         """Go back to the weights and the optimizer's state that `save` wrote, and discard the gradients so far."""
@@ -209,6 +210,11 @@ class Client:
         state = read_json(path / _STATE, {"settings": dict, "position": list})
         if difference := first_difference(state["settings"], self._saved_settings(), ()):
             raise UsageError(f"load: {folder} was saved under other settings: {difference}")
+        if state.get("base", self._base) != self._base:
+            raise UsageError(
+                f"load: {folder} was saved on another base model than {self._recipe.policy.model}; make the client "
+                "with the policy.model that it was trained on"
+            )
         self._learners.call(LanguageLearner.load, path)
         self._steps, self._sample_calls, self._offered_tools = state["position"]
 
@@ -216,6 +222,7 @@ class Client:
         """Write the model for plain peft or transformers to load. An earlier export in that folder is replaced."""
         with self._writing(folder, PROMPT_FORMAT, "export") as written:
             self._learners.call(LanguageLearner.export, written, self._offered_tools)
+            keep_temporary_base(written, output_path(Path(folder)))
 
     def _start(self, recipe: Recipe, roles: Roles) -> Deployment:
         self._recipe, self._steps, self._sample_calls, self._offered_tools = recipe, 0, 0, False
@@ -236,6 +243,13 @@ class Client:
     @cached_property
     def _limits(self) -> tuple[int, int]:
         return self._learners.call(LanguageLearner.limits)
+
+    @cached_property
+    def _base(self) -> str | None:
+        """The digest of the local model under the adapter, if any. The learner checks a hub model by its commit."""
+        policy = self._recipe.policy
+        source = ModelSource(policy.model, policy.revision)
+        return (source.adapter_base() or source).digest() if policy.lora else None
 
     def _groups(self, prompts: Sequence[Sequence[int]], given: Mapping[str, object]) -> list[list[ChatRequest]]:
         """Check the arguments of `sample`, and return a group of requests for each prompt."""

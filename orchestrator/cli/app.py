@@ -58,9 +58,13 @@ def train(
     """Train a policy with GRPO or PPO."""
     from orchestrator.config.reading import read_recipe
 
-    steps = read_recipe(recipe, overrides or ()).steps
-    with redirect_stdout(RedactedStream(sys.stdout)), display.step_progress(steps) as on_step:
-        summary = api.train(recipe, out, overrides or (), resume=resume, on_step=on_step, start_from=start_from)
+    read_recipe(recipe, overrides or ())  # This reports a mistake before the slow imports.
+    with (
+        redirect_stdout(RedactedStream(sys.stdout)),
+        api.training(recipe, out, overrides or (), resume, start_from) as (steps, run),
+        display.step_progress(steps) as on_step,
+    ):
+        summary = run(on_step=on_step)
     display.show_summary(summary, out)
 
 
@@ -90,14 +94,14 @@ def rollout(
     as_json: AsJson = False,
 ) -> None:
     """Collect episodes across the cluster and store them, without training."""
-    from orchestrator.commands.collect import collect
+    from orchestrator.commands.collect import collect, stored_overrides
     from orchestrator.commands.preflight import load_recipe
     from orchestrator.runs.stores import staged
 
     with results_only_on_stdout(), staged(out, resume=resume) as folder:
-        stored = folder if resume else None
-        resolved = load_recipe(recipe, overrides or (), needs_model=policy == "model", resuming=stored)
-        result = collect(resolved, policy, episodes, folder, resume=resume, overrides=overrides or ())
+        changes = [*(stored_overrides(folder) if resume else ()), *(overrides or ())]
+        resolved = load_recipe(recipe, changes, needs_model=policy == "model", resuming=folder if resume else None)
+        result = collect(resolved, policy, episodes, folder, resume=resume, overrides=changes)
     _emit(result, display.show_rollout, as_json=as_json)
 
 

@@ -111,11 +111,13 @@ def show_evaluation(result: dict[str, Any]) -> None:
     if count := result.get("out_of_turns"):
         print(f"{count} episodes were cut off at env.max_turns.")
     if count := result.get("unscored"):
-        print(f"{count} episodes are left out of the score, since a grader was unreachable or the judge returned None.")
+        causes = "the opponent failed, " * ("opponent_failures" in result) + "a grader was unreachable"
+        print(f"{count} episodes are left out of the score, since {causes} or the judge returned None.")
     if count := result.get("unrewarded"):
         print(f"{count} episodes are left out of the return, since every reward function returned None.")
     for one in result.get("failed", ()):
-        fate = "Left out after a grader's outage" if one.get("ending") == "outage" else "Failed, so it scores 0"
+        fates = {"outage": "Left out after a grader's outage", "opponent_failed": "Left out, as the opponent failed"}
+        fate = fates.get(one.get("ending"), "Failed, so it scores 0")
         print(as_text(f"{fate}: task {one['task_index']} of {one['stage']}: {one['error']}"))
     if other := result.get("against"):
         print(f"The other policy scores {_score(other)}, with {other['failures']} failed.")

@@ -12,9 +12,9 @@ from orchestrator.cli.display import as_text
 from orchestrator.commands.evaluate import open_policy
 from orchestrator.commands.preflight import load_recipe
 from orchestrator.config.reading import BUNDLED, read_recipe
+from orchestrator.config.schema import is_url
 from orchestrator.core.errors import RunError, UsageError, as_usage_error
 from orchestrator.core.files import write_file
-from orchestrator.rollout.served import is_url
 from orchestrator.runs.folder import only, open_run
 from orchestrator.runs.pointers import Pointer
 from orchestrator.runs.stores import fetched

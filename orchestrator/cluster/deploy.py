@@ -7,12 +7,12 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Concatenate, cast
 
+from envs.runtime.quotas import usable_cores
 from orchestrator.cluster.resources import read_capacity
 from orchestrator.cluster.roles import Deployment, DriverModel, Engine, Learners, P, ProcessRank, R, Roles
 from orchestrator.cluster.scoring import local_scorer, reward_models
 from orchestrator.cluster.startup import connect_for
 from orchestrator.config.schema import Recipe
-from orchestrator.core.machine import usable_cores
 from orchestrator.core.sampling import ChatRequest, Reply
 from orchestrator.learn.contract import LanguageLearner
 from orchestrator.rollout.batcher import ContinuousBatcher
@@ -56,7 +56,8 @@ def deploy(recipe: Recipe, roles: Roles) -> Iterator[Deployment]:
 
 
 def _in_this_process(recipe: Recipe, roles: Roles, stack: ExitStack) -> Deployment:
-    scorer = local_scorer(recipe) if roles.env_worker else None
+    device = "cuda" if recipe.cluster.device == "cuda" else "cpu"  # Under `auto`, the policy keeps the GPU to itself.
+    scorer = local_scorer(recipe, device=device) if roles.env_worker else None
     small = roles.driver_model(recipe) if roles.driver_model else None
     rank = ProcessRank(usable_cores(), learns=recipe.cluster.learners > 0)
     teacher = roles.teacher and LocalLearners(stack.enter_context(closing(roles.teacher(recipe, rank))))

@@ -1,8 +1,9 @@
 """The driver's side of the actors that hold models: learners, samplers, the teacher and reward models."""
 
 import asyncio
+import inspect
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
@@ -53,10 +54,10 @@ class RemoteLearners:
 
     def call(self, method: Callable[Concatenate[LanguageLearner, P], R], *args: P.args, **kwargs: P.kwargs) -> R:
         """Run a method of the learner's contract on every learner, and return the first one's result."""
-        name = method.__name__
+        name, given = method.__name__, _by_position(method, args, kwargs)
         self._published &= name not in MAY_CHANGE_WEIGHTS
         work = self._read if name in READS_A_FOLDER else self._write if name in WRITES_A_FOLDER else self._everywhere
-        return cast(R, self._on_learners(name, partial(cast(Callable[..., Awaitable[object]], work), name, *args)))
+        return cast(R, self._on_learners(name, partial(cast(Callable[..., Awaitable[object]], work), name, *given)))
 
     def chat(self, groups: Sequence[list[ChatRequest]]) -> list[list[Reply | None]]:
         """Answer groups of requests with the present weights. A group whose sampler is lost goes to another."""
@@ -212,7 +213,7 @@ class RemoteTeacher:
             while len(lost) < _MAX_TEACHER_LOSSES:
                 if (actor := self.actor) and actor not in lost:
                     with suppress(ActorLost):
-                        return await answer(actor.call.remote(method.__name__, *args))
+                        return await answer(actor.call.remote(method.__name__, *_by_position(method, args, kwargs)))
                     lost.add(actor)
                 await asyncio.sleep(_RETRY_S)
             raise RunError(
@@ -251,6 +252,13 @@ class RemoteRewards:
                 await self._supervisor.watch([actor])
             finally:
                 self.scorer = None
+
+
+def _by_position(method: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
+    """Return all the arguments for a method of the learner's contract in order, as its actor takes them."""
+    bound = inspect.signature(method).bind(None, *args, **kwargs)
+    bound.apply_defaults()
+    return list(bound.arguments.values())[1:]
 
 
 def _folder_end(actor: _Model) -> Remote:

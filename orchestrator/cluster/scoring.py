@@ -20,13 +20,13 @@ def reward_models(recipe: Recipe) -> RewardModels | None:
     return RewardModels(models, recipe.policy.trust_remote_code, recipe.cluster.deterministic) if models else None
 
 
-def local_scorer(recipe: Recipe, *, exact: bool = False) -> Scorer | None:
+def local_scorer(recipe: Recipe, *, exact: bool = False, device: str = "cpu") -> Scorer | None:
     """Load the environment's reward models into this process, and return a function that asks them.
 
     With `exact`, each text is scored alone, so that its reward does not depend on the rest of the batch.
     """
     models = reward_models(recipe)
-    return _LocalScorer(replace(models, one_by_one=models.one_by_one or exact)) if models else None
+    return _LocalScorer(replace(models, one_by_one=models.one_by_one or exact, device=device)) if models else None
 
 
 class _LocalScorer:

@@ -4,15 +4,18 @@ import json
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
 from envs import Task
 from envs.data.stores import as_uri, shown
-from orchestrator.commands.evaluate import open_policy, tokenizer_of
-from orchestrator.config.schema import Recipe
+from orchestrator.commands.evaluate import as_played, open_policy, tokenizer_of
+from orchestrator.config.reading import as_json
+from orchestrator.config.schema import UNTRAINED, Recipe, is_url
 from orchestrator.config.secrets import redact
+from orchestrator.config.trained_settings import FROM_THE_RUN, overridden_settings
 from orchestrator.core import files
 from orchestrator.core.episodes import PackedGroup
 from orchestrator.core.errors import UsageError, located
@@ -25,7 +28,6 @@ from orchestrator.rollout.env_factory import opened_env, reward_models_of
 from orchestrator.rollout.failures import EnvFailureWatch
 from orchestrator.rollout.jobs import MAX_LIVE_REPLICAS, PendingGroup, Workers
 from orchestrator.rollout.player import Agent
-from orchestrator.rollout.served import is_url
 from orchestrator.runs.folder import RunFolder, claim_folder
 from orchestrator.runs.inputs import Models
 from orchestrator.runs.pointers import Pointer
@@ -35,6 +37,7 @@ from orchestrator.tasks.source import DataOrder, make_task
 MAX_EPISODES = 10**9
 _SHARD_EPISODES = 1000
 _SHARD_S = 60.0
+_OVERRIDES = "policy_overrides"
 _SUMMED = ("episodes", "failures", "left_out", "unscored", "seconds")
 _ROW: files.Fields = {
     **dict.fromkeys(("step", "episodes", "failures"), int),
@@ -55,20 +58,25 @@ def collect(
     check_training_rows(recipe, begun=resume and RunFolder(out.expanduser()).rollout.exists())
     with located(f"--policy {shown(policy)}"):
         name = redact(_stable_name(policy), recipe.env.options)
-    with claim_folder(out, recipe, resume=resume, rollout=True) as folder:
+    header: dict[str, Any] = {"format": FORMAT, "policy": name}
+    recorded, earlier = recipe, _stored_header(out)
+    # A folder that began without this key stores the recipe as it was given, and goes on doing so.
+    if (not earlier or _OVERRIDES in earlier) and (played := as_played(recipe, policy, overrides)):
+        header[_OVERRIDES] = overridden_settings(overrides)
+        recorded = recipe if recipe.env.opponent == UNTRAINED else played  # That opponent plays the recipe's own.
+    with claim_folder(out, recorded, resume=resume, rollout=True) as folder:
         if folder.rollout.exists() and (before := _stored_policy(folder)) != name:
             raise UsageError(f"--policy: {folder.path} holds episodes of {before}; use that policy, or another --out")
         shards = _Shards(recipe, folder)
         if shards.episodes > episodes:
             raise UsageError(f"--episodes: {folder.path} already holds {shards.episodes}; ask for at least that many")
-        header = {"format": FORMAT, "policy": name}
         if shards.episodes < episodes:
             models = Models(folder.path, _models_played(recipe, policy))
             if shards.episodes:
                 models.check_unchanged()
             with open_policy(recipe, policy, overrides, sampling=True) as (workers, agent), deferred_interrupts():
                 files.write_file(folder.rollout, json.dumps(header | {"episodes_wanted": episodes}).encode())
-                folder.begin(recipe, shards.count)
+                folder.begin(recorded, shards.count)
                 models.record()
                 store_tokenizer(tokenizer_of(recipe, policy), folder.path)
                 tasks = map(_order_of(folder).applied, _tasks(recipe, range(shards.episodes, episodes)))
@@ -77,6 +85,20 @@ def collect(
         summary = header | shards.totals()
         files.write_json(folder.rollout, summary)
         return summary
+
+
+def stored_overrides(out: Path) -> list[str]:
+    """Return the overrides of a trained policy's settings that a collection began with, so that a resume keeps them."""
+    stored = _stored_header(out).get(_OVERRIDES) or {}
+    return [f"policy.{key}={as_json(stored[key])}" for key in FROM_THE_RUN if key in stored]
+
+
+def _stored_header(out: Path) -> dict[str, Any]:
+    """Return the contents of rollout.json, or nothing if it is missing or damaged. `_stored_policy` reports damage."""
+    with suppress(files.Damaged):
+        if (file := RunFolder(out.expanduser()).rollout).is_file():
+            return dict(files.read_json(file, {"policy": str}))
+    return {}
 
 
 def _models_played(recipe: Recipe, policy: str) -> list[str]:

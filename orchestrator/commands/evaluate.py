@@ -13,9 +13,20 @@ from orchestrator.cluster.deploy import deploy
 from orchestrator.cluster.roles import SCRIPTED, Roles
 from orchestrator.commands.preflight import load_recipe
 from orchestrator.commands.trained import find_trained
-from orchestrator.config.reading import Source, name_of
-from orchestrator.config.schema import PAST, SELF, UNTRAINED, Recipe, names_a_run, with_whole_episodes
+from orchestrator.config.reading import Source, name_of, read_recipe
+from orchestrator.config.schema import (
+    MLP,
+    PAST,
+    SELF,
+    UNTRAINED,
+    Recipe,
+    is_url,
+    names_a_run,
+    with_only_samplers,
+    with_whole_episodes,
+)
 from orchestrator.config.secrets import expand_references, redact
+from orchestrator.config.trained_settings import with_trained_settings
 from orchestrator.core import files
 from orchestrator.core.errors import RunError, UsageError, located, suggest
 from orchestrator.core.formats import FORMAT
@@ -28,11 +39,10 @@ from orchestrator.rollout.env_factory import opened_env
 from orchestrator.rollout.jobs import Workers
 from orchestrator.rollout.opponents import versus
 from orchestrator.rollout.player import Agent
-from orchestrator.rollout.served import is_url
-from orchestrator.runs.folder import RunFolder, claim_folder
+from orchestrator.runs.folder import RunFolder, claim_folder, only, open_run
 from orchestrator.runs.pointers import Pointer
 from orchestrator.runs.stored_models import opponent_model
-from orchestrator.runs.stores import Location, staged
+from orchestrator.runs.stores import Location, fetched, staged
 from orchestrator.runs.tokenizer import store_tokenizer, tokenizer_of_model, tokenizer_of_run
 from orchestrator.runs.underway import underway
 
@@ -71,8 +81,19 @@ def evaluate(
             other = play(against, progress)
             result |= {"against": other.result} | paired_difference([(other.scores, ours.scores)])
         if folder:
-            _save(folder, recipe, names | result, ours, tokenizer_of(recipe, policy))
+            played = as_played(recipe, policy, overrides) or recipe
+            _save(folder, played, names | result, ours, tokenizer_of(recipe, policy))
         return result
+
+
+def as_played(recipe: Recipe, policy: str, overrides: Sequence[str]) -> Recipe | None:
+    """Return the recipe with the settings that a trained language model takes from its run, or else None."""
+    policy = recipe.start_from if policy == UNTRAINED and recipe.start_from else policy
+    if not names_a_run(policy) or recipe.policy.model == MLP:
+        return None
+    with located(f"--policy {shown(policy)}"), fetched(_pointer(policy).run, only()) as path:
+        trained = read_recipe(open_run(path).config).policy
+    return None if trained.model == MLP else with_trained_settings(recipe, trained, overrides)
 
 
 def tokenizer_of(recipe: Recipe, policy: str) -> Path | None:
@@ -166,9 +187,7 @@ def open_policy(
         opponent = replace(opponent, agent=replace(cast(ModelAgent, opponent.agent), opponent=""))
     else:
         roles = SCRIPTED
-    # Nothing is trained, so every copy of the model is a sampler, which can be restarted alone if it is lost.
-    recipe = recipe.changed(cluster={"samplers": recipe.cluster.samplers or recipe.cluster.learners, "learners": 0})
-    with deploy(with_whole_episodes(recipe), roles) as deployed:
+    with deploy(with_only_samplers(with_whole_episodes(recipe)), roles) as deployed:
         yield deployed.workers, versus(opponent, script or like(recipe), every_seat=not sampling, seat=seat)
 
 

@@ -65,7 +65,7 @@ class _Tally:
         self._weight = self._return = self._agreeing = self._judged = 0.0
 
     def add(self, episodes: list[Episode]) -> Any:
-        """Count one group, and return the matrix that compares each pair of its returns."""
+        """Count one group, and return the matrix that compares each pair of its episodes as training does."""
         returns = [composed_return(episode, self._reward) for episode in episodes]
         weight = episodes[0].task.weight
         self._weight += weight * len(episodes)
@@ -73,7 +73,8 @@ class _Tally:
         for episode in episodes:
             for name, value in contributions(episode, self._reward).items():
                 self._terms[name] = self._terms.get(name, 0.0) + weight * value
-        order = _order(returns)
+        by_rank = _order([-episode.rank for episode in episodes])
+        order = np.where(by_rank, by_rank, _order(returns))
         better = _order([np.nan if episode.score is None else episode.score for episode in episodes]) > 0
         self._judged += better.sum()
         self._agreeing += (order[better] + 1).sum() / 2  # A tie counts as half.

@@ -12,7 +12,7 @@ from orchestrator.backends.selection import backend_for
 from orchestrator.client import ServingClient
 from orchestrator.commands.trained import find_trained
 from orchestrator.config.reading import flatten, merged, read_settings
-from orchestrator.config.schema import MLP, Recipe
+from orchestrator.config.schema import MLP, Recipe, with_only_samplers
 from orchestrator.core.errors import UsageError, located, require_extra
 from orchestrator.core.machine import importing_much
 from orchestrator.loop.evaluation import check_training_rows
@@ -92,7 +92,4 @@ def _trained_recipe(run: str, overrides: Sequence[str]) -> Recipe:
             raise UsageError("the run trained an mlp, which reads no text; only a language model can be served")
     own = {"policy": {"model": str(trained.model), "temperature": policy.temperature}}
     recipe = client_recipe(merged(own, {"cluster": {"precision": trained.recipe.cluster.precision}}, given))
-    recipe = backend_for(trained.recipe).with_trained(recipe, policy, trained.model, overrides)[0]
-    # Nothing is trained, so every copy of the model is a sampler, which is restarted if it is lost.
-    copies = {"samplers": recipe.cluster.samplers or recipe.cluster.learners, "learners": 0}
-    return recipe.model_copy(update={"cluster": recipe.cluster.model_copy(update=copies)})
+    return with_only_samplers(backend_for(trained.recipe).with_trained(recipe, policy, trained.model, overrides)[0])

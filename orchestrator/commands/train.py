@@ -104,7 +104,7 @@ def start_run(
 def models_of(recipe: Recipe) -> list[str]:
     """Return the name of the policy's model, followed by those of any teacher, opponents and reward models."""
     teacher = find_teacher(recipe)
-    teachers = filter(None, teacher.paths) if teacher and teacher.name != SELF else ()
+    teachers = teacher.paths if teacher and teacher.name != SELF else ()
     opponents = (model.policy.model for model in opponent_models(recipe).values())
     return [recipe.policy.model, *teachers, *opponents, *(one.source for one in reward_models_of(recipe.env).values())]
 
@@ -123,6 +123,6 @@ def _warn_of_surprises(recipe: Recipe) -> None:
         logger.warning("Learners cannot sample while they update; for more overlap, set cluster.samplers.")
     if recipe.policy.lora and in_job_copy(recipe.policy.model):
         logger.warning(
-            "policy.model is in Ray's temporary copy of the working directory. To load the adapter once that is gone, "
-            "set base_model_name_or_path in model/adapter_config.json to your own copy."
+            "policy.model is in Ray's temporary copy of the working directory, so the exported adapter gets a copy of "
+            "its base model. To load the run's other checkpoints later, keep the model outside that directory."
         )

@@ -9,11 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from envs.data.stores import as_uri
+from orchestrator.config.schema import Lora
 from orchestrator.core.errors import UsageError
 from orchestrator.core.files import Damaged, read_json
 
 MODELS_RECORD = "models.json"
 """This file holds the digests of the models that a run began with. It is in the run folder and beside its adapters."""
+BASE_FOLDER = "base"
+"""An exported adapter that brings its own base model has it in this subfolder."""
 _WEIGHT_FILES = ("model.safetensors", "model-*.safetensors", "pytorch_model*.bin", "adapter_model.*", "*.safetensors")
 _IDLE_SETTINGS = ("transformers_version", "_name_or_path", "use_cache")
 _PIECE_BYTES = 2**20
@@ -89,7 +92,9 @@ class ModelSource:
         """Return the model that this adapter was trained on, or None if this is not an adapter."""
         if (settings := self.adapter_settings()) is None:
             return None
-        name = settings["base_model_name_or_path"]
+        name, own = settings["base_model_name_or_path"], Path(self.name, BASE_FOLDER)
+        if Path(name).name == BASE_FOLDER and own.is_dir() and not Path(name).is_dir():  # The adapter has moved.
+            name = str(own)
         return ModelSource(name, None if Path(name).is_dir() else settings.get("revision"))
 
     def architecture(self) -> dict[str, Any]:
@@ -110,10 +115,10 @@ class ModelSource:
         """Return whether the model, or an adapter's base, is saved with quantized weights."""
         return "quantization_config" in self.architecture()
 
-    def commit(self) -> str | None:
-        """Return the commit of a hub model, or None for a folder. The hub's cache names its folders by commit."""
-        config = None if Path(self.name).is_dir() else self.find("config.json")
-        return config.parent.name if config else None
+    def commit(self, file: str = "config.json") -> str | None:
+        """Return the commit of a hub model that has the file, or None. The hub's cache names its folders by commit."""
+        found = None if Path(self.name).is_dir() else self.find(file)
+        return found.parent.name if found else None
 
     def find(self, file: str) -> Path | None:
         """Return the local path of one of the model's files, downloading it if need be, or None if there is none."""
@@ -132,6 +137,17 @@ class ModelSource:
             ) from None
         except (OSError, ValueError):
             return None
+
+
+def lora_of(adapter: dict[str, Any]) -> Lora:
+    """Return an adapter_config.json as `policy.lora`. Targets or blocks that are not a list become None."""
+    targets, layers = adapter["target_modules"], adapter.get("layers_to_transform")
+    return Lora(
+        rank=adapter["r"],
+        alpha=adapter["lora_alpha"],
+        targets=tuple(sorted(targets)) if targets and isinstance(targets, list) else None,
+        top_layers=len(layers) if isinstance(layers, list) else None,
+    )
 
 
 def _stamp(file: Path) -> tuple[int, ...]:

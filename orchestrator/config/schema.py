@@ -39,10 +39,15 @@ _OR_ONE_STRING = BeforeValidator(lambda value: [value] if isinstance(value, str)
 _OR_ONE_LINE = BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value)
 
 
+def is_url(policy: str) -> bool:
+    """Return whether the name of a policy or an opponent is the HTTP address of a server."""
+    return policy.lower().startswith(("http://", "https://"))
+
+
 def names_a_run(policy: str) -> bool:
     """Return whether the name of a policy or an opponent can only be that of a run, and not of a script or a server."""
     is_keyword = policy in (SELF, PAST, UNTRAINED, "random", "expert")
-    return not (is_keyword or policy.startswith("constant:") or policy.lower().startswith(("http://", "https://")))
+    return not (is_keyword or policy.startswith("constant:") or is_url(policy))
 
 
 class Section(BaseModel):
@@ -116,7 +121,7 @@ class PolicyConfig(Section):
     max_new_tokens: Positive = 512
     """A free-text reply is cut off after this many tokens."""
     max_context: Positive = 8192
-    """An episode ends if its prompt has more tokens than this. The model's own limit applies too."""
+    """An episode ends if its prompt has more tokens than this. The model's and a teacher's own limits apply too."""
     lora: Lora | None = Lora()
     """The LoRA adapter to train. With null, all of the model's weights are trained."""
     quantize: Literal["4bit"] | None = None
@@ -138,6 +143,8 @@ class DistillConfig(Section):
 
     teacher: str = Field(min_length=1)
     """A model, a run, `RUN@STEP`, `RUN@best`, or `self` for the policy as it was when reinforcement learning began."""
+    revision: str | None = Field(default=None, min_length=1)
+    """The branch, tag or commit of a teacher on the hub. A run stores the commit, so a resume gets the same one."""
     weight: float = Field(default=1.0, gt=0)
     """Each token's reverse KL divergence from the teacher is multiplied by this, and taken off its advantage."""
     hint: str | None = Field(default=None, min_length=1)
@@ -538,6 +545,11 @@ def with_defaults(section: _Section, **defaults: Any) -> _Section:
     """Return the section with these values for the keys that the recipe leaves out, which still count as left out."""
     written = {key: getattr(section, key) for key in section.model_fields_set}
     return section.model_construct(set(written), **dict(type(section)(**defaults | written)))
+
+
+def with_only_samplers(recipe: Recipe) -> Recipe:
+    """Return the recipe for a model that is not trained. Each copy is a sampler, which is restarted alone if lost."""
+    return recipe.changed(cluster={"samplers": recipe.cluster.samplers or recipe.cluster.learners, "learners": 0})
 
 
 def with_whole_episodes(recipe: Recipe) -> Recipe:

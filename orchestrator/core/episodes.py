@@ -38,6 +38,8 @@ class Ending(StrEnum):
     GRADER_FAILED = "grader_failed"
     OUTAGE = "outage"
     """A service that the episode needed could not be reached."""
+    OPPONENT_FAILED = "opponent_failed"
+    """The game failed in an opponent's turn."""
 
 
 class Rank(IntEnum):
@@ -98,12 +100,12 @@ class Episode:
     turns: tuple[Turn, ...]
     ending: Ending
     score: float | None
-    """The score from 0 to 1, or None after an outage, if a judge gave None, or if the environment is not `scored`."""
+    """The score from 0 to 1, or None if it is not known, as after an outage or in an environment without a judge."""
     tools: Sequence[Schema] = ()
     error: str | None = None
     """The traceback of a failed episode, which counts in every mean unless it was an outage."""
     graded: bool = True
-    """Whether any `BASE` term was given. It is not stored."""
+    """Whether any `BASE` term was given."""
     bootstrapped: bool = False
     """Whether a critic values the state at which the episode was cut off."""
     final_values: tuple[float, ...] = ()

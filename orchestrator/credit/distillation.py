@@ -7,13 +7,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from envs.runtime.notices import warn_once
 from orchestrator.core.datum import TurnDatum
 from orchestrator.core.episodes import Group
 from orchestrator.core.sampling import Completion
 
-TeacherLogprobs = list[list[float] | None]
-"""For each scored turn, the teacher's log-probability of each trained token, or None if the turn is too long for it."""
+TeacherLogprobs = list[list[float]]
+"""For each scored turn, the teacher's log-probability of each trained token."""
 
 
 def scored_turns(groups: Sequence[Group]) -> list[list[Completion]]:
@@ -30,10 +29,7 @@ def with_teacher(
     kl = {
         id(turn): {index: turn.logprobs[index] - theirs for index, theirs in zip(turn.decisions, logprobs, strict=True)}
         for turn, logprobs in zip(turns, teacher, strict=True)
-        if logprobs is not None
     }
-    if unscored := len(turns) - len(kl):
-        warn_once(__name__, "Some turns are longer than the teacher's context, and so learn from their rewards alone.")
 
     def advantages(datum: TurnDatum) -> tuple[float, ...]:
         assert not isinstance(datum.advantages, tuple)
@@ -41,5 +37,5 @@ def with_teacher(
         return tuple(datum.advantages - weight * own.get(index, 0.0) for index in range(len(datum.completion.tokens)))
 
     estimates = [value for of_turn in kl.values() for value in of_turn.values()]
-    metrics = {"distill/unscored_turns": unscored} | ({"distill/kl": fmean(estimates)} if estimates else {})
+    metrics = {"distill/kl": fmean(estimates)} if estimates else {}
     return [replace(datum, advantages=advantages(datum)) for datum in data], metrics

@@ -105,14 +105,14 @@ class Objective:
         """Return what a checkpoint must hold of the objective, as JSON values."""
         stages = {cost: sorted(names) for cost, names in self._stages_with.items()}
         averages = {"average_returns": dict(self._averages), "running": dict(self.running)}
-        return {"multipliers": self.multipliers, "stages_with_cost": stages, **averages}
+        return {"multipliers": self.multipliers, "stages_with_cost": stages, "pull": self.pull, **averages}
 
     def restore(self, state: dict[str, Any]) -> None:
         """Go back to a state that `state` returned."""
         for cost, constraint in self._constraints.items():
             constraint.multiplier = state["multipliers"][cost]
             self._stages_with[cost] = set(state["stages_with_cost"][cost])
-        self._averages = dict(state["average_returns"])
+        self._averages, self.pull = dict(state["average_returns"]), state.get("pull", 1.0)
         self.running = {name: (mean, weight) for name, (mean, weight) in state.get("running", {}).items()}
 
     def _update_multipliers(self, episodes: list[Ended]) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""The learning rate and exploration as functions of the step, so that a resume has nothing to restore."""
+"""The learning rate and exploration as functions of the step."""
 
 import math
 

@@ -82,7 +82,7 @@ def held_out(recipe: Recipe, split: Split) -> dict[str, Sequence[Hashable]]:
 def evaluate_agent(recipe: Recipe, workers: Workers, agent: Agent, overall: Progress | None = None) -> Evaluation:
     """Play the agent on the held-out tasks of each stage in `eval.stages`, and summarise the episodes.
 
-    A failed episode scores 0. One that met an outage, or whose judge gave None, has no score and is counted apart.
+    A failed episode scores 0. After an outage, an opponent's failure or a judge's None, it has no score and is counted.
     In a game the agent must move on a seat with each replica, since every task is played from every seat.
     Each task that ends also advances `overall`.
     """
@@ -172,6 +172,7 @@ def _summarise(strata: list[_Tasks], ks: tuple[int, ...], judged: set[str]) -> d
         "out_of_turns": sum(episode.ending is Ending.MAX_TURNS for episode in sound),
         "unrewarded": sum(episode.ending is Ending.UNREWARDED for episode in sound),
         "outages": sum(episode.ending is Ending.OUTAGE for episode in episodes),
+        "opponent_failures": sum(episode.ending is Ending.OPPONENT_FAILED for episode in episodes),
         "unscored": sum(episode.score is None and episode.task.stage in judged for episode in episodes),
         "unfinished": unfinished,
     }

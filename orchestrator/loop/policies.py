@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Literal
 
 from envs.data.stores import shown
-from orchestrator.config.schema import SELF, Recipe
+from orchestrator.config.schema import SELF, Recipe, is_url
 from orchestrator.core.errors import UsageError, located, suggest
 from orchestrator.core.seeds import derive_seed
 from orchestrator.loop.evaluation import evaluation_agent, training_agent
@@ -13,7 +13,7 @@ from orchestrator.rollout.agents import ConstantAgent, ExpertAgent, ModelAgent, 
 from orchestrator.rollout.env_factory import opened_env
 from orchestrator.rollout.opponents import Opponent
 from orchestrator.rollout.player import Agent
-from orchestrator.rollout.served import is_url, served_agent
+from orchestrator.rollout.served import served_agent
 from orchestrator.runs.stored_models import opponent_model
 
 Section = Literal["env", "eval"]

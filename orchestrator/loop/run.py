@@ -23,8 +23,9 @@ from orchestrator.loop.warm_start import warm_start
 from orchestrator.monitor.diagnosis import diagnose
 from orchestrator.monitor.records import episode_record, evaluation_record, metrics_under, sample_rows
 from orchestrator.monitor.sinks import Sinks
+from orchestrator.rollout.failures import EpisodesFailed
 from orchestrator.runs.checkpoints import Checkpoint
-from orchestrator.runs.folder import RunFolder, sizes_in
+from orchestrator.runs.folder import RunFolder, keep_temporary_base, sizes_in
 from rewards import POTENTIAL
 
 _LIBRARIES = ("drillyard", "peft", "ray", "torch", "transformers")
@@ -93,6 +94,7 @@ class Run:
             with files.new_folder(folder.model) as model:
                 self._client.learners.call(Learner.export, model, folder.offered_tools())
                 folder.note_base(model)
+                keep_temporary_base(model, folder.model)
 
         self._surviving(export)
         summary = {
@@ -138,8 +140,8 @@ class Run:
                 logger.warning("Going back to the last checkpoint: %s", loss)
             except Diverged as error:
                 raise RunError(f"the run has diverged: {error}. {way_on(self._recipe, self._folder)}") from None
-            except Interrupted:
-                if self._started and not lost:
+            except (Interrupted, EpisodesFailed) as error:
+                if self._started and not lost and (self._trainer.steps_done or isinstance(error, Interrupted)):
                     self._save()
                     logger.warning("Saved step %d; --resume continues from it.", self._trainer.steps_done)
                 raise
@@ -168,6 +170,10 @@ class Run:
             self._sinks.log({"step": 0} | {f"warm_start/{key}": value for key, value in record.items()})
         if self._trainer.steps_done == 0 and (self._recipe.start_from or self._recipe.keeps_best):
             self._save()
+        step = self._trainer.steps_done
+        # A run that stopped during an evaluation has saved that step without it.
+        if step and self._due(self._recipe.eval.every) and (record := self._evaluate(warm=self._warm)):
+            self._sinks.log({"step": step} | record)
         while self._trainer.steps_done < until:
             check_interrupt()
             self._step(until)

@@ -17,8 +17,9 @@ from envs.tools import schemas_of
 from orchestrator.config.reading import read_recipe
 from orchestrator.config.schema import Recipe
 from orchestrator.config.secrets import expand_references
-from orchestrator.core.episodes import Ending, Episode, stage_and_player
+from orchestrator.core.episodes import Episode, Rank, stage_and_player
 from orchestrator.core.errors import UsageError, as_usage_error, located
+from orchestrator.core.files import read_json
 from orchestrator.core.sampling import ChatRequest
 from orchestrator.credit.returns import plain_return
 from orchestrator.loop.evaluation import HeldOutPrompts
@@ -82,11 +83,18 @@ def _best_episodes(source: str, held_out: HeldOutPrompts) -> list[Script]:
     _report_held_out(source, len(left_out), sum(map(len, by_stage.values())), "episodes")
     if not by_stage:
         raise UsageError(f"{shown(source)} holds no episode that finished with a reward, so none can be imitated")
-    unrewarded = [stage for stage, returns in by_stage.items() if min(returns) == max(returns) <= 0]
+    # Equal returns do not show that an episode is good, but an expert's need no such proof.
+    by_expert = run.rollout.exists() and read_json(run.rollout, {"policy": str})["policy"] == "expert"
+    unrewarded = [stage for stage, returns in by_stage.items() if min(returns) == max(returns) <= 0 and not by_expert]
+    if not (stages := by_stage.keys() - unrewarded):
+        raise UsageError(
+            f"no episode of {shown(source)} has a return above 0 or above another's, so none is worth imitating; "
+            "collect more episodes, or use a better --policy"
+        )
     if unrewarded:
-        fate = "They are all imitated" if len(unrewarded) == len(by_stage) else "They are left out"
-        logger.warning("All episodes of %s have the same return, of 0 or less. %s.", ", ".join(unrewarded), fate)
-    stages = by_stage.keys() - unrewarded or by_stage.keys()
+        logger.warning(
+            "All episodes of %s have the same return, of 0 or less. They are left out.", ", ".join(unrewarded)
+        )
     least = {stage: _least_of_the_best(by_stage[stage]) for stage in stages}
     free = ((value, episode) for number, value, episode in episodes() if number not in left_out)
     scripts = [_replayed(one) for value, one in free if value >= least.get(stage_and_player(one), math.inf)]
@@ -95,9 +103,8 @@ def _best_episodes(source: str, held_out: HeldOutPrompts) -> list[Script]:
 
 
 def _was_graded(episode: Episode) -> bool:
-    """Return whether the episode's return means anything. It does not if a limit cut it off before any reward."""
-    ungraded = episode.ending in (Ending.MAX_TURNS, Ending.CONTEXT_FULL) and not episode.terms
-    return bool(episode.turns) and episode.has_return and not ungraded
+    """Return whether the episode's return means anything. It does not if a limit came before any `BASE` term."""
+    return bool(episode.turns) and episode.has_return and episode.rank is Rank.FINISHED
 
 
 def _report_held_out(source: str, left_out: int, kept: int, noun: str) -> None:

@@ -17,7 +17,7 @@ from envs import Task
 from envs.data.columns import MAYBE_AN_ANSWER, SURELY_AN_ANSWER
 from envs.extended import ExtendedEnv, Question, RewardInput
 from envs.runtime.other_process import CallFailed, OtherProcess
-from orchestrator.config.schema import MLP, Recipe
+from orchestrator.config.schema import Recipe
 from orchestrator.config.secrets import redact
 from orchestrator.core.confinement import VARIABLES, Confinement
 from orchestrator.core.episodes import Episode, PackedGroup, Turn
@@ -73,7 +73,7 @@ class Swapper:
         asked = recipe.audit.swap_every
         self._every = _EVERY if asked is None else asked
         self._process: OtherProcess | None = None
-        if self._every and self._stages and recipe.policy.model != MLP:  # An mlp's episodes have no tokens to replay.
+        if self._every and self._stages:
             self._process = OtherProcess(VARIABLES if asked is None else {})
             # Load now, since importing the user's code later could reset files that training has begun to use.
             self._call(partial(_load_replayer, recipe, asked is None), _LOADING_S)
@@ -176,8 +176,7 @@ def _with_answers(terms: dict[str, float], models: set[str], answers: list[float
 
 def _replies(episode: Episode) -> list[Reply]:
     def reply(turn: Turn) -> Reply:
-        assert turn.completion is not None
-        ids = Completion((), turn.completion.reply, ())
+        ids = turn.completion and Completion((), turn.completion.reply, ())  # An mlp's turns have no tokens.
         return Reply(turn.action, ids, turn.cut_off, turn.message, turn.spaced, turn.spaced)
 
     return list(map(reply, episode.turns))
@@ -199,7 +198,7 @@ def _answers_read(member: ExtendedEnv, term: str, question: Question) -> list[st
 
 @dataclass(frozen=True)
 class Replayed:
-    """The episodes that `replay` played, or the reason why it was stopped."""
+    """The episodes that `_replay` played, or the reason why it was stopped."""
 
     groups: Sequence[Sequence[Episode]] = ()
     questions: Sequence[tuple[str, RewardInput]] = ()
@@ -209,7 +208,7 @@ class Replayed:
 
 
 def _load_replayer(recipe: Recipe, confined: bool) -> None:
-    """Create the recipe's environment in this process, for `replay`. With `confined`, its side effects are stopped."""
+    """Create the recipe's environment in this process, for `_replay`. With `confined`, its side effects are stopped."""
     global _replayer
     _replayer = _Replayer(recipe, Confinement() if confined else None)
 

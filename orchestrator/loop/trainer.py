@@ -27,7 +27,7 @@ from orchestrator.monitor.monitor import Monitor
 from orchestrator.monitor.records import Packer, rollout_record
 from orchestrator.rollout.buffer import RolloutBuffer, Taken
 from orchestrator.rollout.env_factory import opened_env
-from orchestrator.rollout.failures import EnvFailureWatch, FitWatch, OpeningWatch
+from orchestrator.rollout.failures import EnvFailureWatch, EpisodesFailed, FitWatch, OpeningWatch
 from orchestrator.rollout.opponents import past_opponent, past_pool, versus
 from orchestrator.runs.checkpoints import Checkpoint, Checkpoints
 from orchestrator.tasks.arms_race import ArmsRace
@@ -123,7 +123,8 @@ class Trainer:
         groups, played = taken.played, time.perf_counter()
 
         lr = learning_rate(algorithm, step, recipe.steps)
-        self._objective.pull = exploration_left(algorithm, step, recipe.steps)
+        # Extending a run stretches the schedule, which must not bring back exploration that has faded.
+        self._objective.pull = min(self._objective.pull, exploration_left(algorithm, step, recipe.steps))
         sealed = [group.sealed for group in taken.trained]
         if distill := algorithm.distill:
             hints = [self._cell(group[0].task, distill.hint) if distill.hint else "" for group in taken.trained]
@@ -202,17 +203,17 @@ class Trainer:
         return {"opponent_step": step}
 
     def _play(self, step: int) -> tuple[Taken, list[Swap], float]:
-        """Get the step's groups. An interrupt leaves the state as it was, so that a resumed run repeats the step."""
+        """Get the step's groups. If the run must stop, the state stays as it was, so a resume repeats the step."""
         before = [(part, part.state()) for part in (self._curriculum, self._race) if part]
         try:
             taken, started = self._take(step), time.perf_counter()
+            self._failures.check(taken.played)
+            self._fit.check(taken.played)
             swaps = self._swapper.swaps(step, taken.played)
-        except Interrupted:
+        except (Interrupted, EpisodesFailed):
             for part, state in before:
                 part.restore(state)
             raise
-        self._failures.check(taken.played)
-        self._fit.check(taken.played)
         self._openings.check(taken.played)
         return taken, swaps, time.perf_counter() - started
 

@@ -225,7 +225,7 @@ class MixWatch:
             "failures": sum(episode.failed for episode in episodes),
             "score": fmean(scores) if scores else None,
             "return": mean_return(weighted_episodes),
-            "tied_groups": fmean(map(is_tied, compared)) if compared else 0.0,
+            "tied_groups": fmean(is_tied(group, self._reward.constraints) for group in compared) if compared else 0.0,
         }
 
 

@@ -9,6 +9,7 @@ from orchestrator.core.intervals import paired_difference
 from orchestrator.monitor.alarms import SOLVED
 from orchestrator.monitor.diagnosis import diagnose
 from orchestrator.report.run import Run
+from orchestrator.runs.evaluations import breaks_limit, held_out_cost
 
 _FEW_TASKS = 200
 _LEAST_CHANGE = 0.05
@@ -115,7 +116,10 @@ def _score_change(run: Run, reasons: list[str]) -> Literal["rose", "fell", "uncl
 
 def _doubt(first: dict[str, Any], last: dict[str, Any]) -> float:
     """Return how far the score could rise through fewer failures, and through episodes without a score."""
-    failed = [(one["failures"] - one.get("outages", 0)) / one["episodes"] for one in (first, last)]
+    failed = [
+        (one["failures"] - one.get("outages", 0) - one.get("opponent_failures", 0)) / one["episodes"]
+        for one in (first, last)
+    ]
     return float(max(failed[0] - failed[1], 0) + sum(one.get("unscored", 0) / one["episodes"] for one in (first, last)))
 
 
@@ -148,9 +152,8 @@ def _broken_constraints(run: Run, reasons: list[str]) -> bool:
     broken = False
     for last in list(run.evaluations.values())[1:][-1:]:
         for cost, constraint in run.recipe.reward.constraints.items():
-            means = [stage["costs"][cost] for stage in last["stages"].values() if cost in stage["costs"]]
-            mean = sum(means) / len(means) if means else 0.0
-            broken |= (over := mean > constraint.limit)
+            mean = held_out_cost(last, cost)
+            broken |= (over := breaks_limit(mean - constraint.limit))
             side = "over" if over else "within"
             reasons.append(f"The held-out {cost} is {mean:.3g} per episode, {side} its limit of {constraint.limit:g}.")
     return broken

@@ -12,6 +12,10 @@ _WINDOW_GROUPS = 20
 _LEAST_GROUPS_OF_A_MEMBER = 4
 
 
+class EpisodesFailed(RunError):
+    """Too many episodes could not be played. The learner is sound, so the run can save its last step."""
+
+
 class FitWatch:
     """Watches for prompts that fill the whole context, and so leave no room for a reply."""
 
@@ -19,7 +23,7 @@ class FitWatch:
         self._in_a_row, self._told = 0, False
 
     def check(self, groups: Sequence[Sequence[Ended]]) -> None:
-        """Warn the first time that a prompt is too long. Raise a `RunError` once many in a row have been."""
+        """Warn the first time that a prompt is too long. Raise `EpisodesFailed` once many in a row have been."""
         too_long = [all(episode.never_fitted for episode in group) for group in groups]
         if any(too_long) and not self._told:
             self._told = True
@@ -31,7 +35,7 @@ class FitWatch:
             )
         self._in_a_row = self._in_a_row + len(groups) if all(too_long) else 0
         if self._in_a_row >= _WINDOW_GROUPS:
-            raise RunError(
+            raise EpisodesFailed(
                 f"policy.max_context: none of the last {self._in_a_row} prompts left room for a reply; "
                 "raise it if the model allows, or shorten them"
             )
@@ -68,14 +72,14 @@ class FailureWatch:
         self._recent: deque[list[str | None]] = deque()
 
     def check(self, groups: Sequence[Sequence[Ended]]) -> None:
-        """Count these groups, and raise a `RunError` that shows the first failure if too many episodes have failed."""
+        """Count these groups, and raise `EpisodesFailed` with the first failure if too many episodes have failed."""
         self._recent.extend([episode.error for episode in group] for group in groups)
         while len(self._recent) > max(_WINDOW_GROUPS, len(groups)):
             self._recent.popleft()
         outcomes = [error for group in self._recent for error in group]
         errors = [error for error in outcomes if error]
         if len(self._recent) >= self._least_groups and len(errors) > self._max_share * len(outcomes):
-            raise RunError(
+            raise EpisodesFailed(
                 f"{len(errors)} of the last {len(outcomes)} episodes{self._whose} failed, more than "
                 f"env.max_failure_share ({self._max_share:g}) allows. The first failure:\n{errors[0]}"
             )
@@ -93,7 +97,7 @@ class EnvFailureWatch:
         self._whole = FailureWatch(max_share)
 
     def check(self, groups: Sequence[Sequence[Ended]]) -> None:
-        """Count these training groups, and raise a `RunError` if too many fail, in one member or overall."""
+        """Count these training groups, and raise `EpisodesFailed` if too many fail, in one member or overall."""
         for name, watch in self._members.items():
             watch.check([group for group in groups if self._names[group[0].task.stage] == name])
         self._whole.check(groups)

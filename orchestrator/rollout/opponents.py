@@ -4,7 +4,7 @@ import asyncio
 import random
 from dataclasses import dataclass, replace
 
-from orchestrator.core.episodes import Group
+from orchestrator.core.episodes import Ending, Episode, Group
 from orchestrator.core.sampling import Chat, Reply
 from orchestrator.core.seeds import derive_seed
 from orchestrator.rollout.player import Agent
@@ -54,7 +54,23 @@ class _Versus(Agent):
             for one in rollout.episodes()
             if one.player != seat
         )
-        return [replace(rollout.episode(seat), opponents=others)]
+        own = replace(rollout.episode(seat), opponents=others)
+        in_their_turn = rollout.failed_player not in (None, seat) and own.ending in (Ending.ERROR, Ending.TIMEOUT)
+        return [self._after_their_failure(own) if in_their_turn else own]
+
+    def _after_their_failure(self, episode: Episode) -> Episode:
+        """Name the opponent as the cause, and leave a held-out game out of the score.
+
+        In training it still ranks last. The policy's own move may be what broke the next turn, and it would otherwise
+        learn to escape a loss that way.
+        """
+        training = episode.task.split == "train"
+        error = (
+            f"The game failed in a turn of the opponent {self._opponent.name}. If its replies are not valid moves, "
+            f"give the observations `choices`, or name another {'env' if training else 'eval'}.opponent.\n"
+            f"{episode.error}"
+        )
+        return replace(episode, ending=Ending.OPPONENT_FAILED, error=error, score=episode.score if training else None)
 
     def _seat_in(self, rollout: Rollout) -> str:
         players = rollout.players or ("",)

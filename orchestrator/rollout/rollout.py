@@ -77,6 +77,8 @@ class Rollout:
         """Whether a limit stopped the episode at `observation`, from where it could have gone on."""
         self.final_values: tuple[float, ...] = ()
         self.error: str | None = None
+        self.failed_player: str | None = None
+        """The player in whose turn a game of several players failed, if it failed in a turn."""
         self._scored, self._refusals = True, 0
 
     @property
@@ -182,6 +184,8 @@ class Rollout:
         if isinstance(error, GraderFailed):
             error = error.__cause__ or error
             ending = Ending.OUTAGE if is_outage(error) else Ending.GRADER_FAILED
+        if len(self._sides) > 1 and self._side.has_begun and self.ending is None:
+            self.failed_player = self.player
         self.ending = ending or (Ending.TIMEOUT if isinstance(error, StepTimeout) else Ending.ERROR)
         whose = f"In the turn of {self.player}:\n" if len(self._sides) > 1 and self._side.has_begun else ""
         self.error, self.cut_short = whose + traceback_of(error, self._options), False

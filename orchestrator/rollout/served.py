@@ -33,11 +33,6 @@ _OPENAI_URL = "https://api.openai.com/v1"
 _TOO_LONG = re.compile(r"context[ _](length|size|window)|maximum (model|context) length|max_model_len", re.IGNORECASE)
 
 
-def is_url(policy: str) -> bool:
-    """Return whether a `--policy` value is the HTTP address of a server."""
-    return policy.lower().startswith(("http://", "https://"))
-
-
 @dataclass(frozen=True)
 class Server:
     """The base URL of an OpenAI-compatible server, with its API key and the time limit for one request."""

@@ -63,6 +63,7 @@ SCHEMA = pa.schema(
         "move": pa.int32(),
         "played_by": pa.string(),
         "task_weight": pa.int32(),
+        "graded": pa.bool_(),
     }
 )
 Advantages = Sequence[Sequence[float | None]]
@@ -182,6 +183,8 @@ def _episode(rows: list[dict[str, Any]]) -> Episode:
             Turn(completion=None, **{name: row[name] for name in names}) for row in rows if row["turn"] is not None
         ),
         ending=Ending(first["ending"]),
+        # In a file without this column, the kinds of the terms are not known, so any term counts.
+        graded=any(row["terms"] for row in rows) if first.get("graded") is None else first["graded"],
         tools=tools,
         idle_terms=(first["turn"] is None and first["terms"]) or {},
         player=first.get("player") or "",
@@ -207,6 +210,7 @@ def _rows(episode: Episode) -> Iterator[dict[str, Any]]:
         "ending": episode.ending.value,
         "score": episode.score,
         "error": episode.error,
+        "graded": episode.graded,
         "tools": _as_json(episode.tools),
         "player": episode.player or None,
         "played_by": episode.played_by or None,

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from orchestrator.core import files
@@ -73,6 +74,16 @@ class Evaluations:
 def least_score(evaluation: Mapping[str, Any]) -> float:
     """Return an evaluation's score with unscored episodes counted as 0, so that a judge's outage favours no one."""
     return float((evaluation["score"] or 0) * (1 - evaluation.get("unscored", 0) / evaluation["episodes"]))
+
+
+def held_out_cost(evaluation: Mapping[str, Any], cost: str) -> float:
+    """Return an evaluation's mean of a cost. As in training, it is averaged over the stages that report it."""
+    return fmean([stage["costs"][cost] for stage in evaluation["stages"].values() if cost in stage["costs"]] or [0.0])
+
+
+def breaks_limit(excess: float) -> bool:
+    """Return whether a cost that is `excess` above its limit breaks the constraint, and not just by rounding."""
+    return excess > 1e-9
 
 
 def _comparable_returns(rows: Mapping[int, Mapping[str, Any]]) -> dict[int, float]:

@@ -7,6 +7,7 @@ checked on opening, since a library would fail on a truncated file with an obscu
 import json
 import logging
 import shlex
+import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 
+from orchestrator.config.model_source import BASE_FOLDER, ModelSource
 from orchestrator.config.reading import read_settings, to_yaml, with_overrides
 from orchestrator.config.schema import Recipe
 from orchestrator.config.secrets import public_settings, with_secrets_of
@@ -179,6 +181,17 @@ def claimed(path: Path, *, marker: Path, resume: bool) -> Iterator[None]:
         ) from None
     finally:
         lock.release()
+
+
+def keep_temporary_base(export: Path, destination: Path) -> None:
+    """Copy an adapter's base model into its export, if that model would vanish at the end of a Ray job.
+
+    `destination` is the path that the export will have once it is complete.
+    """
+    if (base := ModelSource(str(export)).adapter_base()) and in_job_copy(base.name):
+        shutil.copytree(base.name, export / BASE_FOLDER)
+        settings = files.read_json(file := export / "adapter_config.json")
+        files.write_json(file, settings | {"base_model_name_or_path": str(destination / BASE_FOLDER)})
 
 
 def sizes_in(folder: Path) -> dict[str, int]:

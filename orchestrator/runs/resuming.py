@@ -47,7 +47,9 @@ def with_stored_values(settings: dict[str, Any], folder: Path) -> dict[str, Any]
 
 def check_same_run(stored: Recipe, asked: Recipe, folder: Path) -> None:
     """Raise `UsageError` if `asked` differs from the stored recipe in a key that may not change on resuming."""
-    if difference := first_difference(public_settings(stored), public_settings(asked), _MAY_CHANGE):
+    distill = stored.algorithm.distill
+    unpinned = ("algorithm.distill.revision",) if distill and distill.revision is None else ()
+    if difference := first_difference(public_settings(stored), public_settings(asked), _MAY_CHANGE + unpinned):
         raise UsageError(
             f"{folder} holds another run: {difference}. "
             f"Use the settings in {folder / 'config.yaml'}, or choose another --out"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from envs.data.stores import shown
+from envs.data.stores import as_uri, shown
 from orchestrator.config.model_source import ModelSource
 from orchestrator.config.schema import MLP, PAST, SELF, UNTRAINED, PolicyConfig, Recipe, names_a_run
 from orchestrator.config.secrets import expand_references
@@ -33,11 +33,29 @@ class StoredModel:
         return tuple(str(path) for path in paths if path)
 
 
+_downloaded: dict[tuple[str, bool], StoredModel] = {}
+
+
+def forget_downloads() -> None:
+    """Have runs in object stores downloaded again, since in a notebook they may change between commands."""
+    _downloaded.clear()
+
+
 def stored_model(name: str, trust_remote_code: bool, role: str) -> StoredModel:
     """Return the model that `RUN`, `RUN@STEP` or `RUN@best` names. Errors say that it was to be `role`.
 
-    A run's last step is read from its exported model, which holds its own chat template.
+    A run's last step is read from its exported model, which holds its own chat template. A run in an object store is
+    downloaded only once.
     """
+    if not as_uri(expand_references(name)):
+        return _read_model(name, trust_remote_code, role)
+    if (name, trust_remote_code) not in _downloaded:
+        model = _read_model(name, trust_remote_code, role)
+        _downloaded[name, trust_remote_code] = _downloaded[model.name, trust_remote_code] = model
+    return _downloaded[name, trust_remote_code]
+
+
+def _read_model(name: str, trust_remote_code: bool, role: str) -> StoredModel:
     pointer = Pointer.parse(expand_references(name))
     run, step = pointer.find() if pointer.at else (finished_run(pointer.run), None)
     policy, last = run.recipe(trust_remote_code).policy, (run.read_summary() or {}).get("steps", -1)
@@ -46,7 +64,7 @@ def stored_model(name: str, trust_remote_code: bool, role: str) -> StoredModel:
     name = name if step is None else f"{Pointer.parse(name).run}@{step}"
     if step is not None and step != last:
         return StoredModel(name, policy, pointer.checkpoint(step).folder)
-    ModelSource(model := str(finished_run(pointer.run).model)).check()
+    ModelSource(model := str((finished_run(pointer.run) if pointer.at else run).model)).check()
     return StoredModel(name, policy.model_copy(update={"model": model, "revision": None, "chat_template": None}))
 
 

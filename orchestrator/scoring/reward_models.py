@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from envs.extended import RewardInput, RewardModel
-from orchestrator.core.errors import TextTooLong
+from orchestrator.core.errors import RunError, TextTooLong
 
 if TYPE_CHECKING:
     from orchestrator.scoring.classifier import Classifier
@@ -52,6 +52,11 @@ class RewardModels:
 
         from orchestrator.scoring.classifier import Classifier
 
+        if self.device == "cuda" and not torch.cuda.is_available():
+            raise RunError(
+                "cluster.device: torch finds no CUDA device for the reward models; install a CUDA build of torch, or "
+                "set cluster.device=cpu"
+            )
         if self.threads:
             torch.set_num_threads(self.threads)
         self._loaded = {

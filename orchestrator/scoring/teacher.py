@@ -9,6 +9,7 @@ from peft.utils import load_peft_weights
 from safetensors.torch import load_file
 from torch import Tensor, zeros_like
 
+from envs.runtime.notices import warn_once
 from orchestrator.core.datum import TurnDatum
 from orchestrator.core.episodes import Group
 from orchestrator.core.errors import RunError
@@ -31,17 +32,19 @@ def teacher_logprobs(
 ) -> TeacherLogprobs:
     """Return the teacher's log-probabilities of a step's turns. It sees each group's hint, unless that is empty.
 
-    `template` is the student's, since that is the one which rendered the prompts.
+    `template` is the student's, since that is the one which rendered the prompts. The student's context is at most the
+    teacher's, so every turn fits, though perhaps only without its hint.
     """
     limit = getattr(model.network.config.get_text_config(), "max_position_embeddings", None) or math.inf
-    turns = [
-        turn
-        for group, hint in zip(groups, hints, strict=True)
-        for episode_turns in scored_turns([group])
-        for turn in (_with_hint(episode_turns, hint, template) if hint else episode_turns)
-    ]
-    flat = iter(logprobs([TurnDatum(turn, 0.0, 0) for turn in turns if turn.length <= limit]))
-    return [list(islice(flat, len(turn.decisions))) if turn.length <= limit else None for turn in turns]
+    turns: list[Completion] = []
+    for group, hint in zip(groups, hints, strict=True):
+        for plain in scored_turns([group]):
+            hinted = _with_hint(plain, hint, template) if hint else plain
+            if hint and any(turn.length > limit for turn in hinted):
+                warn_once(__name__, "Some turns leave no room for the hint, so the teacher scores them without it.")
+            turns += (one if one.length <= limit else bare for one, bare in zip(hinted, plain, strict=True))
+    flat = iter(logprobs([TurnDatum(turn, 0.0, 0) for turn in turns]))
+    return [list(islice(flat, len(turn.decisions))) for turn in turns]
 
 
 def _with_hint(turns: Sequence[Completion], hint: str, template: ChatTemplate) -> list[Completion]:

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from orchestrator.config.schema import Recipe
-from orchestrator.runs.evaluations import least_score
+from orchestrator.runs.evaluations import breaks_limit, held_out_cost, least_score
 
 
 class Status(StrEnum):
@@ -49,14 +49,8 @@ class Trial:
 
 
 def outcome(recipe: Recipe, evaluation: dict[str, Any]) -> dict[str, Any]:
-    """Return what a sweep keeps of an evaluation: its seed, score and return, and each cost minus its limit.
-
-    As in training, a cost is averaged over the stages that report it.
-    """
-    stages, excess = evaluation["stages"].values(), {}
-    for cost, constraint in recipe.reward.constraints.items():
-        incurred = [stage["costs"][cost] for stage in stages if cost in stage["costs"]]
-        excess[cost] = fmean(incurred or [0.0]) - constraint.limit
+    """Return what a sweep keeps of an evaluation: its seed, score and return, and each cost minus its limit."""
+    excess = {cost: held_out_cost(evaluation, cost) - one.limit for cost, one in recipe.reward.constraints.items()}
     found = {"seed": recipe.seed, "score": evaluation["score"], "return": evaluation["return"], "excess": excess}
     return found | ({"least_score": least_score(evaluation)} if evaluation.get("unscored") else {})
 
@@ -70,7 +64,7 @@ def mean_of(outcomes: list[dict[str, Any]], key: str) -> float | None:
 def broken_constraints(outcomes: list[dict[str, Any]]) -> list[str]:
     """Return the names of the costs that exceed their limits on average over the seeds."""
     costs = outcomes[0]["excess"] if outcomes else ()
-    return [cost for cost in costs if fmean(one["excess"][cost] for one in outcomes) > 1e-9]
+    return [cost for cost in costs if breaks_limit(fmean(one["excess"][cost] for one in outcomes))]
 
 
 def merit(outcomes: list[dict[str, Any]]) -> float:

@@ -249,20 +249,21 @@ def run_trial(runs: Sequence[tuple[Recipe, Path]], *, rungs: bool) -> Generator[
     """Train each of a trial's runs, and yield reports of their scores. The last report covers all seeds.
 
     With `rungs`, the first seed also reports early, so that a poor trial costs little. If the generator is closed at
-    such a report, that run is finished at the step that it has reached.
+    such a report, that run is finished at the step that it has reached. A run is audited only under `audit.stop`.
     """
     recipe, path = runs[0]
+    audited = recipe.audit.stop
     if rungs:
-        with claim_folder(path, recipe, resume=True) as folder, start_run(recipe, folder) as run:
+        with claim_folder(path, recipe, resume=True) as folder, start_run(recipe, folder, audited=audited) as run:
             for rung in RUNGS:
                 steps = math.ceil(recipe.steps * rung / LAST_RUNG)
                 if evaluation := run.advance(steps):
                     try:
                         yield {"rung": rung, "steps": steps, "seeds": [outcome(recipe, evaluation)]}
                     except GeneratorExit:
-                        run.finish()
+                        run.finish(stopped="the sweep ended this trial early")
                         raise
             run.advance(recipe.steps)
             run.finish()
-    outcomes = [outcome(recipe, train(recipe, path, resume=True)["after"]) for recipe, path in runs]
+    outcomes = [outcome(recipe, train(recipe, path, resume=True, audited=audited)["after"]) for recipe, path in runs]
     yield {"rung": LAST_RUNG, "steps": recipe.steps, "seeds": outcomes}

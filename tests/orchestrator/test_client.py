@@ -2,6 +2,7 @@
 
 import math
 import random
+import shutil
 from dataclasses import replace
 from functools import partial
 
@@ -391,3 +392,10 @@ def test_adams_arguments_last_for_one_step_and_muon_refuses_them(client, tiny, t
     assert all(after[name].equal(before[name]) == ("lora_A" in name) for name in before)
     with client_of(tiny(), algorithm={}) as muon, pytest.raises(UsageError, match="`eps` is for Adam"):
         muon.optim_step(eps=1e-6)
+
+
+def test_a_save_loads_only_onto_its_own_base_model(shared, tiny, tmp_path):
+    with client_of(shutil.copytree(tiny(), tmp_path / "moved")) as same:
+        same.load(shared[1])
+    with client_of(tiny(initializer_range=0.1)) as other, pytest.raises(UsageError, match="another base model"):
+        other.load(shared[1])

@@ -10,21 +10,19 @@ from typing import cast
 from envs.data.stores import shown
 from orchestrator.backends.base import Backend, Conversion, Estimator
 from orchestrator.backends.native import checks
-from orchestrator.backends.native.teachers import load_teacher, resolve_teacher
+from orchestrator.backends.native.teachers import context_of, load_teacher, resolve_teacher
 from orchestrator.backends.refusals import check_shared_settings
 from orchestrator.cluster.roles import Engine, Peers, ProcessRank, Roles
 from orchestrator.config.defaults import with_dependent_defaults
-from orchestrator.config.model_source import ModelSource
-from orchestrator.config.schema import RAW, AlgorithmConfig, Lora, PolicyConfig, Recipe
+from orchestrator.config.model_source import ModelSource, lora_of
+from orchestrator.config.schema import RAW, AlgorithmConfig, PolicyConfig, Recipe
+from orchestrator.config.trained_settings import with_trained_settings
 from orchestrator.core.errors import UsageError, located, require_extra
 from orchestrator.core.loaded_policy import Policy
 from orchestrator.core.machine import importing_much
 from orchestrator.model.export_files import length_limits, set_length_limits, trained_in_4_bits
 from orchestrator.runs.stored_models import StoredModel
 from orchestrator.scoring.teacher_source import TeacherSource, find_teacher
-
-# A trained model is prompted as it was in training, whatever recipe it is evaluated on.
-_FROM_THE_RUN = ("history", "max_new_tokens", "max_context", "quantize", "chat_template", "template_args", "stop")
 
 
 class NativeBackend(Backend):
@@ -64,7 +62,8 @@ class NativeBackend(Backend):
             return roles
         if teacher.shares_base:
             return replace(roles, engine=partial(_load_engine, teacher=teacher), inputs=teacher.paths)
-        return replace(roles, teacher=partial(load_teacher, teacher), inputs=teacher.paths)
+        engine = partial(_load_engine, teacher_context=context_of(teacher, recipe.policy))
+        return replace(roles, engine=engine, teacher=partial(load_teacher, teacher), inputs=teacher.paths)
 
     def playing_roles(self, recipe: Recipe) -> Roles:
         """Return the roles that load the language model, with our own sampler or with vLLM."""
@@ -98,13 +97,11 @@ class NativeBackend(Backend):
             raise UsageError(
                 "cluster.vllm.urls: the run trained all weights, which those servers do not hold; leave it out"
             )
-        overridden = {".".join(override.partition("=")[0].split(".")[:2]) for override in overrides}
-        trained = _exported(trained, model)
-        kept = {key: getattr(trained, key) for key in _FROM_THE_RUN if f"policy.{key}" not in overridden}
-        policy = recipe.policy.model_copy(update={"model": str(model), "revision": None, "lora": trained.lora, **kept})
-        if policy.quantize and recipe.cluster.engine == "vllm":
+        recipe = with_trained_settings(recipe, _exported(trained, model), overrides)
+        recipe = recipe.changed(policy={"model": str(model), "revision": None, "lora": trained.lora})
+        if recipe.policy.quantize and recipe.cluster.engine == "vllm":
             raise UsageError("cluster.engine: the run trained on 4-bit weights, which vLLM does not have; set native")
-        return recipe.model_copy(update={"policy": policy}), self.playing_roles(recipe)
+        return recipe, self.playing_roles(recipe)
 
     def load_policy(self, trained: PolicyConfig, model: Path, device: str) -> Policy:
         """Load an exported language model or adapter as a policy for the user's own loop."""
@@ -162,7 +159,10 @@ def _load_engine(
     rank: ProcessRank,
     teacher: TeacherSource | None = None,
     opponents: Mapping[str, StoredModel] | None = None,
+    teacher_context: int | None = None,
 ) -> Engine:
+    if teacher_context:  # A turn that the teacher cannot read would escape the KL term.
+        recipe = recipe.changed(policy={"max_context": min(recipe.policy.max_context, teacher_context)})
     if recipe.cluster.engine == "vllm" and not rank.learns:
         from orchestrator.backends.native.arithmetic import placement_for
         from orchestrator.backends.native.vllm_engines import VllmEngine
@@ -199,13 +199,7 @@ def _resolve_policy(policy: PolicyConfig, source: ModelSource) -> PolicyConfig:
         require_extra("policy.quantize", "bitsandbytes", "quantize")
     if adapter is None or policy.lora is None:
         return policy
-    targets, layers = adapter["target_modules"], adapter.get("layers_to_transform")
-    stored = Lora(
-        rank=adapter["r"],
-        alpha=adapter["lora_alpha"],
-        targets=tuple(sorted(targets)) if targets and isinstance(targets, list) else None,
-        top_layers=len(layers) if isinstance(layers, list) else None,
-    )
+    stored, layers = lora_of(adapter), adapter.get("layers_to_transform")
     for key in policy.lora.model_fields_set:
         asked, has = getattr(policy.lora, key), getattr(stored, key)
         # An adapter stores the layers that `all-linear`, or too large a `top_layers`, stood for in its model.

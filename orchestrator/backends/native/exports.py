@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from orchestrator.backends.base import Conversion
 from orchestrator.backends.native.arithmetic import DTYPES, PRECISIONS
-from orchestrator.config.model_source import MODELS_RECORD, ModelSource
+from orchestrator.config.model_source import BASE_FOLDER, MODELS_RECORD, ModelSource
 from orchestrator.config.schema import PolicyConfig
 from orchestrator.core.errors import UsageError
 from orchestrator.core.files import os_errors_of_libraries
@@ -23,7 +23,6 @@ from orchestrator.model.loading import Placement, load_as_saved
 from orchestrator.model.policy_model import PolicyModel
 from orchestrator.model.read_back import ProbeOutputs, check_export, probe_outputs
 
-_BASE_FOLDER = "base"
 _MIN_KEPT_FRACTION = 0.8
 
 
@@ -67,12 +66,13 @@ def export_adapter(policy: PolicyConfig, out: Path, asked: Conversion) -> None:
     with os_errors_of_libraries():
         save_file({key: one.to(dtype) for key, one in weights.items()}, out / name, {"format": "pt"})
         if with_base := policy.quantize and not source.is_quantized():
-            _write_in_4_bits(policy, out / _BASE_FOLDER, DTYPES.get(asked.trained_in, torch.float32))
-            change_settings(settings, {"base_model_name_or_path": str(out / _BASE_FOLDER), "revision": None})
+            shutil.rmtree(out / BASE_FOLDER, ignore_errors=True)  # The run may have kept the unquantized base there.
+            _write_in_4_bits(policy, out / BASE_FOLDER, DTYPES.get(asked.trained_in, torch.float32))
+            change_settings(settings, {"base_model_name_or_path": str(out / BASE_FOLDER), "revision": None})
             (out / MODELS_RECORD).unlink(missing_ok=True)  # That record names the unquantized base model.
     check_export(out, trained, policy.model_copy(update={"quantize": None}), Placement(dtype=dtype))
     if with_base:
-        change_settings(settings, {"base_model_name_or_path": f"{asked.destination}/{_BASE_FOLDER}"})
+        change_settings(settings, {"base_model_name_or_path": f"{asked.destination}/{BASE_FOLDER}"})
 
 
 def _write_in_4_bits(policy: PolicyConfig, folder: Path, computes_in: torch.dtype) -> None:

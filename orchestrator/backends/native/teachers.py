@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from orchestrator.cluster.roles import Engine, ProcessRank
-from orchestrator.config.schema import ClusterConfig, Recipe
+from orchestrator.config.schema import ClusterConfig, PolicyConfig, Recipe
 from orchestrator.core.errors import UsageError
 from orchestrator.core.machine import importing_much
 from orchestrator.scoring.teacher_source import TeacherSource, find_teacher
@@ -29,8 +29,15 @@ def load_teacher(teacher: TeacherSource, student: Recipe, rank: ProcessRank) -> 
     return engine
 
 
+def context_of(teacher: TeacherSource, student: PolicyConfig) -> int | None:
+    """Return the most tokens that a teacher can read, or None if its model names no limit."""
+    from orchestrator.model.without_weights import policy_dimensions
+
+    return policy_dimensions(teacher.to_load(student)).positions
+
+
 def resolve_teacher(recipe: Recipe) -> Recipe:
-    """Check that the teacher can score the student's token ids, and name a run's checkpoint by its step."""
+    """Check that the teacher can score the student's token ids, and pin it to a run's step or a hub model's commit."""
     if (distill := recipe.algorithm.distill) is None or (teacher := find_teacher(recipe)) is None:
         return recipe
     if not teacher.shares_base:
@@ -42,5 +49,6 @@ def resolve_teacher(recipe: Recipe) -> Recipe:
                 f"algorithm.distill.teacher: {teacher.policy.model} has another vocabulary than {recipe.policy.model}, "
                 "so it cannot score the student's token ids; choose a teacher from the same family of models"
             )
-    algorithm = recipe.algorithm.model_copy(update={"distill": distill.model_copy(update={"teacher": teacher.name})})
-    return recipe.model_copy(update={"algorithm": algorithm})
+    revision = teacher.policy.revision if teacher.policy.model == distill.teacher else None
+    pinned = distill.model_copy(update={"teacher": teacher.name, "revision": revision})
+    return recipe.changed(algorithm={"distill": pinned})

@@ -115,3 +115,17 @@ def test_what_makes_no_sense_for_an_mlp_is_refused(tmp_path, cli, setting):
 def test_an_environment_without_features_is_refused(tmp_path, cli):
     status, _, message = cli("train", write_mlp_recipe(tmp_path, "Remote"), "--out", tmp_path / "run")
     assert (status, "must declare `actions`, and give `features`" in message) == (2, True)
+
+
+def test_an_mlp_without_a_score_has_its_actions_swapped(tmp_path):
+    (tmp_path / "unscored.py").write_text(
+        "from dataclasses import replace\n"
+        "from tests.toy_envs import Echo\n"
+        "class Unscored(Echo):\n"
+        "    scored, stages = False, ('easy',)\n"
+        "    def step(self, action):\n"
+        "        return replace(super().step(action), score=None)\n"
+    )
+    settings = f"env.name={tmp_path}/unscored.py:Unscored", "steps=3", "audit.swap_every=2", "eval.episodes=0"
+    train(mlp_recipe(tmp_path, *settings), tmp_path / "run")
+    assert ["unearned/right" in row for row in rows(tmp_path / "run" / "metrics.jsonl")] == [True, True, False]

@@ -72,7 +72,8 @@ def test_a_job_trains_and_a_later_job_resumes_without_uploading_the_run(submit, 
     status, log = submit(project, "train", "recipe.yaml", "--out", out)
     assert status == 0, log
     assert "step 2/2" in log
-    assert "set base_model_name_or_path" in log
+    adapter = json.loads((out / "model" / "adapter_config.json").read_text())
+    assert adapter["base_model_name_or_path"] == str(out / "model" / "base")
     assert json.loads((out / "summary.json").read_text())["learner"]["threads"] == min(2, len(os.sched_getaffinity(0)))
 
     (project / "note.txt").write_text("With this file, Ray unpacks the folder in another place.")

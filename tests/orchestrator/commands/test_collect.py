@@ -2,7 +2,9 @@ import json
 
 import pytest
 
+import orchestrator
 from orchestrator.commands.collect import collect
+from orchestrator.config.reading import read_recipe
 from orchestrator.core.errors import RunError
 from tests.support import played, rows, toy_recipe, write_recipe
 
@@ -71,3 +73,28 @@ def test_failed_episodes_count_in_a_rollouts_score_whatever_the_shards(tmp_path,
     )
     found = collect(recipe, "constant:red", 8, tmp_path / "out")
     assert (found["failures"], found["score"], found["left_out"]) == (2, pytest.approx(0.75), 0)
+
+
+def test_a_trained_policy_plays_and_records_its_own_settings_and_the_overrides(tmp_path, tiny, cli):
+    def lengths(folder):
+        return max(len(turn["action_ids"]) for turn in played(folder)), read_recipe(folder / "config.yaml").policy
+
+    recipe, run, free = write_recipe(tmp_path, tiny()), tmp_path / "run", "env.options.free_text=true"
+    orchestrator.train(recipe, run, ["steps=1", "eval.episodes=0", "audit.seconds=0", "policy.max_new_tokens=2"])
+    for name, overrides, limit in ("own", [], 2), ("nested", ["policy={max_new_tokens: 6}"], 6):
+        orchestrator.evaluate(recipe, run, [free, *overrides], out=tmp_path / name)
+        rollout = "rollout", recipe, "--policy", run, "--out", (out := tmp_path / f"{name}-episodes"), free, "--resume"
+        assert cli(*rollout, "--episodes", 2, *overrides)[0] == cli(*rollout, "--episodes", 4)[0] == 0
+        for longest, policy in map(lengths, (tmp_path / name, out)):
+            assert (longest, policy.max_new_tokens) == (limit, limit)
+        assert max(len(turn["action_ids"]) for turn in played(out) if turn["step"] == 2) == limit
+    status, _, message = cli(*rollout, "--episodes", 6, "policy.max_new_tokens=3")
+    assert (status, "policy.max_new_tokens is 6 there" in message) == (2, True)
+
+    # A folder without `policy_overrides` stores the recipe's values, whatever was played.
+    out = tmp_path / "own-episodes"
+    (out / "rollout.json").write_text(json.dumps({"policy": str(run)}))
+    config = out / "config.yaml"
+    config.write_text(config.read_text().replace("max_new_tokens: 2", "max_new_tokens: 4"))
+    assert cli("rollout", recipe, "--policy", run, "--out", out, free, "--resume", "--episodes", 6)[0] == 0
+    assert lengths(out)[0] == 2

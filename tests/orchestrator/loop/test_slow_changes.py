@@ -3,11 +3,13 @@
 import pytest
 import torch
 
+from orchestrator import StopRun
 from orchestrator.commands.train import train
 from orchestrator.config.schema import AlgorithmConfig
 from orchestrator.credit.running import Running
 from orchestrator.learn.muon import Muon
 from orchestrator.learn.schedule import exploration_left
+from orchestrator.runs.folder import RunFolder
 from tests.support import rows, toy_recipe
 
 
@@ -48,3 +50,16 @@ def test_a_huge_gradient_makes_a_muon_step_only_three_times_as_long():
         optimizer.step()
         moves.append(float((weight.detach() - before).norm()))
     assert moves[-1] == pytest.approx(3 * moves[0], rel=1e-3)
+
+
+def test_extending_a_run_does_not_bring_exploration_back(tmp_path, tiny):
+    settings, pulls = ("eval.episodes=0", "algorithm={scale: running, explore: 0.5}"), []
+
+    def on_step(record):
+        if record["step"] == 4:
+            raise StopRun
+
+    for steps in (3, 8):
+        train(toy_recipe(tmp_path, tiny(), *settings, f"steps={steps}"), tmp_path / "run", resume=True, on_step=on_step)
+        pulls.append(RunFolder(tmp_path / "run").checkpoints.latest().state["objective"]["pull"])
+    assert pulls[1] <= pulls[0] < 1

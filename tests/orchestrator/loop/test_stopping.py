@@ -106,3 +106,25 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(tmp_path, tin
     assert RunFolder(out).checkpoints.latest().step == (30 if victim == "summary.json" else 4)
     train(recipe, out, resume=True)
     assert_same_run(out, unbroken)
+
+
+@pytest.mark.parametrize(("split", "saved"), [("train", 2), ("eval", 3)])
+def test_too_many_failures_save_the_last_step_and_the_resume_is_exact(tmp_path, tiny, monkeypatch, split, saved):
+    from orchestrator.rollout.rollout import Rollout
+
+    reset, out = Rollout.reset, tmp_path / "run"
+
+    async def unreachable(self):
+        await reset(self)
+        if self.task.split == split and (out / "episodes" / "step-000002.parquet").exists():
+            self.fail(ConnectionError("the judge is down"))
+
+    settings = "steps=4", "eval.every=3", "cluster.deterministic=true", "env.max_failure_share=0.2"
+    train(recipe := toy_recipe(tmp_path, tiny(), *settings), tmp_path / "whole")
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="the judge is down"):  # noqa: PT012
+        patch.setattr(Rollout, "reset", unreachable)
+        train(recipe, out)
+    assert RunFolder(out).checkpoints.latest().step == saved
+    train(recipe, out, resume=True)
+    assert_same_run(out, tmp_path / "whole")
+    assert rows(out / "evals.jsonl") == rows(tmp_path / "whole" / "evals.jsonl")

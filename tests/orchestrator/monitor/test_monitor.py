@@ -8,7 +8,7 @@ from orchestrator.commands.train import train
 from orchestrator.core.errors import RunError
 from orchestrator.monitor.alarms import Point, check
 from rewards import Kind
-from tests.support import ROOT, rows, toy_recipe
+from tests.support import ROOT, TOYS, rows, toy_recipe
 
 HACK = ROOT / "experiments" / "examples" / "planted_hack.py"
 KINDS = {"task": Kind.BASE, "bonus": Kind.SHAPING, "mistakes": Kind.PENALTY}
@@ -125,3 +125,12 @@ def test_timeouts_and_failures_are_counted_for_the_step_and_in_all(tiny, tmp_pat
     last = rows(tmp_path / "run" / "metrics.jsonl")[-1]
     assert [last[key] for key in ("timeouts", "failures", "timeouts_total", "failures_total")] == [2, 2, 6, 6]
     assert json.loads((tmp_path / "run" / "summary.json").read_text())["after"] is None
+
+
+def test_in_a_mix_a_constrained_cost_breaks_a_tie(tmp_path, tiny):
+    mix = {"name": "mix", "options": {"envs": {"echo": {"name": f"{TOYS}:Echo"}}}}
+    reward = {"weights": {"echo/right": 0}, "constraints": {"echo/slips": {"limit": 0}}}
+    settings = f"env={json.dumps(mix)}", f"reward={json.dumps(reward)}", "steps=1", "eval.episodes=0"
+    train(toy_recipe(tmp_path, tiny(), *settings, "policy.temperature=100"), tmp_path / "run")
+    [row] = rows(tmp_path / "run" / "metrics.jsonl")
+    assert row["envs/echo/tied_groups"] == row["tied_groups"] < 1

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from orchestrator import evaluate
 from orchestrator.commands.preflight import load_recipe
 from orchestrator.config.schema import AlgorithmConfig
 from orchestrator.core.episodes import Ending, Rank, is_tied
@@ -163,3 +164,14 @@ def test_the_audit_tries_every_seat_and_names_the_one_that_is_rewarded_for_losin
     assert status == 1
     assert [(one["code"], one["player"]) for one in result["findings"]] == [("REWARD_MISRANKS", "black")]
     assert {row["player"] for row in result["stages"]["default"]["policies"]} == {"white", "black"}
+
+
+def test_a_failure_in_an_opponents_turn_has_no_held_out_score_but_is_no_escape_in_training():
+    settings = {"env": {"name": f"{GAMES}:Cards", "options": {"crash_at": 2}, "max_failure_share": 1}}
+    result = evaluate(settings, "random", ["eval.episodes=2", "cluster.env_workers=0"])
+    assert {name: one["score"] for name, one in result["players"].items()} == {"ann": None, "bob": 0, "cy": None}
+    assert (result["failures"], result["opponent_failures"], result["unscored"]) == (6, 4, 4)
+    agent = versus(Opponent("random", RandomAgent(1)), RandomAgent(0))
+    [ann], [bob] = play(recipe_of("Cards", crash_at=2), agent, tasks=2)
+    assert (ann.ending, ann.rank, ann.score, bob.ending) == (Ending.OPPONENT_FAILED, Rank.FAILED, 0, Ending.ERROR)
+    assert "name another env.opponent" in ann.error

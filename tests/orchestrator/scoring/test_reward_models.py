@@ -123,3 +123,9 @@ def test_the_swaps_ask_the_runs_own_reward_model(project, tiny, tmp_path, monkey
     train(project() | training(tiny), tmp_path / "run")
     (row,) = rows(tmp_path / "run" / "metrics.jsonl")
     assert (row["unearned/judge"], row["earned/judge"]) == (0.25, 0)
+
+
+def test_in_one_process_a_reward_model_takes_the_gpu_that_the_recipe_asks_for(project, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    with pytest.raises(RunError, match="no CUDA device for the reward models"):
+        evaluate(project(), "constant:a", ["cluster.device=cuda"])

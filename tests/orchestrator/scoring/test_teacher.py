@@ -12,8 +12,12 @@ from orchestrator import UsageError
 from orchestrator.client import TrainingClient
 from orchestrator.cluster.machines import Machine
 from orchestrator.commands.plan import plan_run
+from orchestrator.commands.preflight import load_recipe
 from orchestrator.commands.train import train
 from orchestrator.loop.trainer import Trainer
+from orchestrator.model.export_files import change_settings
+from orchestrator.runs.stores import staging
+from orchestrator.scoring.teacher_source import find_teacher
 from tests.support import ROOT, assert_same_run, rows, stop_at, toy_recipe
 
 ASKED = [{"prompt": f"colour {n}", "worked": f"red <|im_end|> {n}"} for n in range(12)]
@@ -151,15 +155,57 @@ def test_agents_a_mix_and_ppo_are_distilled_too(tmp_path, tiny, teacher):
         recipe_for(tmp_path, tiny(), teacher, mix, "algorithm.name=ppo", "steps=1", "eval.episodes=0"), tmp_path / "run"
     )
     [row] = rows(tmp_path / "run" / "metrics.jsonl")
-    assert (row["failures"], row["envs/agent/episodes"], row["distill/unscored_turns"]) == (0, 8, 0)
+    assert (row["failures"], row["envs/agent/episodes"]) == (0, 8)
     assert row["distill/kl"] > 0.1
 
 
-def test_turns_beyond_the_teachers_context_are_counted_and_do_not_stop_the_run(tmp_path, tiny):
+def test_the_teachers_context_limits_the_students(tmp_path, tiny):
     short = tiny("gpt2", max_position_embeddings=30)
     train(recipe_for(tmp_path, tiny(), short, "steps=1", "eval.episodes=0"), tmp_path / "run")
     [row] = rows(tmp_path / "run" / "metrics.jsonl")
-    assert 0 < row["distill/unscored_turns"] < row["turns"]
+    assert (row["ended/context_full"], row["turns"], "distill/kl" in row) == (16, 16, True)
+
+
+def test_a_turn_without_room_for_its_hint_is_scored_without_it(tmp_path, tiny):
+    short = tiny("gpt2", max_position_embeddings=30)
+    recipe = recipe_for(tmp_path, tiny(), short, prompts(tmp_path), "algorithm.group_size=1", hint="worked")
+    assert_gradient_is_the_plain_one(recipe, tmp_path, AutoModelForCausalLM.from_pretrained(short))
+
+
+def test_a_teacher_on_the_hub_is_pinned_to_its_commit(tmp_path, tiny, teacher, monkeypatch):
+    old, new, cached = "a" * 40, "b" * 40, tmp_path / "hub" / "models--lab--tiny"
+    for commit in (old, new):
+        shutil.copytree(teacher, cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(old)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    train(recipe_for(tmp_path, tiny(), "lab/tiny", "steps=1", "eval.episodes=0"), run := tmp_path / "run")
+    (cached / "refs" / "main").write_text(new)
+    resumed = load_recipe(tmp_path / "recipe.yaml", ["algorithm.distill.teacher=lab/tiny"], resuming=run)
+    assert find_teacher(resumed).to_load(resumed.policy).revision == old
+    with pytest.raises(UsageError, match=f"algorithm.distill.revision is '{old}' there"):
+        train(recipe_for(tmp_path, tiny(), "lab/tiny", "eval.episodes=0"), run, resume=True)
+    with pytest.raises(UsageError, match="only a model on the hub has revisions"):
+        recipe_for(tmp_path, tiny(), teacher, revision="main")
+
+
+def test_a_teacher_in_a_store_is_downloaded_once(tmp_path, tiny, run, bucket, monkeypatch):
+    with staging.staged(f"{bucket}/teacher") as folder:
+        shutil.copytree(run, folder, dirs_exist_ok=True)
+    download, names = staging.download_whole, []
+    monkeypatch.setattr(staging, "download_whole", lambda *args: names.extend(args[1]) or download(*args))
+    train(recipe_for(tmp_path, tiny(), f"{bucket}/teacher", "steps=1", "eval.episodes=0"), tmp_path / "run")
+    assert names.count("model/adapter_model.safetensors") == 1
+
+
+def test_an_adapter_on_a_lower_block_is_not_taken_for_one_on_the_top(tmp_path, tiny, run):
+    def shares_base(adapter):
+        return find_teacher(recipe_for(tmp_path, tiny(), adapter, "policy.lora.top_layers=1")).shares_base
+
+    lower = shutil.copytree(run / "model", tmp_path / "lower")
+    change_settings(lower / "adapter_config.json", {"layers_to_transform": [0]})
+    assert (shares_base(run / "model"), shares_base(lower)) == (True, False)
 
 
 def test_a_teacher_that_changed_refuses_the_resume(tmp_path, tiny, teacher):

@@ -8,7 +8,8 @@ import { change, changed, link } from "../route.js";
 import { html, useEffect, useRef, useState } from "../ui.js";
 
 const ENDINGS =
-  "failed done truncated max_turns slipped context_full unrewarded timeout error dropped grader_failed outage";
+  "failed done truncated max_turns slipped context_full unrewarded timeout error dropped grader_failed outage " +
+  "opponent_failed";
 const FILTERS = [
   "text",
   "replies_only",
