@@ -30,6 +30,8 @@ class Ending(StrEnum):
     SLIPPED = "slipped"
     """A term in `env.end_training_on` was not 0."""
     CONTEXT_FULL = "context_full"
+    FORFEITED = "forfeited"
+    """The environment could not play the reply."""
     UNREWARDED = "unrewarded"
     """Every reward function returned None."""
     TIMEOUT = "timeout"
@@ -48,7 +50,7 @@ class Rank(IntEnum):
     FINISHED = 0
     """It reached its end, or was cut off in a way that keeps its return."""
     CUT_OFF = 1
-    """Our limit on turns or context ended it before any `BASE` term was given."""
+    """Our limit on turns or context ended it before any `BASE` term was given, or it was forfeited."""
     FAILED = 2
 
 
@@ -128,9 +130,11 @@ class Episode:
 
     @property
     def rank(self) -> Rank:
-        """Whether the episode finished, was cut off before any `BASE` reward, or failed."""
+        """Whether the episode finished, was forfeited or cut off before any `BASE` reward, or failed."""
         if self.failed:
             return Rank.FAILED
+        if self.ending is Ending.FORFEITED:
+            return Rank.CUT_OFF
         at_our_limit = self.ending in (Ending.MAX_TURNS, Ending.CONTEXT_FULL)
         return Rank.CUT_OFF if at_our_limit and not self.graded else Rank.FINISHED
 

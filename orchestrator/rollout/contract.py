@@ -10,6 +10,7 @@ from typing import Any
 
 from envs import Env, Observation, Step
 from envs.base import Graded
+from envs.extended import Forfeited
 from envs.harness import Request
 from envs.tools import Schema, schemas_of
 from orchestrator.core.errors import suggest
@@ -92,7 +93,7 @@ def checked_step(step: object, env: Env, players: Sequence[str] = (), *, graded:
     if not isinstance(step, Step):
         raise ContractError(f"step must return a Step, not {type(step).__name__}")
     done, truncated, score = bool(step.done), bool(step.truncated), step.score
-    kind = Graded if isinstance(step, Graded) else Step
+    kind = Graded if isinstance(step, Graded) else Forfeited if isinstance(step, Forfeited) else Step
     scores = {name: _score(f"{name}'s score", one) for name, one in _by_player(step.player_scores, players).items()}
     if score is not None and len(players) > 1:
         raise ContractError(f"`score` does not say whose it is; give `player_scores` for {', '.join(players)}")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from envs.base import Graded, GraderFailed, Observation, Step, Task
-from envs.extended import ExtendedEnv
+from envs.extended import ExtendedEnv, Forfeited
 from envs.harness import Request
 from envs.messages import read_reply
 from envs.runtime.errors import is_outage
@@ -285,7 +285,9 @@ class Rollout:
     def _record_step(self, step: Step) -> None:
         if step.observation:
             shielded(self._observe, step.observation)
-        if step.done or step.truncated:
+        if isinstance(step, Forfeited):
+            self.ending = Ending.FORFEITED
+        elif step.done or step.truncated:
             self.ending = Ending.DONE if step.done else Ending.TRUNCATED
         elif any(terms.get(name) for name in self._ending_terms for terms in (step.terms, *step.player_terms.values())):
             self.ending = Ending.SLIPPED

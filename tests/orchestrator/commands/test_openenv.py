@@ -21,6 +21,7 @@ from orchestrator.commands.preflight import load_recipe
 from orchestrator.commands.train import train
 from orchestrator.core.episodes import Ending, Rank
 from orchestrator.core.errors import UsageError
+from orchestrator.credit.objective import Objective
 from orchestrator.rollout.agents import ConstantAgent, RandomAgent
 from orchestrator.rollout.env_factory import opened_env
 from orchestrator.rollout.worker import local_workers
@@ -277,6 +278,17 @@ def test_replies_become_actions_in_three_ways_and_a_bad_one_is_the_agents_fault(
             episodes = play(url, ConstantAgent("many"), score="won", **options)
             assert {(one.failed, one.score, one.terms["invalid"]) for one in episodes} == {(False, 0, -1)}
         assert all(episode.failed for episode in play(url, ConstantAgent("13")))  # the server's fault
+
+
+def test_an_unreadable_reply_ranks_below_finishing_but_is_no_failure():
+    with running(guessing_server.app(8)) as url:
+        recipe = recipe_for("openenv", "reward.weights.reward=10", url=url)
+        junk, lost = played(recipe, "many"), played(recipe, "9")
+        with running(build_app(recipe, 8)) as relay:
+            assert played(recipe_for("openenv", url=relay), "many").ending is Ending.FORFEITED
+    assert (junk.ending, junk.failed, lost.terms) == (Ending.FORFEITED, False, {"reward": -1})
+    (_, [for_junk]), (_, [for_losing]) = Objective(recipe.reward).rewarded([[junk, lost]], 1.0).episodes
+    assert sum(for_junk) < sum(for_losing) == -10
 
 
 def test_stalling_without_any_reward_ranks_below_finishing():

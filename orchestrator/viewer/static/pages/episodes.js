@@ -9,7 +9,7 @@ import { html, useEffect, useRef, useState } from "../ui.js";
 
 const ENDINGS =
   "failed done truncated max_turns slipped context_full unrewarded timeout error dropped grader_failed outage " +
-  "opponent_failed";
+  "opponent_failed forfeited";
 const FILTERS = [
   "text",
   "replies_only",
