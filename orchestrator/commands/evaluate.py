@@ -11,7 +11,7 @@ from envs.data.stores import as_uri, shown
 from orchestrator.backends.selection import backend_for
 from orchestrator.cluster.deploy import deploy
 from orchestrator.cluster.roles import SCRIPTED, Roles
-from orchestrator.commands.preflight import load_recipe
+from orchestrator.commands.preflight import check_pass_at, load_recipe
 from orchestrator.commands.trained import find_trained
 from orchestrator.config.reading import Source, name_of, read_recipe
 from orchestrator.config.schema import (
@@ -65,6 +65,8 @@ def evaluate(
     recipe = load_recipe(source, overrides, needs_model="model" in (policy, against))
     if not recipe.eval.episodes:
         raise UsageError(f"{name_of(source)}: eval.episodes is 0; add, for example, eval.episodes=64")
+    if any(name and (names_a_run(name) or is_url(name)) for name in (policy, against)):
+        check_pass_at(recipe)
     if against is not None:
         _check_comparable(recipe, against)
 

@@ -15,6 +15,7 @@ from orchestrator.client import TrainingClient
 from orchestrator.commands.opening_audit import opening_audit
 from orchestrator.commands.origin import origin_of
 from orchestrator.commands.plan import advising_on_memory
+from orchestrator.commands.preflight import check_new_training
 from orchestrator.config.model_source import ModelSource
 from orchestrator.config.schema import SELF, Recipe
 from orchestrator.config.secrets import public_settings, redact
@@ -42,6 +43,8 @@ def train(
 ) -> dict[str, Any]:
     """Train a resolved recipe into `out`, and return the summary. With `audited`, a new run begins with an audit."""
     with claim_folder(out, recipe, resume=resume) as folder:
+        if not folder.config.exists():
+            check_new_training(recipe)
         summary = folder.read_summary()
         if summary and summary["steps"] == recipe.steps:
             logger.info("%s has finished its %d steps; raise `steps` to extend it.", folder.path, recipe.steps)

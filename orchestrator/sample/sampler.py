@@ -89,6 +89,7 @@ class NativeSampler:
         self._model, self._version = model, model.version
         self._decoder = decoder_for(model, invariant=invariant, sharers=sharers, reserved=reserved)
         self._replies: dict[Hashable, _Reply] = {}
+        self._for_learner = True
         self.invariant = self._decoder.invariant
         self.shares_prefixes = isinstance(self._decoder, TreeDecoder)
 
@@ -102,6 +103,8 @@ class NativeSampler:
         try:
             if self._version != self._model.version:
                 self.clear_cache()
+            if new and not self._replies:
+                self._begin_batch(any(request.for_learner for request in new.values()))
             for key in cancelled:
                 if reply := self._replies.pop(key, None):
                     self._decoder.release(reply.sequence)
@@ -131,6 +134,12 @@ class NativeSampler:
         """Free the KV cache. Requests that are under way go on, and compute their tokens again."""
         self._decoder.clear_cache()
         self._version = self._model.version
+
+    def _begin_batch(self, for_learner: bool) -> None:
+        """Start training on an empty cache after an evaluation, so that it rounds as it does after a resume."""
+        if for_learner and not self._for_learner:
+            self.clear_cache()
+        self._for_learner = for_learner
 
     @torch.no_grad()
     def _advance(self, live: dict[LiveSequence, _Reply]) -> None:

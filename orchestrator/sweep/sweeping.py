@@ -8,7 +8,7 @@ from typing import Any
 from envs.data.stores import as_uri
 from orchestrator.cluster.startup import connect_for
 from orchestrator.commands.evaluate import open_policy
-from orchestrator.commands.preflight import check_reward_labels
+from orchestrator.commands.preflight import check_new_training, check_pass_at, check_reward_labels
 from orchestrator.config.reading import to_yaml
 from orchestrator.config.secrets import concealed, public_settings
 from orchestrator.core.errors import RunError
@@ -36,6 +36,9 @@ def run_sweep(
     """
     if not resume:
         check_reward_labels(plan.corners[0])
+        for corner in plan.corners:
+            check_new_training(corner)
+            check_pass_at(corner)
     with staged(out, resume=resume) as local, claimed(path := output_path(local), marker=path / MARKER, resume=resume):
         folder, file = SweepFolder(plan, path, on_change, as_uri(out)), path / "summary.json"
         if not folder.unfinished and (summary := read_optional_json(file, _SUMMARY, if_damaged="It is written anew.")):
