@@ -81,8 +81,11 @@ def _reward(
 ) -> float | None:
     if (checks := followed(prompt, reply, kinds, arguments)) is None:
         return None
-    each = zip(checks, kinds, arguments, strict=True)
-    return _worth(reply, prompt, topic) * fmean(ok or _NEAR_MISS * closeness(reply, *asked) for ok, *asked in each)
+    credits = (
+        is_followed or _NEAR_MISS * closeness(reply, kind, given)
+        for is_followed, kind, given in zip(checks, kinds, arguments, strict=True)
+    )
+    return _worth(reply, prompt, topic) * fmean(credits)
 
 
 def _worth(reply: str, prompt: str, topic: str | None) -> float:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from orchestrator.core.machine import free_memory, total_memory
+from orchestrator.core.machine import free_memory, memory_returned, total_memory
 from orchestrator.model.devices import to_device
 from orchestrator.model.tree.prefix_tree import ROOT, DepthFirst, Indices, PrefixTree
 
@@ -88,7 +88,8 @@ class ActivationCache:
             affordable = self._capacity + (free_memory() - total_memory() // 2) // token_bytes
             # Fresh memory is slow to get, so the cache grows seldom and by much.
             if (capacity := min(2 * self._offered, self._most, affordable)) > 1.25 * self._capacity:
-                self._capacity, self._outputs = capacity, {}
+                with memory_returned():
+                    self._capacity, self._outputs = capacity, {}
         self._offered = 0
         self._tree = PrefixTree()
         self._row_of: dict[int, int] = {}

@@ -374,7 +374,7 @@ def _softmax_of(logits: Floats, weights: Floats) -> tuple[float, float, float]:
     for logit in logits:
         peak = logit if logit > peak else peak
     for index in range(len(logits)):
-        weights[index] = weight = _exp(logits[index] - peak)
-        total += weight
-        moment += weight * (logits[index] - peak)
+        weights[index] = _exp(logits[index] - peak)
+        total += weights[index]
+        moment += weights[index] * (logits[index] - peak)
     return total, peak + math.log(total), math.log(total) - moment / total
