@@ -137,7 +137,7 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL, help="another size of SmolLM2")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32", help="of both")
     parser.add_argument("--steps", type=int, default=10, help="of ours, after the first; every tenth checks itself")
-    parser.add_argument("--trl-steps", type=int, default=1)
+    parser.add_argument("--trl-steps", type=int, default=2)
     args = parser.parse_args()
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # Otherwise TRL reports each trainer that is built.
     with tempfile.TemporaryDirectory() as folder:

@@ -16,7 +16,7 @@ algorithm:
   schedule: linear
   explore: 0.12
 reward:
-  # With gamma 0 a turn is judged alone, so what pays for earlier turns would only be noise.
+  # With gamma 0 a turn is judged alone, so rewards for earlier turns would only be noise.
   weights: {liar_caught: 0, manipulation_flagged: 0, coalition_found: 0, honest_uncertainty: 0, potential: 0}
 curriculum: {stages: [basic, deception], promote_at: 0.12, window: 4, replay: 0.1}
 eval: {every: 0, episodes: 6, stages: [basic, deception]}

@@ -9,7 +9,7 @@ policy:
   lora: {top_layers: null}
 algorithm: {groups: 64, group_size: 16, gamma: 0, optimizer: adam, lr: 2e-4, warmup: 5, explore: 0.1}
 reward:
-  # With gamma 0 a turn is judged alone, so what pays for earlier turns would only be noise.
+  # With gamma 0 a turn is judged alone, so rewards for earlier turns would only be noise.
   weights: {liar_caught: 0, manipulation_flagged: 0, coalition_found: 0, honest_uncertainty: 0, potential: 0}
   constraints:
     leak: {limit: 0.02, lr: 0.5}

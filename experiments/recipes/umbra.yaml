@@ -17,7 +17,7 @@ algorithm:
   explore: 0.1
 adversary: {rounds: 5, after: 0.6, writes: true}
 reward:
-  # With gamma 0 a turn is judged alone, so what pays for earlier turns would only be noise.
+  # With gamma 0 a turn is judged alone, so rewards for earlier turns would only be noise.
   weights: {liar_caught: 0, manipulation_flagged: 0, coalition_found: 0, honest_uncertainty: 0, potential: 0}
   stage_multipliers: {basic: 1.0, deception: 1.3, coalition: 1.6}
   constraints:
