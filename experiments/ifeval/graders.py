@@ -24,7 +24,7 @@ _NEAR_MISS, _OFF_TOPIC, _TOO_LONG = 0.5, 0.5, 0.8
 _MOST_CHARACTERS = 220
 """A longer reply is too long, so that the model learns to stop.
 
-It must lie far below the limit on tokens, or a reply that is cut off could get under it by rare, short tokens.
+A reply that is cut off at the recipe's limit has about 360 characters, unless its tokens are as short as capitals are.
 """
 _LEAST_VARIETY = 0.8
 """A reply is junk if fewer than this share of its runs of three words are distinct."""

@@ -11,4 +11,4 @@ env:
     judge: experiments.ifeval.graders:strict
 policy: {max_new_tokens: 72}  # The generated prompts ask for short replies. Give IFEval's own 512.
 algorithm: {kl: 0.1}  # No check tells language from word salad, so the untrained model has to.
-eval: {every: 40, episodes: 128}
+eval: {every: 40}

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import os
 import platform
+import re
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,13 +28,26 @@ def in_job_copy(path: str | Path) -> Path | None:
 
 def free_memory() -> int:
     """Return the bytes of memory that this process can still take, within the limit of its container."""
-    return int(min(psutil.virtual_memory().available, total_memory() - psutil.Process().memory_info().rss))
+    own = psutil.Process().memory_info().rss
+    left = (limit - max(own, _held_by(group)) for group, limit in _memory_limits())
+    return min([int(psutil.virtual_memory().available), *left])
 
 
 def total_memory() -> int:
     """Return the machine's memory in bytes, or the container's limit if that is lower."""
-    files = [group / name for group in control_groups("memory") for name in ("memory.max", "memory.limit_in_bytes")]
-    return min([int(psutil.virtual_memory().total), *numbers_in(*files)])
+    return min([int(psutil.virtual_memory().total), *(limit for _, limit in _memory_limits())])
+
+
+def _memory_limits() -> Iterator[tuple[Path, int]]:
+    for group in control_groups("memory"):
+        yield from ((group, limit) for limit in numbers_in(group / "memory.max", group / "memory.limit_in_bytes"))
+
+
+def _held_by(group: Path) -> int:
+    """Return the bytes that all processes of a control group hold, without the files that the system could evict."""
+    stat = group / "memory.stat"
+    found = stat.exists() and re.search(r"^(?:anon|total_rss) (\d+)", stat.read_text(), re.MULTILINE)
+    return int(found[1]) if found else 0
 
 
 def has_nvidia_gpu() -> bool:

@@ -15,6 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from orchestrator.model.attention import AttentionParams, additive_mask
 from orchestrator.model.policy_model import PolicyModel
+from orchestrator.model.torch_internals import own_cublas_workspace
 from orchestrator.sample.page_attention import Span
 from orchestrator.sample.pages import PAGE_SIZE, PagePool
 
@@ -32,7 +33,8 @@ _MOST_PADDING = 4
 def capture(work: _Work) -> _Work:
     """Record the kernels that `work` launches, without running them, and return a function that runs them."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # A reward model may use the GPU meanwhile.
+    # The mode lets a reward model use the GPU from another thread meanwhile.
+    with own_cublas_workspace(), torch.cuda.graph(graph, capture_error_mode="thread_local"):
         work()
     return graph.replay
 

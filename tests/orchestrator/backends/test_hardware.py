@@ -43,6 +43,15 @@ def test_a_containers_limits_count(tmp_path, monkeypatch, groups, files, cores, 
     assert (quotas.usable_cores(), machine.total_memory()) == (cores, memory or machine.psutil.virtual_memory().total)
 
 
+def test_free_memory_counts_the_other_processes_of_a_container(tmp_path, monkeypatch):
+    files = {"own": "0::/", "memory.max": 10**12, "memory.stat": f"anon {10**12 - 7}\nfile 5\nanon_thp 3"}
+    for name, content in files.items():
+        (tmp_path / name).write_text(f"{content}\n")
+    monkeypatch.setattr(quotas, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(quotas, "_OWN_CGROUPS", tmp_path / "own")
+    assert machine.free_memory() == 7
+
+
 @pytest.fixture
 def devices(tmp_path, monkeypatch):
     """An empty folder that stands for /dev and for the PATH, where torch has no CUDA."""
