@@ -1,4 +1,4 @@
-"""Check sampler and learner on a GPU, and time decoding beside a plain transformers loop.
+"""Check sampler and learner on a GPU in bf16, and time decoding beside a plain transformers loop.
 
 It needs neither Ray nor a download: the models have random weights. `--device cpu` rehearses it at a small size.
 """
@@ -6,10 +6,8 @@ It needs neither Ray nor a download: the models have random weights. `--device c
 import argparse
 import tempfile
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from tokenizers import Tokenizer, models
@@ -24,7 +22,6 @@ from orchestrator.model.export import export
 from orchestrator.model.loading import Placement
 from orchestrator.model.policy_model import PolicyModel
 from orchestrator.model.tree.flex import FLEX
-from orchestrator.sample import cuda_graph
 from orchestrator.sample.sampler import NativeSampler
 
 _SMALL = {
@@ -44,8 +41,8 @@ _CHECKED: dict[str, dict[str, Any]] = {
     "gpt_oss": _SMALL | _WINDOW | {"num_local_experts": 2, "num_experts_per_tok": 2},
     "lfm2": _SMALL | {"layer_types": ["conv", "full_attention"]},
 }
-_OFF_THE_TREE, _ALL_WEIGHTS, _GRAPHED = ("lfm2",), ("mistral",), ("llama", "mistral")
-_MOST_GAP, _LEAST_COSINE = {torch.bfloat16: 0.25, torch.float32: 1e-3}, 0.98
+_OFF_THE_TREE, _ALL_WEIGHTS = ("lfm2",), ("mistral",)
+_MOST_GAP, _LEAST_COSINE = 0.25, 0.98
 
 
 def save_random_model(folder: Path, kind: str, shape: dict[str, Any]) -> None:
@@ -57,12 +54,11 @@ def save_random_model(folder: Path, kind: str, shape: dict[str, Any]) -> None:
     PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>").save_pretrained(folder)
 
 
-def check(folder: Path, kind: str, placement: Placement, length: int) -> tuple[str, bool]:
+def check(folder: Path, placement: Placement, length: int, *, on_the_tree: bool, whole: bool) -> tuple[str, bool]:
     """Check a model's log-probabilities and gradients, and return a description and whether it passed.
 
     The reference is the same model in fp32 on the CPU, on padded rows, with its own attention.
     """
-    whole = kind in _ALL_WEIGHTS
     config = PolicyConfig(model=str(folder), lora=None if whole else Lora())
     model, plain = PolicyModel(config, 0, placement), PolicyModel(config.model_copy(update={"prefix_tree": False}))
     # A new adapter has no effect, so it gets random weights.
@@ -70,8 +66,7 @@ def check(folder: Path, kind: str, placement: Placement, length: int) -> tuple[s
     for one in () if whole else (model, plain):
         one.set_weights(noise)
     sampler, prompts = NativeSampler(model), random_prompts(2, 8, 64, seed=0)
-    with patch.object(cuda_graph, "capture", wraps=cuda_graph.capture) as capture:
-        first = sample(sampler, prompts, length)
+    first = sample(sampler, prompts, length)
     second = sample(sampler, [turn.prompt + turn.tokens + prompts[0] for turn in first], length // 4)
     turns = [*first, *(later.following(earlier) for later, earlier in zip(second, first, strict=True))]
     examples = [TurnDatum(turn, number % 8 - 3.5, number % len(first)) for number, turn in enumerate(turns)]
@@ -83,12 +78,10 @@ def check(folder: Path, kind: str, placement: Placement, length: int) -> tuple[s
     export(model, folder / "export")  # It raises if what it wrote is another model.
     if FLEX.fault:
         return f"FlexAttention was given up: {FLEX.fault}", False
-    if not model.path.shares_prefixes == sampler.shares_prefixes == (kind not in _OFF_THE_TREE):
+    if not model.path.shares_prefixes == sampler.shares_prefixes == on_the_tree:
         return "the sampler or the learner fell back to another path", False
-    if placement.device == "cuda" and kind in _GRAPHED and not capture.called:
-        return "the sampler used no CUDA graph", False
-    good = max(gap, plain_gap) < _MOST_GAP[placement.dtype] and cosine > _LEAST_COSINE
-    description = f"logprob_gap {gap:.2g}, and {plain_gap:.2g} to the CPU's; the gradients' cosine is {cosine:.4f}"
+    good = max(gap, plain_gap) < _MOST_GAP and cosine > _LEAST_COSINE
+    description = f"logprob_gap {gap:.3f}, and {plain_gap:.3f} to fp32; the gradients' cosine is {cosine:.4f}"
     return description, good and update["kl"] > 0
 
 
@@ -96,16 +89,6 @@ def _gradient(model: PolicyModel, examples: list[TurnDatum]) -> tuple[torch.Tens
     metrics = NativeLearner(model, AlgorithmConfig()).forward_backward(with_loss_weights(examples, "token"), "clip")
     gradients = [weight.grad.flatten().cpu() for weight in model.trainable.values() if weight.grad is not None]
     return torch.cat(gradients), metrics["logprob_gap"]
-
-
-def time_decoding(folder: Path, placement: Placement, prompts: int, length: int) -> None:
-    """Print how fast we sample eight replies to each prompt, beside transformers and without our CUDA graphs."""
-    model = PolicyModel(PolicyConfig(model=str(folder)), 0, placement)
-    rate = tokens_a_second(ours(model), prompts, 8, length)
-    model.suits_cuda_graphs = False
-    for name, decode in ("ours without CUDA graphs", ours(model)), ("transformers", plain_loop(folder, placement)):
-        ratio = rate / tokens_a_second(decode, prompts, 8, length)
-        print(f"decoding: {rate:.0f} tokens a second, {ratio:.2f} times {name}", flush=True)
 
 
 def main() -> None:
@@ -116,16 +99,18 @@ def main() -> None:
     if (cuda := placement.device == "cuda") and not torch.cuda.is_available():
         raise SystemExit("torch finds no CUDA device")
     length, failed = 256 if cuda else 12, []  # On a GPU, the replies are long enough to use FlexAttention.
-    in_fp32 = [(kind, replace(placement, dtype=torch.float32)) for kind in _GRAPHED if cuda]
-    for kind, placed in [*((kind, placement) for kind in _CHECKED), *in_fp32]:
+    for kind, shape in _CHECKED.items():
         with tempfile.TemporaryDirectory() as name:
-            save_random_model(Path(name), kind, _CHECKED[kind])
-            description, good = check(Path(name), kind, placed, length)
-        print(f"{'ok' if good else 'FAILED'}: {kind} in {placed.dtype}: {description}", flush=True)
+            save_random_model(Path(name), kind, shape)
+            on_the_tree, whole = kind not in _OFF_THE_TREE, kind in _ALL_WEIGHTS
+            description, good = check(Path(name), placement, length, on_the_tree=on_the_tree, whole=whole)
+        print(f"{'ok' if good else 'FAILED'}: {kind}: {description}", flush=True)
         failed += [] if good else [kind]
     with tempfile.TemporaryDirectory() as name:
         save_random_model(Path(name), "qwen2", _LIKE_QWEN_HALF_A_BILLION if cuda else _SMALL)
-        time_decoding(Path(name), placement, 8 if cuda else 1, length)
+        decoders = ours(PolicyModel(PolicyConfig(model=name), 0, placement)), plain_loop(Path(name), placement)
+        rate, plain_rate = (tokens_a_second(decode, 8 if cuda else 1, 8, length) for decode in decoders)
+    print(f"decoding: {rate:.0f} tokens a second, {rate / plain_rate:.2f} times transformers' loop")
     print(f"{time.perf_counter() - started:.0f} s in all")
     if failed:
         raise SystemExit(f"wrong results for {', '.join(failed)}")

@@ -47,19 +47,7 @@ class Body:
         """
         ids, position_ids = to_device(np.array([[tokens], [positions]], np.int64), self.device)
         self.tokens_computed += len(activations.missing) if isinstance(activations, CacheReader) else len(tokens)
-        return self.flat_on_device(ids, position_ids, attend, long=long, activations=activations)
-
-    def flat_on_device(
-        self,
-        ids: Tensor,
-        positions: Tensor,
-        attend: AttentionFunction,
-        *,
-        long: bool = False,
-        activations: CacheAccess = None,
-    ) -> Tensor:
-        """Do the work of `flat` on tensors of shape (1, tokens), and leave counting the tokens to the caller."""
-        inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": self._no_mask}
+        inputs = {"input_ids": ids, "position_ids": position_ids, "attention_mask": self._no_mask}
         hidden: Tensor = self._run(long, activations, **inputs, use_cache=False, attend=attend)[0][0]
         return hidden
 

@@ -64,10 +64,6 @@ class PolicyModel:
         self.activations = ActivationCache(config.token_budget if reuse else 0, grows=on_cpu)
         self.version = 0
         """A counter that rises whenever the weights change, so that samplers know when their cache is stale."""
-        self.assignments = 0
-        """A counter that rises whenever the weights change or are swapped, even if only for a while."""
-        self.suits_cuda_graphs = self.placement.device == "cuda" and self._patches.is_static
-        """Whether the sampler may record a pass and replay it."""
         self.critic = Critic(self.padded.read(_PROBE).shape[-1], values).to(self.placement.device) if values else None
         self.path: ComputePath[Pass] = (config.prefix_tree and self._tree_if_exact()) or self.padded
         """How the learner computes a batch: on the prefix tree where that is exact, and otherwise in padded rows."""
@@ -96,7 +92,7 @@ class PolicyModel:
         """Invalidate everything that was cached under the old weights. Call it after changing any weight in place."""
         self.version += 1
         self.activations.clear()
-        self._assigned()
+        self._patches.copies.expire()
 
     def passes(self, probe: Comparison) -> bool:
         """Return whether the two results that a probe computes agree, allowing for rounding in this precision."""
@@ -137,10 +133,6 @@ class PolicyModel:
                 self.trainable[name].data.copy_(value)
             else:
                 self.trainable[name].data = value
-        self._assigned()
-
-    def _assigned(self) -> None:
-        self.assignments += 1
         self._patches.copies.expire()
 
     @torch.no_grad()

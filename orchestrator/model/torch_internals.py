@@ -1,7 +1,6 @@
-"""Every call into torch's private API, in one place: CPU kernels and settings with no public form."""
+"""Every call into torch's private API, in one place: CPU kernels and a compiler setting with no public form."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -38,13 +37,3 @@ def compiled_for_all_sizes(function: Callable[..., Any]) -> Callable[..., Any]:
             return compiled(*args, **kwargs)
 
     return run
-
-
-@contextmanager
-def own_cublas_workspace() -> Iterator[None]:
-    """Give the CUDA graph that the block captures a workspace of its own, which no other graph's end can free."""
-    torch._C._cuda_clearCublasWorkspaces()
-    try:
-        yield
-    finally:
-        torch._C._cuda_clearCublasWorkspaces()

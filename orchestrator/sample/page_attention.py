@@ -210,14 +210,15 @@ class PageAttention:
 
     def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         """Write one layer's new keys and values to the cache, and return its attention output for the pass."""
+        keys, values = self._pool.keys(layer, key), self._pool.values(layer, value)
         # The compiled kernels take a head's values in pieces that are at most as wide as a page.
         if is_compiled := suits_cpu_kernels(query) and params.plain and not value.shape[-1] % PAGE_SIZE:
             from orchestrator.model.kernels.compiled import write_pages
 
-            keys, values = self._pool.keys(layer, key), self._pool.values(layer, value)
             write_pages(key.numpy(), value.numpy(), keys.numpy(), values.numpy(), self.slots.numpy())
         else:
-            keys, values = self._pool.write(layer, key, value, self._pages, self._offsets)
+            keys[self._pages, :, :, self._offsets] = key.float()
+            values[self._pages, :, self._offsets] = value
         window = params.window
         if (kind := (window, query.shape, key.shape, query.dtype, is_compiled)) not in self._kernels:
             self._kernels[kind] = [_GatheredKernel(tile, window, query) for tile in self._gathered]

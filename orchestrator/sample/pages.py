@@ -9,7 +9,6 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor, nn
 
 PAGE_SIZE = 32
@@ -135,7 +134,7 @@ class PagePool:
     """The tensors of the KV cache, which grow as pages are used, up to `capacity` pages."""
 
     def __init__(self, capacity: int) -> None:
-        self._capacity, self.size = capacity, 0
+        self._capacity, self._size = capacity, 0
         self._tensors: dict[Hashable, Tensor] = {}
 
     @property
@@ -145,8 +144,8 @@ class PagePool:
 
     def reserve(self, pages: int) -> None:
         """Make each tensor grow, when it is next fetched, to hold at least this many pages."""
-        if pages > self.size:
-            self.size = min(self._capacity, math.ceil(pages * _GROWTH))
+        if pages > self._size:
+            self._size = min(self._capacity, math.ceil(pages * _GROWTH))
 
     def keys(self, layer: nn.Module, like: Tensor) -> Tensor:
         """Return a layer's cached keys in fp32, in the shape (pages, heads, width, slots).
@@ -154,20 +153,11 @@ class PagePool:
         In that shape, a query's scores for a page are a weighted sum of rows. That sum is rounded to the rows' dtype,
         and scores in bf16 would be too coarse. `like` is a tensor of the layer's keys, which gives the sizes.
         """
-        return self._tensor((layer, "keys"), like, *like.shape[1:], PAGE_SIZE, dtype=torch.float32)
+        return self._tensor((layer, "keys"), like.float(), *like.shape[1:], PAGE_SIZE)
 
     def values(self, layer: nn.Module, like: Tensor) -> Tensor:
         """Return a layer's cached values in the shape (pages, heads, slots, width), with the dtype of `like`."""
         return self._tensor((layer, "values"), like, like.shape[1], PAGE_SIZE, like.shape[2])
-
-    def write(
-        self, layer: nn.Module, key: Tensor, value: Tensor, pages: Tensor, slots: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Store each token's key and value in the given slot of the given page, and return the layer's whole cache."""
-        keys, values = self.keys(layer, key), self.values(layer, value)
-        keys[pages, :, :, slots] = key.float()
-        values[pages, :, slots] = value
-        return keys, values
 
     def hidden(self, like: Tensor | None = None) -> Tensor:
         """Return the final hidden state of each cached token, in the shape (slots, width).
@@ -177,12 +167,12 @@ class PagePool:
         held = self._tensors["hidden"] if like is None else self._tensor("hidden", like, PAGE_SIZE, like.shape[1])
         return held.flatten(0, 1)
 
-    def _tensor(self, name: Hashable, like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    def _tensor(self, name: Hashable, like: Tensor, *shape: int) -> Tensor:
         held = self._tensors.get(name)
-        if held is None or len(held) < self.size:
+        if held is None or len(held) < self._size:
             # It must be zeros, because an empty slot is still multiplied by a weight of 0, and could otherwise hold
             # NaN.
-            grown = self._tensors[name] = like.new_zeros(self.size, *shape, dtype=dtype)
+            grown = self._tensors[name] = like.new_zeros(self._size, *shape)
             if held is not None:
                 grown[: len(held)] = held
         return self._tensors[name]

@@ -6,7 +6,6 @@ import torch
 
 from orchestrator.model.devices import to_device
 from orchestrator.model.policy_model import PolicyModel
-from orchestrator.sample.cuda_graph import GraphedPasses
 from orchestrator.sample.decoder import FIXED_ROWS, Decoder, LiveSequence, Ready, cache_too_small
 from orchestrator.sample.page_attention import PageAttention, Span
 from orchestrator.sample.pages import PAGE_SIZE, Cursor, PagePool, PageTrie
@@ -30,7 +29,6 @@ class TreeDecoder(Decoder):
     def clear_cache(self) -> None:
         """Drop all pages of the KV cache, and free their memory."""
         self._trie, self._pool = PageTrie(self._capacity), PagePool(self._capacity)
-        self._graphed = GraphedPasses(self._model, self._pool) if self._model.suits_cuda_graphs else None
         self._running: dict[LiveSequence, Cursor] = {}
 
     def check_room(self, sequence: LiveSequence) -> None:
@@ -125,8 +123,8 @@ class TreeDecoder(Decoder):
 
     def _compute(self, spans: list[Span], *, long: bool, recorded: bool) -> None:
         if not self.invariant:
-            if not (self._graphed and self._graphed.compute(spans, len(self._trie))):
-                self._run(PageAttention(self._pool, spans, self._body.device), long=long, recorded=recorded)
+            attention = PageAttention(self._pool, spans, self._body.device)
+            self._run(attention, long=long, recorded=recorded)
             return
         tokens = [span.part(index, 1) for span in spans for index in range(len(span.slots))]
         for start in range(0, len(tokens), FIXED_ROWS):

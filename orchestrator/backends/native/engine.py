@@ -68,7 +68,6 @@ class ModelEngine:
             policy = policy.model_copy(update={"reuse_activations": False})
         values = 1 + len(recipe.reward.constraints) if recipe.algorithm.name == "ppo" else 0
         self._model = PolicyModel(policy, recipe.seed, placement, values)
-        self._model.suits_cuda_graphs &= recipe.env.opponent != PAST  # That opponent swaps the weights in every pass.
         self._pieces = (CheckpointPieces if by_vllm else OwnPieces)(self._model)
         self._learns = rank.learns
         reserved = learner_bytes(recipe, self._model) if rank.learns else 0

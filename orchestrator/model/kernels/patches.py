@@ -19,7 +19,7 @@ from orchestrator.model.kernels.fused import fused_forwards
 from orchestrator.model.kernels.long_rope import LongRope
 from orchestrator.model.kernels.mixed_precision import WorkingCopies, in_mixed_precision
 from orchestrator.model.kernels.projections import lora_forwards
-from orchestrator.model.loading import Placement, is_in_4_bits
+from orchestrator.model.loading import Placement
 from orchestrator.model.text_model import decoder_blocks, text_body
 
 
@@ -47,8 +47,8 @@ class Patches:
         # 4. LongRoPE takes its factors from the caller, and not from the longest sequence in the pass.
         _replace(self.rope.forwards)
         # 5. Decoder blocks are fused. They call the layers of steps 1 to 3, and concatenate those of step 1.
-        fused = fused_forwards(body, self.frozen) if unsharded and config.prefix_tree else {}
-        _replace(fused)
+        if unsharded and config.prefix_tree:
+            _replace(fused_forwards(body, self.frozen))
         # 6. Gradient checkpointing wraps the blocks. This must follow step 5, or fused blocks would bypass it.
         if config.gradient_checkpointing:
             if not (blocks := decoder_blocks(body)):
@@ -58,11 +58,6 @@ class Patches:
             _replace({block: _checkpointed(block.forward) for block in blocks})
         # 7. Autocast wraps both entry points, so that all of the above run inside it.
         _replace({module: in_mixed_precision(module.forward, placement) for module in (model, body)})
-
-        rope_varies = any(getattr(module, "rope_type", None) in ("dynamic", "longrope") for module in body.modules())
-        all_fused = bool(fused) and set(fused) == set(decoder_blocks(body))
-        self.is_static = all_fused and not rope_varies and not is_in_4_bits(model)
-        """Whether a flat pass is known to launch the same kernels whatever its tokens and positions are."""
 
     @staticmethod
     def patch_output_layer(layer: nn.Module) -> None:
