@@ -114,11 +114,11 @@ def _hacking(points: Sequence[Point], window: int, kinds: Mapping[str, Kind]) ->
 
 
 def _slope(points: Sequence[Point], kinds: Mapping[str, Kind], suspect: str) -> float:
-    """Return how much the base terms other than `suspect` rise for each point of score.
+    """Return how much the base terms other than `suspect`, or else it alone, rise for each point of score.
 
     It is the slope of a regression, so a constant in those terms cannot inflate it.
     """
-    names = [name for name, kind in kinds.items() if kind == Kind.BASE and name != suspect]
+    names = [name for name, kind in kinds.items() if kind == Kind.BASE and name != suspect] or [suspect]
     try:
         return max(linear_regression(_scores(points), [sum(p.terms[n] for n in names) for p in points]).slope, 0.0)
     except StatisticsError:  # The score never changed, so the slope is unknown.

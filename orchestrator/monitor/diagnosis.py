@@ -73,7 +73,10 @@ def _causes(
                 f"the task is already solved, and {tied:.0%} of groups are tied; set harder curriculum.stages",
             )
         return
-    if (cut := _mean(late, "cut_off_replies") / max(_mean(late, "turns"), 1)) > 0.5 and peak is None:
+    is_flat, is_long = _rise(early, late, key) < _LIKELY, steps >= _STEPS_TO_JUDGE_A_RATE
+    cut = _mean(late, "cut_off_replies") / max(_mean(late, "turns"), 1)
+    # While most groups have better and worse episodes, cut-off replies teach too, and the run gets time to show it.
+    if cut > 0.5 and peak is None and (tied > 0.5 or is_long):
         limit = recipe.policy.max_new_tokens
         yield "cut off", f"{cut:.0%} of replies are cut off at {limit} tokens; raise policy.max_new_tokens"
     if peak is not None:
@@ -83,13 +86,13 @@ def _causes(
     elif collapsed and _mean(early[:2], "tied_groups") < _MOSTLY_TIED:
         cause = f"the policy's entropy collapsed from {entropy_at_first:.2f} to {entropy:.3f}, so it no longer explores"
         yield "collapsed", f"{cause}; {slower}, or raise algorithm.entropy (or algorithm.explore, with choices)"
-    elif tied >= _MOSTLY_TIED and key == "score" and now > _NEAR_ZERO:
+    elif tied >= _MOSTLY_TIED and is_flat and key == "score" and now > _NEAR_ZERO:
         yield "tied", f"in {tied:.0%} of groups all returns are equal; raise policy.temperature or algorithm.group_size"
-    elif tied >= _MOSTLY_TIED:
+    elif tied >= _MOSTLY_TIED and is_flat:
         cause = f"{tied:.0%} of groups are tied at a {key} of {now:.2g}; check the reward with `drillyard audit`"
         remedies = "warm_start, easier curriculum.stages or a larger algorithm.group_size"
         yield "too hard", f"{cause}, and help the policy to a first success with {remedies}"
-    elif (steps >= _STEPS_TO_JUDGE_A_RATE and _rise(early, late, key) < _LIKELY) or lr * steps < _TOO_LITTLE_MOVEMENT:
+    elif (is_long and is_flat) or lr * steps < _TOO_LITTLE_MOVEMENT:
         moved = abs(_rise(early, late, "entropy")) > _CLEAR and abs(entropy - entropy_at_first) > 0.2 * entropy_at_first
         if moved:
             yield "noisy", "the policy changes without improving; raise algorithm.groups, or try a larger policy.model"

@@ -63,6 +63,15 @@ def test_hacks_are_told_from_other_gains(score, other, rings):
     assert [("REWARD_HACKING" in rung(curve, seed=seed)) for seed in range(10)] == [rings] * 10
 
 
+@pytest.mark.parametrize(("gain", "rings"), [(0.1, False), (0.8, True)])
+def test_a_sole_term_that_gives_partial_credit_must_gain_much_to_be_a_hack(gain, rings):
+    def curve(step, noise):
+        score = 0.2 + noise()
+        return {"score": score, "terms": {"task": score / 2 + gain * (step > 30)}}
+
+    assert [("REWARD_HACKING" in rung(curve, seed=seed)) for seed in range(10)] == [rings] * 10
+
+
 def test_collapse_needs_a_poor_score_and_allows_for_two_choices():
     assert rung(lambda *_: {"entropy_bits": 0.9, "score": 0.3}) == {"ACTION_COLLAPSE": (5, None)}
     assert rung(lambda *_: {"entropy_bits": 0.0, "score": 0.9}) == {}
