@@ -32,11 +32,11 @@ def main() -> None:
     """Print each folder's score, and its paired differences from the earlier folders'."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folders", nargs="+", type=Path)
-    earlier: dict[Path, dict[int, float]] = {}
+    earlier: dict[Path, dict[tuple[str, int], float]] = {}
     for folder in parser.parse_args().folders:
         rows, by_task = scored_rows(folder), defaultdict(list)
         for row in rows:
-            by_task[row["task_index"]].append(row["score"])
+            by_task[row["stage"], row["task_seed"]].append(row["score"])
         scores = {task: fmean(samples) for task, samples in by_task.items()}
         low, high = score_interval([list(scores.values())])
         length = fmean(len(row["action_ids"]) for row in rows)
