@@ -1,6 +1,7 @@
 """By default, the checks that a run makes on its own act on nothing and leave training's rewards as they are."""
 
 import json
+import os
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -187,7 +188,9 @@ def test_the_opening_audit_leaves_alone_whatever_reaches_outside(env, requests, 
     assert not {"touched", "acted", "count"} & {path.name for path in tmp_path.iterdir()}
 
 
-def test_local_code_is_audited_in_full_also_beside_a_remote_judge(env, requests, tmp_path):
+def test_local_code_is_audited_in_full_also_beside_a_remote_judge(env, requests, tmp_path, monkeypatch):
+    if os.path.isdir("/dev/shm"):  # Writing its temporary files to a busy disk would make `logging` seem to wait.
+        monkeypatch.setattr("tempfile.tempdir", "/dev/shm")
     members = {"judged": env("contains", judge="remote"), "logged": env("logging"), "played": env("Flattered")}
     result = audited(mix(members | {"helped": env("in_a_helper")}))
     for stage in ("judged", "logged", "helped"):
