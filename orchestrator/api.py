@@ -98,9 +98,7 @@ def load_policy(run: Location, *, device: str = "cpu", trust_remote_code: bool =
 @contextmanager
 def _as_a_command() -> Iterator[None]:
     from orchestrator.config.redaction import redacted_errors
-    from orchestrator.runs.stored_models import forget_downloads
 
-    forget_downloads()
     with redacted_errors(), memory_returned(), running_loop_hidden():
         yield
 

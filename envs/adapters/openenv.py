@@ -1,18 +1,17 @@
 """The `openenv` environment, which plays episodes on a remote OpenEnv server."""
 
 import asyncio
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import asdict
-from functools import lru_cache
 from http import HTTPStatus
 from typing import Any, Self
 
 from envs.adapters.mapping import Choices, TextMapping, look_up
 from envs.adapters.session import Refused, Server, Session
 from envs.base import Action, Graded, GraderFailed, Observation, Step, Task
-from envs.data.data_sets import stamp_of
 from envs.extended import ExtendedEnv, Forfeited, Progress
+from envs.runtime.caches import command_cache
 from envs.runtime.event_loop import running_loop_hidden
 from envs.runtime.extras import require
 from envs.runtime.notices import warn_once
@@ -62,9 +61,7 @@ class OpenEnv(ExtendedEnv):
         self.instructions = instructions or ""
         self._by_stage: Mapping[str, Mapping[str, Any]] = {}
         self._graded_later: Sequence[str] = ()
-        # Like a data set's rows, what is known of a server is kept until the next recipe is loaded.
-        self._stamp = stamp_of(None)
-        if description := _fetched(self._server, DESCRIPTION_ROUTE, self._stamp):
+        if description := _fetched(self._server, DESCRIPTION_ROUTE):
             if action or observation or choices or score or stages:
                 raise ValueError(
                     "a Drillyard server describes itself; drop action, observation, choices, score, stages"
@@ -76,7 +73,7 @@ class OpenEnv(ExtendedEnv):
             self.default_max_turns = max(one["default_max_turns"] for one in self._by_stage.values())
             self.has_own_judge = any(one["has_own_judge"] for one in self._by_stage.values())
             return
-        if (schema := _fetched(self._server, "/schema", self._stamp)) is None:
+        if (schema := _fetched(self._server, "/schema")) is None:
             raise ValueError(f"url: {url} has no /schema, so it is not an OpenEnv server")
         self._mapping = TextMapping(schema, action, observation, choices)
         if isinstance(score, str):
@@ -103,7 +100,7 @@ class OpenEnv(ExtendedEnv):
         if self._mapping:
             answer = await self._session.call("reset", {**(self._resets[task.stage] or {}), "seed": task.seed})
             first = self._mapping.to_observation(answer["observation"])
-            _warn_if_seed_ignored(self._server.url, self._stamp, task, first)
+            _warn_if_seed_ignored(self._server.url, task, first)
             return first
         fields = {name: value for name, value in asdict(task).items() if name != "weight"}
         record = (await self._call_drillyard("reset", fields))["observation"]
@@ -213,9 +210,9 @@ def _observation(record: Mapping[str, Any]) -> Observation:
     return Observation(record["text"], **given)
 
 
-def _warn_if_seed_ignored(url: str, stamp: Hashable, task: Task, first: Observation) -> None:
+def _warn_if_seed_ignored(url: str, task: Task, first: Observation) -> None:
     """Warn if one seed has given two first observations. OpenEnv silently drops arguments that `reset` lacks."""
-    if _first_seen(url, stamp, task.stage, task.seed).setdefault("observation", first) != first:
+    if _first_seen(url, task.stage, task.seed).setdefault("observation", first) != first:
         warn_once(
             __name__,
             f"{url} starts one seed in different ways, so a group's episodes do not share a task, and no task is held "
@@ -223,14 +220,16 @@ def _warn_if_seed_ignored(url: str, stamp: Hashable, task: Task, first: Observat
         )
 
 
-@lru_cache(1024)
-def _first_seen(url: str, _stamp: Hashable, stage: str, seed: int) -> dict[str, Observation]:
+def _new_record(url: str, stage: str, seed: int) -> dict[str, Observation]:
     return {}
 
 
-@lru_cache(1024)
-def _fetched(server: Server, route: str, _stamp: Hashable) -> dict[str, Any] | None:
-    """Fetch a route once for each stamp, so that later instances can be created even while the server is down."""
+_first_seen = command_cache(_new_record, most=1024)
+
+
+@command_cache
+def _fetched(server: Server, route: str) -> dict[str, Any] | None:
+    """Fetch a route once in each command, so that later instances can be created even while the server is down."""
     return _fetch(server, route)
 
 

@@ -5,7 +5,7 @@ import logging
 import math
 import re
 import tempfile
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice, takewhile
@@ -15,7 +15,7 @@ from typing import Any
 from envs.data.cell_types import exact_number
 from envs.data.delimited import MAX_COLUMNS, column_key, data_rows, read_delimited, utf8_text
 from envs.data.stores import hub_digests, local_file
-from envs.runtime.caches import clear_command_caches, command_cache
+from envs.runtime.caches import clear_command_caches
 from envs.runtime.loading import forget_edited_code
 
 MAX_ROWS = 1_000_000
@@ -89,12 +89,6 @@ def _kept(rows: list[Row], filled: list[bool], path: str, where: str) -> list[Ro
             message, path, filled.count(False), len(rows), where, filled.index(False) + 1
         )
     return [row for row, keep in zip(rows, filled, strict=True) if keep]
-
-
-@command_cache
-def stamp_of(source: str | None) -> Hashable:
-    """Return a cache key for a source, which stays the same until `forget_files` is called."""
-    return object()
 
 
 def forget_files() -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from envs.data.stores import as_uri, shown
+from envs.runtime.caches import command_cache
 from orchestrator.config.model_source import ModelSource
 from orchestrator.config.schema import MLP, PAST, SELF, UNTRAINED, PolicyConfig, Recipe, names_a_run
 from orchestrator.config.secrets import expand_references
@@ -33,12 +34,9 @@ class StoredModel:
         return tuple(str(path) for path in paths if path)
 
 
-_downloaded: dict[tuple[str, bool], StoredModel] = {}
-
-
-def forget_downloads() -> None:
-    """Have runs in object stores downloaded again, since in a notebook they may change between commands."""
-    _downloaded.clear()
+@command_cache
+def _downloads() -> dict[tuple[str, bool], StoredModel]:
+    return {}
 
 
 def stored_model(name: str, trust_remote_code: bool, role: str) -> StoredModel:
@@ -49,10 +47,10 @@ def stored_model(name: str, trust_remote_code: bool, role: str) -> StoredModel:
     """
     if not as_uri(expand_references(name)):
         return _read_model(name, trust_remote_code, role)
-    if (name, trust_remote_code) not in _downloaded:
+    if (name, trust_remote_code) not in (downloaded := _downloads()):
         model = _read_model(name, trust_remote_code, role)
-        _downloaded[name, trust_remote_code] = _downloaded[model.name, trust_remote_code] = model
-    return _downloaded[name, trust_remote_code]
+        downloaded[name, trust_remote_code] = downloaded[model.name, trust_remote_code] = model
+    return downloaded[name, trust_remote_code]
 
 
 def _read_model(name: str, trust_remote_code: bool, role: str) -> StoredModel:
