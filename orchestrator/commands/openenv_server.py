@@ -91,7 +91,7 @@ class TextObservation(openenv.Observation):  # type: ignore[misc]
     metrics: dict[str, float] = {}
     potential: float = 0.0
     score: float | None = None
-    notes: dict[str, str] = Field(default={}, description="Text for people to read, which may give answers away")
+    notes: dict[str, str] = Field(default={}, description="Text for people, sent only to a client that sends `last`")
     truncated: bool = False
     graded: bool = Field(default=False, description="Whether graders gave the values; no `terms` then means no verdict")
     forfeited: bool = Field(default=False, description="Whether the reply could not be played, which ends the episode")
@@ -150,6 +150,8 @@ class ServedEnv(openenv.Environment):  # type: ignore[misc]
         `timeout_s` is part of OpenEnv's interface and is not used; the limit is the recipe's `cluster.step_timeout_s`.
         """
         step, reward = self._grade(action.grade) if action.grade else self._play(action), self._recipe.reward
+        if action.last is None and not action.grade:  # Notes may quote hidden tests, so only a trainer gets them.
+            step = replace(step, notes={})
         self._current = None if step.done or step.truncated else step.observation
         return TextObservation(
             reward=compose(step.terms, reward.weights, reward.normalize, reward.clip),

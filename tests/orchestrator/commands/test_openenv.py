@@ -200,6 +200,7 @@ def test_served_code_allows_as_many_tries_as_local_code_also_in_a_mix(project):
             client.reset(stage="code")
             last = client.step({"text": "add = max"})
         assert (last.done, last.observation["terms"]) == (True, {"code/tests": 0})
+        assert last.observation["notes"] == {}
 
 
 def test_the_servers_limit_on_turns_holds_for_every_client():
