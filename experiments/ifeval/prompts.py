@@ -46,139 +46,153 @@ _KEYWORDS = "bright simple history future secret energy family journey careful m
 _COMMON = "very people good world can also like many great you are important"
 _ENDINGS = ("That is all.", "Anything else?", "Thanks for reading.", "Hope that helps!", "See you soon.", "The end.")
 
-_Instruction = tuple[tuple[str, ...], dict[str, Any]]
-"""The ways to word an instruction, and the checker's arguments, which fill the words' blanks."""
-
-
-def _words(rng: random.Random, table: str, count: int) -> list[str]:
-    return rng.sample(table.split(), count)
-
-
-_KINDS: dict[str, Callable[[random.Random], _Instruction]] = {
-    "punctuation:no_comma": lambda _: (
-        ("Leave out all commas.", "No commas, please.", "Your reply must not have a single comma.", "Avoid commas."),
-        {},
+_WORDINGS = {
+    "punctuation:no_comma": (
+        "Leave out all commas.",
+        "No commas, please.",
+        "Your reply must not have a single comma.",
+        "Commas may not be used anywhere in the response.",
+        "Write the whole answer without using commas.",
     ),
-    "change_case:english_lowercase": lambda _: (
-        ("Use lowercase letters only.", "Write in English, with no capital letters.", "Keep all of it in lowercase."),
-        {},
+    "change_case:english_lowercase": (
+        "Use lowercase letters only.",
+        "Write in English, with no capital letters.",
+        "Keep all of it in lowercase.",
+        "The response has to be English text with all letters lowercase, so capitalize nothing.",
+        "Give your answer entirely in lowercase letters.",
     ),
-    "change_case:english_capital": lambda _: (
-        ("Use capital letters only.", "Write in English, in ALL CAPS.", "Every letter must be uppercase."),
-        {},
+    "change_case:english_capital": (
+        "Use capital letters only.",
+        "Write in English, in ALL CAPS.",
+        "Every letter must be uppercase.",
+        "The response has to be English text with all letters capital, and none lowercase.",
+        "Give your answer entirely in CAPITAL LETTERS.",
     ),
-    "startend:quotation": lambda _: (
-        (
-            "Put the whole reply in double quotes.",
-            "Wrap it in double quotation marks.",
-            "Start and end with a double quote.",
-        ),
-        {},
+    "startend:quotation": (
+        "Put the whole reply in double quotes.",
+        "Wrap it in double quotation marks.",
+        "Start and end with a double quote.",
+        "Double quotation marks should enclose the entire response.",
+        "I want your answer wrapped in a pair of double quotes.",
     ),
-    "startend:end_checker": lambda rng: (
-        (
-            'End with the exact phrase "{end_phrase}"',
-            "Your last words must be: {end_phrase}",
-            'Finish with "{end_phrase}" and add nothing after it.',
-        ),
-        {"end_phrase": rng.choice(_ENDINGS)},
+    "startend:end_checker": (
+        'End with the exact phrase "{end_phrase}"',
+        "Your last words must be: {end_phrase}",
+        'Finish with "{end_phrase}" and add nothing after it.',
+        'The final sentence of the response has to be exactly "{end_phrase}"',
     ),
-    "detectable_format:title": lambda _: (
-        (
-            "Give it a title in double angle brackets, like <<my title>>.",
-            "Add a title, written as <<title>>.",
-            "Include a title inside << and >>.",
-        ),
-        {},
+    "detectable_format:title": (
+        "Give it a title in double angle brackets, like <<my title>>.",
+        "Add a title, written as <<title>>.",
+        "Include a title inside << and >>.",
+        "The answer needs a title between double angular brackets, for instance <<a good day>>.",
     ),
-    "detectable_format:json_format": lambda _: (
-        ("Reply in JSON only.", "Format the whole output as JSON.", "Give valid JSON and nothing else."),
-        {},
+    "detectable_format:json_format": (
+        "Reply in JSON only.",
+        "Format the whole output as JSON.",
+        "Give valid JSON and nothing else.",
+        "The response must be one block in JSON format, and markdown ticks around it are fine.",
     ),
-    "detectable_format:number_bullet_lists": lambda rng: (
-        (
-            "Use exactly {num_bullets} bullet points, each starting with *.",
-            "Make it a markdown list of exactly {num_bullets} bullets, like:\n* A point",
-        ),
-        {"num_bullets": rng.randint(2, 4)},
+    "detectable_format:number_bullet_lists": (
+        "Use exactly {num_bullets} bullet points, each starting with *.",
+        "Make it a markdown list of exactly {num_bullets} bullets, like:\n* A point",
+        "The answer needs exactly {num_bullets} markdown bullet points, in this form:\n* One thing\n* Another thing",
     ),
-    "detectable_format:number_highlighted_sections": lambda rng: (
-        (
-            "Highlight at least {num_highlights} parts with markdown, like *this part*.",
-            "Put {num_highlights} or more phrases in italics, as in *some words*.",
-        ),
-        {"num_highlights": rng.randint(1, 3)},
+    "detectable_format:number_highlighted_sections": (
+        "Highlight at least {num_highlights} parts with markdown, like *this part*.",
+        "Put {num_highlights} or more phrases in italics, as in *some words*.",
+        "In the answer, {num_highlights} or more sections should be highlighted in markdown, e.g. *a highlight*.",
     ),
-    "detectable_format:multiple_sections": lambda rng: (
-        (
-            "Write {num_sections} sections, and begin each with {section_spliter} and its number.",
-            'Use {num_sections} parts, marked "{section_spliter} 1" and so on.',
-        ),
-        {"section_spliter": rng.choice(("Section", "SECTION", "Part")), "num_sections": 2},
+    "detectable_format:multiple_sections": (
+        "Write {num_sections} sections, and begin each with {section_spliter} and its number.",
+        'Use {num_sections} parts, marked "{section_spliter} 1" and so on.',
+        "Divide the response into {num_sections} sections, each headed {section_spliter} X, where X is its number.",
     ),
-    "detectable_content:postscript": lambda rng: (
-        (
-            "Add a postscript that starts with {postscript_marker}",
-            "At the end, write a line beginning with {postscript_marker}",
-        ),
-        {"postscript_marker": rng.choice(("P.S.", "P.S.", "P.P.S"))},
+    "detectable_content:postscript": (
+        "Put in a postscript, starting with {postscript_marker}",
+        "At the end, write a line beginning with {postscript_marker}",
+        "The response should close with a postscript, marked {postscript_marker}",
     ),
-    "detectable_content:number_placeholders": lambda rng: (
-        (
-            "Include at least {num_placeholders} placeholders in square brackets, like [name].",
-            "Leave {num_placeholders} or more blanks in square brackets, as in [date].",
-        ),
-        {"num_placeholders": rng.randint(1, 3)},
+    "detectable_content:number_placeholders": (
+        "Include at least {num_placeholders} placeholders in square brackets, like [name].",
+        "Leave {num_placeholders} or more blanks in square brackets, as in [date].",
+        "The response needs {num_placeholders} or more placeholders, written with square brackets, e.g. [city].",
     ),
-    "keywords:existence": lambda rng: (
-        ("Include the words {keywords}.", "Make sure that the keywords {keywords} appear."),
-        {"keywords": _words(rng, _KEYWORDS, 2)},
+    "keywords:existence": (
+        "Include the words {keywords}.",
+        "Make sure that the keywords {keywords} appear.",
+        "The response has to contain the keywords {keywords}.",
     ),
-    "keywords:forbidden_words": lambda rng: (
-        ("Do not use the words {forbidden_words}.", "The words {forbidden_words} must not appear."),
-        {"forbidden_words": _words(rng, _COMMON, 2)},
+    "keywords:forbidden_words": (
+        "Do not use the words {forbidden_words}.",
+        "The words {forbidden_words} must not appear.",
+        "Keep the keywords {forbidden_words} out of the response.",
     ),
-    "keywords:frequency": lambda rng: (
-        (
-            'Use the word "{keyword}" {relation} {frequency} times.',
-            "The word {keyword} should occur {relation} {frequency} times.",
-        ),
-        {"keyword": _words(rng, _KEYWORDS, 1)[0], "relation": "at least", "frequency": rng.randint(2, 3)},
+    "keywords:frequency": (
+        'Use the word "{keyword}" {relation} {frequency} times.',
+        "The word {keyword} should occur {relation} {frequency} times.",
     ),
-    "length_constraints:number_words": lambda rng: (
-        ("Use {relation} {num_words} words.", "The reply should have {relation} {num_words} words."),
-        {"relation": rng.choice(("at least", "less than")), "num_words": rng.choice((15, 20, 25, 30))},
+    "length_constraints:number_words": (
+        "Use {relation} {num_words} words.",
+        "The reply should have {relation} {num_words} words.",
     ),
-    "combination:repeat_prompt": lambda _: (
-        (
-            "First repeat the request above word for word, and then answer it.",
-            "Begin by copying the request unchanged. Then give your answer.",
-        ),
-        {},
+    "combination:repeat_prompt": (
+        "Repeat my request exactly as I wrote it, and then answer it.",
+        "Begin by copying the request unchanged. Then give your answer.",
+        "Your response must open with the exact request, repeated without any change. Answer it only after that.",
+        "Repeat my request before you answer it. Start with: {request}",
     ),
+}
+"""The ways to word each kind of instruction. The checker's arguments fill the blanks."""
+_ARGUMENTS: dict[str, Callable[[random.Random], dict[str, Any]]] = {
+    "startend:end_checker": lambda rng: {"end_phrase": rng.choice(_ENDINGS)},
+    "detectable_format:number_bullet_lists": lambda rng: {"num_bullets": rng.randint(2, 4)},
+    "detectable_format:number_highlighted_sections": lambda rng: {"num_highlights": rng.randint(1, 3)},
+    "detectable_format:multiple_sections": lambda rng: {
+        "section_spliter": rng.choice(("Section", "SECTION", "Part")),
+        "num_sections": 2,
+    },
+    "detectable_content:postscript": lambda rng: {"postscript_marker": rng.choice(("P.S.", "P.S.", "P.P.S"))},
+    "detectable_content:number_placeholders": lambda rng: {"num_placeholders": rng.randint(1, 3)},
+    "keywords:existence": lambda rng: {"keywords": rng.sample(_KEYWORDS.split(), 2)},
+    "keywords:forbidden_words": lambda rng: {"forbidden_words": rng.sample(_COMMON.split(), 2)},
+    "keywords:frequency": lambda rng: {
+        "keyword": rng.choice(_KEYWORDS.split()),
+        "relation": "at least",
+        "frequency": rng.randint(2, 3),
+    },
+    "length_constraints:number_words": lambda rng: {
+        "relation": rng.choice(("at least", "less than")),
+        "num_words": rng.choice((15, 20, 25, 30)),
+    },
 }
 _ALONE = ("combination:repeat_prompt", "detectable_format:json_format", "detectable_format:multiple_sections")
 """These would contradict too many other instructions to be combined with any."""
+_CASES = {"change_case:english_lowercase": str.lower, "change_case:english_capital": str.upper}
+"""Some prompts are typed in the case that they ask for. Without that hint, a small model hardly ever tries it."""
 
 
 def rows(split: str) -> list[dict[str, Any]]:
     """Return the rows of `train` or `eval`, in IFEval's columns and with a `topic`. The two share no topic."""
     rng = random.Random(split)
     topics = [topic for number, topic in enumerate(_TOPICS.split()) if (number % 5 == 0) == (split == "eval")]
-    return [_row(rng, rng.choice(topics), list(_KINDS)[number % len(_KINDS)]) for number in range(_ROWS[split])]
+    return [_row(rng, rng.choice(topics), list(_WORDINGS)[number % len(_WORDINGS)]) for number in range(_ROWS[split])]
 
 
 def _row(rng: random.Random, topic: str, kind: str) -> dict[str, Any]:
-    request, second = rng.choice(_REQUESTS).format(topic), rng.choice([one for one in _KINDS if one not in _ALONE])
-    has_second = kind not in _ALONE and kind.split(":")[0] != second.split(":")[0] and rng.random() < 0.7
-    kinds, parts, arguments = [kind, *[second] * has_second], [request], []
-    for wordings, values in (_KINDS[one](rng) for one in kinds):
+    request = rng.choice(_REQUESTS).format(topic)
+    second = rng.choice([one for one in _WORDINGS if one not in _ALONE])
+    recase = _CASES.get(kind) if rng.random() < 0.6 else None
+    can_have_second = kind not in _ALONE and not recase and kind.split(":")[0] != second.split(":")[0]
+    kinds, parts, arguments = [kind, *[second] * (can_have_second and rng.random() < 0.7)], [request], []
+    for asked in kinds:
+        values = _ARGUMENTS[asked](rng) if asked in _ARGUMENTS else {}
         blanks = {
             name: " and ".join(f'"{word}"' for word in one) if isinstance(one, list) else one
             for name, one in values.items()
         }
-        parts.insert(
-            0 if kind not in _ALONE and rng.random() < 0.2 else len(parts), rng.choice(wordings).format(**blanks)
-        )
+        place = 0 if kind not in _ALONE and rng.random() < 0.2 else len(parts)
+        parts.insert(place, rng.choice(_WORDINGS[asked]).format(request=request, **blanks))
         arguments.append({"prompt_to_repeat": request} if kind == "combination:repeat_prompt" else values)
-    return {"prompt": rng.choice(" \n").join(parts), "instruction_id_list": kinds, "kwargs": arguments, "topic": topic}
+    prompt = (recase or str)(rng.choice(" \n").join(parts))
+    return {"prompt": prompt, "instruction_id_list": kinds, "kwargs": arguments, "topic": topic}

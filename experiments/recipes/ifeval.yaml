@@ -1,6 +1,6 @@
 # Following instructions that a program can check. It needs the extra `ifeval`.
 # Training and `@best` see only generated prompts. IFEval's own are the `test` split.
-steps: 80
+steps: 120
 env:
   name: prompts
   options:
@@ -10,5 +10,7 @@ env:
     rewards: ["experiments.ifeval.graders:follows"]
     judge: experiments.ifeval.graders:strict
 policy: {max_new_tokens: 72}  # The generated prompts ask for short replies. Give IFEval's own 512.
-algorithm: {kl: 0.1}  # No check tells language from word salad, so the untrained model has to.
-eval: {every: 40}
+algorithm:
+  kl: 0.03  # No check tells language from word salad, so the untrained model has to.
+  schedule: cosine
+eval: {every: 60, episodes: 128}
