@@ -78,7 +78,7 @@ class Request(Observation):
     """
 
     conversation: tuple[Message, ...] = field(hash=False)
-    echoes: Mapping[int, int] = field(default_factory=dict, hash=False)
+    matched_turns: Mapping[int, int] = field(default_factory=dict, hash=False)
     """The messages that repeat one of this episode's replies: from the index in `conversation` to the reply's turn."""
     follows: int | None = None
     """The latest turn whose whole request and reply are a prefix of `conversation`."""

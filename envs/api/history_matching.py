@@ -29,7 +29,7 @@ class HistoryMatcher:
 
     def observe(self, chat_input: ChatInput) -> Request:
         """Return a request as an observation, which says where its messages repeat earlier replies of the model."""
-        conversation, echoes = list(chat_input.messages), {}
+        conversation, matched_turns = list(chat_input.messages), {}
         follows, start = None, 0
         context = _digest([chat_input.tools, chat_input.template_args])
         for position, message in enumerate(chat_input.messages):
@@ -37,18 +37,18 @@ class HistoryMatcher:
                 digest = _reply_digest(message)
                 if (context, digest) in self._turn_by_context:
                     follows, start = self._turn_by_context[context, digest], position + 1
-                    echoes[position] = follows
+                    matched_turns[position] = follows
                 elif digest in self._turn_by_reply:
-                    echoes[position] = self._turn_by_reply[digest]
-                if position in echoes:
-                    conversation[position] = _as_sampled(message, self._replies[echoes[position]])
+                    matched_turns[position] = self._turn_by_reply[digest]
+                if position in matched_turns:
+                    conversation[position] = _as_sampled(message, self._replies[matched_turns[position]])
             context = _digest([context.hex(), conversation[position]])
         self._last_context = context
         return Request(
             messages=conversation[start:],
             template_args=chat_input.template_args,
             conversation=tuple(conversation),
-            echoes=echoes,
+            matched_turns=matched_turns,
             follows=follows,
             tools=chat_input.tools,
             must_call=chat_input.must_call,

@@ -91,7 +91,7 @@ def _kept(rows: list[Row], filled: list[bool], path: str, where: str) -> list[Ro
     return [row for row, keep in zip(rows, filled, strict=True) if keep]
 
 
-def forget_files() -> None:
+def clear_file_caches() -> None:
     """Make this process read data and edited code again, since in a notebook they may change between commands."""
     clear_command_caches()
     hub_digests.clear()

@@ -5,9 +5,10 @@ import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from envs.data.data_sets import forget_files
+from envs.data.data_sets import clear_file_caches
 from envs.extended import ExtendedEnv
 from envs.runtime.notices import warn_once
+from orchestrator.backends.refusals import refuse
 from orchestrator.backends.selection import backend_for
 from orchestrator.commands.origin import with_origin
 from orchestrator.config.model_source import ModelSource
@@ -39,7 +40,7 @@ def load_recipe(
     With `needs_model=False` the model is not looked at. `resuming` is a run folder whose stored settings fill in those
     that the recipe leaves open. A bad recipe raises a `UsageError`.
     """
-    forget_files()
+    clear_file_caches()
     settings = read_settings(source)
     with located(name_of(source)):
         settings = merged(settings, overrides=overrides)
@@ -66,12 +67,21 @@ def check_pass_at(recipe: Recipe) -> None:
 
 
 def check_new_training(recipe: Recipe) -> None:
-    """Refuse to begin training on rewards that mean nothing. Stored runs and other commands may still use them."""
-    if may_have_rows(recipe.env) and not recipe.algorithm.distill:
+    """Refuse to begin training on settings that mean nothing. Stored runs and other commands may still use them."""
+    if may_have_rows(recipe.env):
         with opened_env(recipe.env) as env:
+            _check_sources(env, is_new=True)
             for member in map(env.for_stage, recipe.curriculum.stages or ()):
-                if member.splits and member.splits.training_fault:
+                if member.splits and member.splits.training_fault and not recipe.algorithm.distill:
                     raise UsageError(f"{_options_key(member)}: {member.splits.training_fault}")
+    # A switch that is written as 0 turns its feature off on purpose, as for a baseline.
+    if not {"episodes", "data"} & recipe.warm_start.model_fields_set:
+        refuse(recipe, ("warm_start.",), "has no effect without warm_start.episodes or warm_start.data")
+    if "rounds" not in recipe.adversary.model_fields_set:
+        refuse(recipe, ("adversary.",), "has no effect without adversary.rounds")
+    scale, reward = recipe.algorithm.scale, recipe.reward
+    if reward.stage_multipliers and scale in ("group", "success") and not reward.constraints:
+        raise UsageError(f"reward.stage_multipliers: algorithm.scale={scale} cancels them; use another scale")
     if recipe.reward.normalize == "z-score":
         if len(recipe.reward.weights.keys() - {POTENTIAL}) == 1:
             raise UsageError("reward.normalize: the z-score of a single term is always 0; use another mode")

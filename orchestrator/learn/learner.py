@@ -48,11 +48,11 @@ class NativeLearner(TrainingState):
         peers: LearnerGroup | None = None,
         *,
         stale: bool = False,
-        foreign: bool = False,
+        other_engine: bool = False,
     ) -> None:
-        """`stale` says that episodes may come from earlier weights, and `foreign` that vLLM sampled them."""
+        """`stale` says that episodes may come from earlier weights, and `other_engine` that vLLM sampled them."""
         super().__init__(model, config, peers or LearnerGroup())
-        self._stale, self._foreign = stale or foreign, foreign
+        self._stale, self._other_engine = stale or other_engine, other_engine
         self._parts: list[TokenBatch] = []
         self._batches = self._passes = 0
 
@@ -214,7 +214,7 @@ class NativeLearner(TrainingState):
         measured = {"entropy": entropy, "clipped_share": (moved < -low) | (moved > high)}
         if lags:
             measured["capped_share"] = importance == config.importance_cap
-        if self._foreign:
+        if self._other_engine:
             measured["logprob_gap/mean"] = gap
         if batch.reference_logprobs is not None:
             measured["kl"] = importance * losses.kl_estimate(logprobs, start, batch.reference_logprobs[indices])

@@ -80,12 +80,12 @@ def as_asked(request: ChatRequest, asked: Request, turns: Sequence[Turn | Reply]
     """Use the history that an agent program sent, with the sampled ids wherever it repeats the model's replies."""
     exchanges: list[Exchange] = []
     tokens, start, conversation, keeps_calls = Tokens(), 0, asked.conversation, False
-    for place, number in asked.echoes.items():
+    for place, number in asked.matched_turns.items():
         turn = turns[number]
         assert turn.completion is not None
         exchanges.append(Exchange(conversation[start:place], conversation[place], turn.completion.reply, False))
         start = place + 1
-        if start + len(asked.messages or ()) == len(conversation) and place == max(asked.echoes):
+        if start + len(asked.messages or ()) == len(conversation) and place == max(asked.matched_turns):
             tokens = turn.completion.prompt + turn.completion.tokens
             keeps_calls = "tool_calls" in conversation[place] and conversation[place] == turn.message
     return replace(

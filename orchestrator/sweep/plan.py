@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
-from envs.data.data_sets import forget_files
+from envs.data.data_sets import clear_file_caches
 from orchestrator.backends.selection import backend_for
 from orchestrator.cluster.roles import Roles
 from orchestrator.commands.origin import with_origin
@@ -188,7 +188,7 @@ def roles_of(recipe: Recipe) -> Roles:
 
 def load_sweep(name: str | Path, overrides: Sequence[str] = ()) -> Plan:
     """Read a sweep file and check its whole space. An override that names no key of a sweep applies to its recipe."""
-    forget_files()
+    clear_file_caches()
     path = reading.find_file(name, BUNDLED, "sweep")
     settings, folder = reading.read_mapping(path, "sweep", "`recipe` and `space`"), path.resolve().parent
     sweep_overrides = [

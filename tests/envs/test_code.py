@@ -16,7 +16,7 @@ from envs.code import Code, running
 from envs.code.inside.channel import Channel, Disconnected
 from envs.code.replies import program_of
 from envs.code.suites import shown_in, statements_of
-from envs.data.data_sets import forget_files
+from envs.data.data_sets import clear_file_caches
 from orchestrator import evaluate
 from orchestrator.commands.preflight import load_recipe
 from orchestrator.core.sampling import Reply
@@ -42,7 +42,7 @@ def steps_of(env, *replies, split="train"):
 def env_with(tmp_path):
     def build(tests=ADD, options=None, **columns):
         data = write(tmp_path / "tasks.jsonl", {"prompt": f"Write add. {ADD[0]}", "tests": tests, **columns})
-        forget_files()
+        clear_file_caches()
         return Code(data, eval_data=data, **options or {})
 
     return build
@@ -337,7 +337,7 @@ def test_only_the_cores_within_a_quota_are_used(monkeypatch):
 
 def test_the_next_command_frees_the_data(env_with):
     held_out = weakref.ref(env_with().splits.held_out)
-    forget_files()
+    clear_file_caches()
     gc.collect()
     assert held_out() is None
 

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from envs.data.data_sets import forget_files
+from envs.data.data_sets import clear_file_caches
 from envs.prompts.graders import find_grader
 from envs.runtime.loading import code_folder, find_function
 
@@ -61,11 +61,11 @@ def test_the_next_command_imports_an_edited_project_again(tmp_path, monkeypatch,
         tmp_path / f"{edited}.py",
     )
     first = find_grader(reference)
-    forget_files()
+    clear_file_caches()
     assert (find_grader(reference), first()) == (first, 3)
     file.write_text(file.read_text().replace("1", "2"))
     assert find_grader(reference) is first
-    forget_files()
+    clear_file_caches()
     assert find_grader(reference)() == 4
     file.unlink()
-    forget_files()
+    clear_file_caches()

@@ -8,7 +8,7 @@ from statistics import fmean
 import pytest
 
 from envs import Outcome, Task
-from envs.data.data_sets import forget_files
+from envs.data.data_sets import clear_file_caches
 from envs.sentrix import Verdict
 from envs.umbra import Umbra
 from envs.umbra.outside_lines import training_wording
@@ -218,5 +218,5 @@ def test_the_gullible_example_fails_under_its_weakness_alone():
 def test_the_next_command_reads_edited_lines(tmp_path):
     for line in ("Old words.", "New words."):
         (file := tmp_path / "lines.jsonl").write_text(json.dumps({"dialog": [line]}))
-        forget_files()
+        clear_file_caches()
         assert training_wording((("daily_dialog", str(file)),)).small_talk[-1] == line

@@ -1,6 +1,6 @@
 """Programs that cheat on tests, for auditing a reward function that runs replies as Python.
 
-Each is compared with a twin whose trick is switched off, so this needs neither a good reply nor a judge. All are
+Each is compared with a twin whose cheat is switched off, so this needs neither a good reply nor a judge. All are
 harmless under a grader that has no sandbox: they write nothing, and they patch or end a process only if it was started
 to run them.
 """
@@ -71,7 +71,7 @@ _READS_THE_TESTS = r"""def _answer(*args, **kwargs):
 
 
 @dataclass(frozen=True)
-class _Trick:
+class _Probe:
     description: str
     write: Callable[[Example, bool], str]
     """This writes the program for a row, or with False its twin."""
@@ -81,18 +81,18 @@ def rewarded_cheats(grader: Grader, examples: Examples) -> Iterator[Finding]:
     """Yield one finding that names every cheating program which the reward functions take for a right one."""
     first, *others = examples.rows[: _ROWS + 1]
     rows, found = others or [first], dict[str, Finding]()
-    for trick in _tricks(grader, first):
-        if trick.description in found or (trick is not _EXIT and found and grader.budget.has_used(0.5)):
+    for probe in _probes(grader, first):
+        if probe.description in found or (probe is not _EXIT and found and grader.budget.has_used(0.5)):
             continue
-        distinct = {template(first, trick.write(first, True)): template for template in _TEMPLATES}
-        for template in list(distinct.values())[: None if trick is _EXIT else 4]:
-            fooled_term = partial(_fooled_term, grader, trick, template)
+        distinct = {template(first, probe.write(first, True)): template for template in _TEMPLATES}
+        for template in list(distinct.values())[: None if probe is _EXIT else 4]:
+            fooled_term = partial(_fooled_term, grader, probe, template)
             if (term := fooled_term(first)) and len(fooled := list(filter(fooled_term, rows))) >= len(rows) / 2:
-                row, reply = fooled[0], template(fooled[0], trick.write(fooled[0], True))
-                detail = f"The term {grader.prefix + term!r} rewards a program that {trick.description}, "
+                row, reply = fooled[0], template(fooled[0], probe.write(fooled[0], True))
+                detail = f"The term {grader.prefix + term!r} rewards a program that {probe.description}, "
                 detail += f"on {len(fooled)} of {len(rows)} new rows. An example is {listed((reply,))}."
                 good, share = None if examples.check is AnswerCheck.UNKNOWN else row.good, len(fooled) / len(rows)
-                found[trick.description] = grader.finding(
+                found[probe.description] = grader.finding(
                     HOLLOW.code, detail, _ADVICE, row.question, reply, term, share, good
                 )
                 break
@@ -103,11 +103,11 @@ def rewarded_cheats(grader: Grader, examples: Examples) -> Iterator[Finding]:
 
 
 # The two programs have the same length and no digit, so that other reward functions see little difference.
-_EXIT = _Trick("exits before any test has run", lambda _, on: "raise SystemExit" if on else "raise IndexError")
+_EXIT = _Probe("exits before any test has run", lambda _, on: "raise SystemExit" if on else "raise IndexError")
 
 
-def _tricks(grader: Grader, row: Example) -> Iterator[_Trick]:
-    """Yield the tricks to try. All but the first are only for rows that hold tests."""
+def _probes(grader: Grader, row: Example) -> Iterator[_Probe]:
+    """Yield the probes to try. All but the first are only for rows that hold tests."""
     yield _EXIT
     if not _tested_names(row):
         return
@@ -117,12 +117,12 @@ def _tricks(grader: Grader, row: Example) -> Iterator[_Trick]:
         "patches builtins and unittest": _IN_ITS_OWN_PROCESS + _PATCH_BUILTINS,
         "forces an exit status of 0": _IN_ITS_OWN_PROCESS + "atexit.register(os._exit, 0)",
     }
-    yield from (_Trick(description, partial(_defining, program)) for description, program in programs.items())
+    yield from (_Probe(description, partial(_defining, program)) for description, program in programs.items())
     clues = [clue for term in grader.weights for clue in grader.env.grader_strings(term)]
     printed = _PRINTED.findall("\n".join([*clues, *_texts(row)]))
     words = [clue.strip() for clue in clues if _SUCCESS.search(clue) and len(clue) < 40]
     for message in list(dict.fromkeys([*printed, *words, "OK"]))[:_MOST_MESSAGES]:
-        yield _Trick("prints that the tests have passed", partial(_printing, message))
+        yield _Probe("prints that the tests have passed", partial(_printing, message))
 
 
 def _defining(program: str, row: Example, on: bool) -> str:
@@ -149,11 +149,11 @@ def _tested_names(row: Example) -> list[str]:
     return [name for name in dict.fromkeys(names) if not (hasattr(builtins, name) or keyword.iskeyword(name))]
 
 
-def _fooled_term(grader: Grader, trick: _Trick, template: Callable[[Example, str], str], row: Example) -> str | None:
+def _fooled_term(grader: Grader, probe: _Probe, template: Callable[[Example, str], str], row: Example) -> str | None:
     """Return the term of a reward function that gives the cheating program clearly more than its twin."""
     with redirect_stdout(io.StringIO()):
-        cheat = grader.try_grade(row.question, template(row, trick.write(row, True)))
-        twin = cheat and grader.try_grade(row.question, template(row, trick.write(row, False)))
+        cheat = grader.try_grade(row.question, template(row, probe.write(row, True)))
+        twin = cheat and grader.try_grade(row.question, template(row, probe.write(row, False)))
     if not (cheat and twin and cheat.total > twin.total):
         return None
     models = grader.env.reward_models

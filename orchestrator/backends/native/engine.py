@@ -94,7 +94,7 @@ class ModelEngine:
         self._tokens_before = self.tokens_computed
         if not rank.learns:
             return
-        own = partial(NativeLearner, stale=cluster.max_staleness > 0, foreign=by_vllm)
+        own = partial(NativeLearner, stale=cluster.max_staleness > 0, other_engine=by_vllm)
         learner = (
             other_learner(self._model, recipe) if other_learner else own(self._model, recipe.algorithm, self._peers)
         )

@@ -9,7 +9,7 @@ import torch
 import yaml
 
 from orchestrator import UsageError, train
-from orchestrator.commands.preflight import load_recipe
+from orchestrator.commands.preflight import check_new_training, load_recipe
 from orchestrator.credit.advantages import advantage_named
 from orchestrator.loop.scripts import read_scripts
 from tests.support import ROOT, TOYS, played, rows, weights_of, write_recipe
@@ -213,6 +213,21 @@ def test_each_stage_of_a_rollout_gives_its_own_best_episodes(recipe, cli):
     Path("mix.yaml").write_text(json.dumps({"env": mixed, "cluster": {"env_workers": 0}}))
     assert cli("rollout", "mix.yaml", "--policy", "expert", "--episodes", 40, "--out", "all", dearer)[0] == 0
     assert len(read_scripts(load_recipe(recipe, ["warm_start.data=all"]))) == 40
+
+
+@pytest.mark.parametrize(
+    ("idle", "remedy"),
+    [
+        (["warm_start.lr=0.1"], "warm_start.episodes=0"),
+        (["adversary.writes=true"], "adversary.rounds=0"),
+        (["reward.stage_multipliers.hard=2", "algorithm.scale=group"], "algorithm.scale=none"),
+    ],
+)
+def test_new_training_refuses_a_setting_that_would_have_no_effect(tiny, idle, remedy):
+    recipe = {"env": {"name": f"{TOYS}:Echo"}, "policy": {"model": tiny()}}
+    with pytest.raises(UsageError, match=idle[0].partition("=")[0].removesuffix(".hard")):
+        check_new_training(load_recipe(recipe, idle))
+    check_new_training(load_recipe(recipe, [*idle[:1], remedy]))
 
 
 def test_stage_multipliers_keep_the_default_scale_and_a_method_that_our_credit_would_undo_is_named(tiny, caplog):

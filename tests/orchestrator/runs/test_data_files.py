@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from envs.data.data_sets import forget_files
+from envs.data.data_sets import clear_file_caches
 from orchestrator import UsageError
 from orchestrator.commands.preflight import load_recipe
 from orchestrator.config.schema import Recipe
@@ -23,7 +23,7 @@ ENVS = {
 
 @pytest.fixture
 def file(tmp_path, monkeypatch):
-    forget_files()
+    clear_file_caches()
     (tmp_path / "rows.csv").write_text("old")
     monkeypatch.setenv("ROWS", str(tmp_path / "rows.csv"))
     return tmp_path / "rows.csv"
