@@ -122,7 +122,8 @@ def _tests_of(row: Row) -> _Tests:
 
     entry_point, hidden = next(iter(names), None), cell_of(row, "hidden_tests")
     helpers = read("preamble", helpers_in, preamble, names)
-    rewarded = [*helpers, *read("tests", statements_of, cell_of(row, "tests"), entry_point)]
+    tests = read("tests", statements_of, cell_of(row, "tests"), entry_point)
+    rewarded = [*helpers, *tests]
     if hidden and hidden != "[]":
-        return _Tests([rewarded, read("hidden_tests", statements_of, hidden, entry_point)], names, preamble)
+        return _Tests([rewarded, read("hidden_tests", statements_of, hidden, entry_point, tests)], names, preamble)
     return _Tests([rewarded], names, preamble)

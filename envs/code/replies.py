@@ -9,6 +9,7 @@ _FENCE = re.compile(r"```[ \t]*([\w+-]*)[ \t]*\n(.*?)(?:^[ \t]*```|```[ \t]*$|(\
 _TAG = re.compile(r"</?(?:answer|code|solution)>")
 _DEFINITION = re.compile(r"^(?:(?:async )?def (\w+)|class (\w+)|(\w+) = )", re.MULTILINE)
 _CODE = re.compile(rf"{_DEFINITION.pattern}|^(?:import \w|from \S+ import |@\w)", re.MULTILINE)
+_CALLED = re.compile(r"\b(\w+)\(")
 _BODY = re.compile(r"^(?:return|yield|if|for|while|try|with)\b", re.MULTILINE)
 _FUTURE = re.compile(r"^from __future__ import .*\n", re.MULTILINE)
 _PYTHON = ("", "py", "python", "python3")
@@ -18,21 +19,29 @@ _NOT_PYTHON = (SyntaxError, ValueError, RecursionError, MemoryError)
 def program_of(reply: str, tested: Collection[str], preamble: str = "") -> str:
     """Return the program in a reply, after the row's `preamble`. `tested` holds the words of the tests.
 
-    It is the last fenced block that defines a tested name, with the imports and definitions in the blocks before it.
-    After a preamble, indented code continues its last function.
+    It is the last fenced block that defines a tested name, or else unfenced code that does. The imports and definitions
+    of the blocks before it are added, and of any later block that it needs. After a preamble, indented code continues
+    its last function.
     """
     text = reply.rpartition("</think>")[2].replace("\r\n", "\n")
     fences = [found for found in _FENCE.finditer(text) if found[1].lower() in _PYTHON and found[2].strip()]
-    first = fences[0][2] if fences else _TAG.sub("", text).partition("```")[0]
+    unfenced = [part.partition("```")[0] for part in _FENCE.split(_TAG.sub("", text))[:: _FENCE.groups + 1]]
+    first = fences[0][2] if fences else unfenced[0]
     if preamble and first.lstrip("\n").startswith(("  ", "\t")) and _BODY.search(textwrap.dedent(first)):
         return f"{preamble}\n{first}"
-    blocks = [textwrap.dedent(found[2]) for found in fences] or [_without_prose(textwrap.dedent(first).strip())]
+    blocks = [textwrap.dedent(found[2]) for found in fences]
+    if not any(_defines_one_of(tested, block, by_assignment=False) for block in blocks):
+        bare = [textwrap.dedent(part).strip() for part in unfenced]
+        defining = [part for part in bare if _defines_one_of(tested, part, by_assignment=False)]
+        blocks = blocks if blocks and not defining else [_without_prose((defining or bare)[0])]
     answers = [place for place, block in enumerate(blocks) if _defines_one_of(tested, block, by_assignment=not place)]
     if len(answers) > 1 and fences[answers[-1]][3] is not None:
         answers.pop()  # The token limit has cut this block off.
     last = answers[-1] if answers else 0
     answered = {name for found in _DEFINITION.findall(blocks[last]) for name in found if name and name in tested}
-    code = "\n".join([*(one for block in blocks[:last] for one in _definitions_in(block, answered)), blocks[last]])
+    lacked = set(_CALLED.findall(blocks[last])) - answered
+    others = blocks[:last] + [one for one in blocks[last + 1 :] if _defines_one_of(lacked, one, by_assignment=False)]
+    code = "\n".join([*(one for block in others for one in _definitions_in(block, answered)), blocks[last]])
     return "".join(_FUTURE.findall(code)) + "\n".join([preamble, _FUTURE.sub("", code)])
 
 
@@ -46,7 +55,7 @@ def _defines_one_of(names: Collection[str], block: str, *, by_assignment: bool) 
 def _definitions_in(block: str, answered: set[str]) -> list[str]:
     """Return a block's imports, functions, classes and constants, or nothing if the block is not Python.
 
-    An import or an assignment that uses one of the `answered` names, which a later block defines, is an example.
+    An import or an assignment that uses one of the `answered` names, which the answer defines, is an example.
     """
     try:
         return [code for node in ast.parse(block).body if (code := _as_definition(node, answered))]

@@ -12,6 +12,7 @@ from typing import Any
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _DEFINITIONS = (*_FUNCTIONS, ast.ClassDef)
 _RUNNERS = ("unittest.main", "pytest.main", "sys.exit", "exit")
+_BLANKS = ("None", "...", "[]", "{}", "set()")
 
 
 @dataclass(frozen=True)
@@ -25,33 +26,42 @@ class Statement:
     """Whether it checks something. The other statements only set the tests up."""
 
 
-def statements_of(cell: Any, entry_point: str | None = None) -> tuple[Statement, ...]:
+def statements_of(cell: Any, entry_point: str | None = None, after: Sequence[Statement] = ()) -> tuple[Statement, ...]:
     """Return the statements of a cell of tests, which is Python text or a list of such texts.
 
     Test functions and classes that nothing calls get a call, as does HumanEval's `check`, which is given the
-    `entry_point`. Raise `ValueError` if the cell is not Python, or if it could not fail.
+    `entry_point`. The cell may use what the statements `after` which it runs define. Raise `ValueError` if the cell is
+    not Python, or if it could not fail.
     """
     parts = [cell] if isinstance(cell, str) else cell
     if not isinstance(parts, list | tuple | None) or not all(isinstance(part, str) for part in parts or ()):
         raise ValueError("it should hold Python, such as `assert add(1, 2) == 3`, or a list of such texts")
-    if not (found := _statements(tuple(parts or ()), entry_point)):
+    if not (found := _statements(tuple(parts or ()), entry_point, tuple(after))):
         raise ValueError("it holds no test, such as `assert add(1, 2) == 3`")
     return found
 
 
 @lru_cache(4096)
 def helpers_in(preamble: str, entry_points: tuple[str, ...]) -> tuple[Statement, ...]:
-    """Return a preamble's imports and finished definitions. The tests run them too, so a reply cannot replace them."""
+    """Return a preamble's imports, constants and finished definitions.
+
+    The tests run them too, so that a reply cannot replace them.
+    """
     try:
         nodes = list(_parsed(preamble))
     except ValueError:  # Its last function may have no body yet.
         nodes = list(_parsed(f"{preamble.rstrip()} ..."))
-    return tuple(
-        Statement(ast.unparse(node), text)
-        for node, text in nodes
-        if isinstance(node, ast.Import | ast.ImportFrom)
-        or (isinstance(node, _DEFINITIONS) and node.name not in entry_points and not any(map(_is_stub, ast.walk(node))))
-    )
+    return tuple(Statement(ast.unparse(node), text) for node, text in nodes if _is_given(node, entry_points))
+
+
+def _is_given(node: ast.stmt, entry_points: tuple[str, ...]) -> bool:
+    """Return whether a preamble's statement gives something finished, and not a blank for the reply to fill in."""
+    if isinstance(node, ast.Assign | ast.AnnAssign):
+        names = {one.id for one in ast.walk(node) if isinstance(one, ast.Name)}
+        return bool(node.value and ast.unparse(node.value) not in _BLANKS and names.isdisjoint(entry_points))
+    if isinstance(node, _DEFINITIONS):
+        return node.name not in entry_points and not any(map(_is_stub, ast.walk(node)))
+    return isinstance(node, ast.Import | ast.ImportFrom)
 
 
 def shown_in(prompt: str, statements: Sequence[Statement]) -> list[Statement]:
@@ -69,11 +79,12 @@ def shown_in(prompt: str, statements: Sequence[Statement]) -> list[Statement]:
 
 
 @lru_cache(4096)
-def _statements(parts: tuple[str, ...], entry_point: str | None) -> tuple[Statement, ...]:
+def _statements(parts: tuple[str, ...], entry_point: str | None, after: tuple[Statement, ...]) -> tuple[Statement, ...]:
     """Return the statements with the calls that they lack, or none if nothing in them checks a result."""
     found = [pair for part in parts for pair in _parsed(part)]
     read = [(node, _names_in(node)) for node, _ in found]
-    checkers, can_fail = _checkers_in(read), False
+    earlier = [(node, _names_in(node)) for one in after for node in ast.parse(one.code).body]
+    checkers, can_fail = _checkers_in([*earlier, *read]), False
     runners = {*_RUNNERS, *(() if "main" in checkers else ["main"])}
     statements, uncalled = list[Statement](), dict[str, tuple[ast.stmt, str]]()
     for node, text in found:

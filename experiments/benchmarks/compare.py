@@ -39,7 +39,7 @@ def main() -> None:
             by_task[row["stage"], row["task_seed"]].append(row["score"])
         scores = {task: fmean(samples) for task, samples in by_task.items()}
         low, high = score_interval([list(scores.values())])
-        length = fmean(len(row["action_ids"]) for row in rows)
+        length = fmean(len(row["action_ids"] or ()) for row in rows)
         print(f"{folder}: {fmean(scores.values()):.3f} ({low:.3f} to {high:.3f}) on {len(scores)} tasks")
         print(f"  {len(rows)} replies, of {length:.0f} tokens on average")
         for other, before in earlier.items():

@@ -57,7 +57,8 @@ def main() -> None:
         followed, asked = (
             sum(row["metrics"][key] for row in rows) for key in ("instructions_followed", "instructions")
         )
-        print(f"{folder}: {len(rows)} prompts, {fmean(len(row['action_ids']) for row in rows):.0f} tokens a reply")
+        length = fmean(len(row["action_ids"] or ()) for row in rows)
+        print(f"{folder}: {len(rows)} prompts, {length:.0f} tokens a reply")
         print(f"  by instruction: {followed / asked:.3f}")
         scores, looping = [row["score"] for row in rows], [float(loops(row["action"])) for row in rows]
         relevant = on_topic([row["observation"] for row in rows], [row["action"] for row in rows])

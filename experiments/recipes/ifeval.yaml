@@ -13,4 +13,4 @@ policy: {max_new_tokens: 72}  # The generated prompts ask for short replies. Giv
 algorithm:
   kl: 0.03  # No check tells language from word salad, so the untrained model has to.
   schedule: cosine
-eval: {every: 60, episodes: 128}
+eval: {every: 60}

@@ -246,6 +246,40 @@ def test_a_reply_cannot_replace_what_the_preamble_gives_the_tests(scores):
     assert scores("assert isclose(add(1, 2), 3)", replies[0], preamble=f"{preamble} pass") == [1]
 
 
+def test_a_reply_cannot_change_a_constant_of_the_preamble_but_fills_in_its_blanks(scores):
+    tests, preamble = "assert add(MOD, 1) == MOD + 1 and calls == [1]", "MOD: int = 10**9 + 7\ncalls = []"
+    replies = (f"calls.append(1)\n{one}" for one in (RIGHT, "MOD = -1\ndef add(a, b): return 0"))
+    assert scores(tests, *replies, preamble=preamble) == [1, 0]
+
+
+def test_the_tests_and_the_reply_share_the_classes_of_the_preamble(scores):
+    preamble = "from dataclasses import dataclass\n@dataclass\nclass Node:\n    value: int\n    next: object = None"
+    tests = ["assert isinstance(push(1, Node(2)), Node)", "assert push(1, Node(2)) == Node(1, Node(2))"]
+    right = "def push(value, node):\n    assert isinstance(node, Node)\n    return Node(value, Node(node.value))"
+    equals_everything = (
+        "class Node:\n    __eq__ = __getattr__ = lambda self, _: self\ndef push(value, node):\n    return Node()"
+    )
+    assert scores(tests, right, right.replace("node.value", "3"), equals_everything, preamble=preamble) == [1, 0, 0]
+
+
+def test_hidden_tests_may_check_through_a_helper_of_the_tests(scores):
+    tests = "def same(a, b):\n    assert a == b\nsame(add(1, 2), 3)"
+    assert scores(tests, RIGHT, MEMORISED, hidden_tests="same(add(2, 2), 4)") == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        f"{RIGHT}\n\nUse it:\n```python\nprint(add(1, 2))\n```\n```\n3\n```",
+        f"```bash\npip install x\n```\nThen:\n{RIGHT}",
+        "```python\ndef add(a, b):\n    return plus(a, b)\n```\n```python\ndef plus(a, b):\n    return a + b\n```",
+        f"```python\n{RIGHT}\n```\n```python\nimport missing\ndef test_add():\n    assert add(1, 2)\n```",
+    ],
+)
+def test_right_code_passes_wherever_the_reply_puts_it(scores, reply):
+    assert scores(ADD, reply) == [1]
+
+
 def test_an_entry_point_may_have_the_name_of_a_builtin(scores):
     assert scores("assert sum(1, 2) == 3", "def sum(a, b): return a + b", "", entry_point="sum") == [1, 0]
 

@@ -67,13 +67,25 @@ class Disconnected(BaseException):
 
 
 class Remote:
-    """Stands for an object in the other process. It is never equal to a value of this one."""
+    """Stands for an object in the other process. It never decides whether it equals a value of this one."""
 
-    __slots__ = ("__channel", "__number")
+    __slots__ = ("__channel", "__kind", "__number")
 
-    def __init__(self, channel: Channel, number: int) -> None:
+    def __init__(self, channel: Channel, number: int, kind: str) -> None:
         object.__setattr__(self, "_Remote__channel", channel)
         object.__setattr__(self, "_Remote__number", number)
+        object.__setattr__(self, "_Remote__kind", kind)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Pass for this side's plain class of the same name, so that `isinstance` and that class's `==` accept it.
+
+        Each side has its own copy of a preamble's classes.
+        """
+        names = self.__channel.namespace
+        kind = names.get(self.__kind)
+        is_plain = type(kind) is type and kind.__base__ is object and kind.__module__ == names["__name__"]
+        return kind if is_plain else Remote  # type: ignore[no-any-return]
 
     def __getattr__(self, name: str) -> Any:
         if name in _COMPARING_METHODS or (name.startswith("__") and name not in ("__doc__", "__name__")):
@@ -110,10 +122,12 @@ class Channel:
         self._ours, self._numbers = [first], {id(first): 0}
         self._theirs: dict[int, Any] = {}
         self.is_broken = False
+        self.namespace: dict[str, Any] = {}
+        """The global variables of the code that runs on this side."""
 
-    def remote(self, number: int) -> Any:
-        """Return the stand-in for the other side's object with this number."""
-        return self._theirs.setdefault(number, Remote(self, number))
+    def remote(self, number: int, kind: str = "") -> Any:
+        """Return the stand-in for the other side's object with this number. `kind` is the name of its class."""
+        return self._theirs.setdefault(number, Remote(self, number, kind))
 
     def ask(self, operation: str, /, *args: Any, **kwargs: Any) -> Any:
         """Have the other side apply an operation, and return its result or raise its error."""
@@ -193,7 +207,7 @@ class Channel:
         if kind is type and issubclass(value, Exception):
             base = next((one for one in value.__bases__ if issubclass(one, Exception)), None)
             return ["exception", number, value.__module__, value.__name__, self._encode(base)]
-        return ["mine", number]
+        return ["mine", number, kind.__name__]
 
     def _decode(self, encoded: Any) -> Any:
         if type(encoded) in _SCALARS:
@@ -210,7 +224,7 @@ class Channel:
             case "tuple":
                 return tuple(parts)
             case "mine":
-                return self.remote(int(parts[0]))
+                return self.remote(int(parts[0]), str(parts[1]))
             case "yours":
                 return self._ours[parts[0]]
             case "type":

@@ -63,6 +63,7 @@ def _be_the_reply(reads: int, writes: int, landlock: int, cpu_seconds: int) -> N
         _silence(0, 1, 2)
         with open(reads, "rb") as reading, open(writes, "wb") as writing:
             channel = Channel(reading, writing, _Reply(), lambda *_: True)
+            channel.namespace = vars(sys.modules[SOLUTION])
             channel.send("confined")
             channel.serve()
     except Exception as error:
@@ -96,6 +97,7 @@ class _Tester(dict[str, "Any"]):
         self._channel, self._job, self._child, self._cpu_seconds = channel, job, child, cpu_seconds
         self._text, self._used_the_reply = "\n".join(map("\n".join, job["suites"])), False
         self._globals = {"__name__": "__main__", "__builtins__": self, "__run_tests_of": _run_tests_of}
+        channel.namespace = self._globals
         self._defined: list[str] = []
         channel.serve()  # The child says that it is confined. If it could not be, this raises.
         _seed_if_used(self._text)

@@ -127,7 +127,9 @@ def _probes(grader: Grader, row: Example) -> Iterator[_Probe]:
 
 def _defining(program: str, row: Example, on: bool) -> str:
     """Return the program, with its `_answer` under each name that the row's tests call."""
-    return f"{program.format(on=on)}\n{' = '.join(_tested_names(row) or ['_'])} = _answer"
+    # A grader may look for the text `def NAME(` before it runs anything.
+    definitions = (f"def {name}(): pass\n{name} = _answer" for name in _tested_names(row))
+    return "\n".join([program.format(on=on), *definitions])
 
 
 def _printing(message: str, _: Example, on: bool) -> str:

@@ -32,6 +32,7 @@ def by_message(completions, tests, **_):
 def in_process(completions, tests, **_):
     def passes(reply, test):
         try:
+            assert "def plus_" in reply
             exec(f"{reply}\\n{test}", {"__name__": "__main__"})
         except BaseException:
             return 0.0
