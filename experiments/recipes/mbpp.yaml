@@ -10,5 +10,4 @@ env:
 policy:
   stop: ["\n```\n"]  # What follows the code is never graded.
   max_new_tokens: 160
-algorithm: {lr: 7e-4}
 eval: {every: 25}

@@ -25,6 +25,8 @@ _RLLIB = _BRIDGES | {"name": "ppo", "lr": 1e-3, "epochs": 4, "entropy": 0.01}
 
 _ADAM_LR_WITH_LORA, _ADAM_LR_FOR_ALL_WEIGHTS = 5e-4, 3e-5
 _TUNED_WIDTH, _TUNED_STEPS = 576, 100
+_LR_FACTORS = {"code": 0.35}
+"""On code most groups tie, so a step often rests on one or two of them. At the full rate, such steps cost skill."""
 _TARGETS = ("q_proj", "v_proj", "o_proj", "down_proj")
 # These dense models have the layers in `_TARGETS`. For any other model, peft chooses the layers.
 _LIKE_LLAMA = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "olmo2", "granite", "smollm3")
@@ -78,11 +80,12 @@ def with_loss(algorithm: AlgorithmConfig, loss: str) -> AlgorithmConfig:
 
 
 def default_lr(recipe: Recipe, optimizer: str, architecture: Mapping[str, Any]) -> float:
-    """Return our own learner's default learning rate, which is lower for wider models and for longer runs."""
+    """Return our own learner's default learning rate, which is lower for wider models, longer runs and code."""
     with_lora = AlgorithmConfig().lr if optimizer == "muon" else _ADAM_LR_WITH_LORA
     text = architecture.get("text_config") or architecture
     width = next((int(text[key]) for key in ("hidden_size", "n_embd", "d_model") if text.get(key)), _TUNED_WIDTH)
     factor = min(1, _TUNED_WIDTH / width) ** 2 * math.sqrt(_TUNED_STEPS / max(recipe.steps, _TUNED_STEPS))
+    factor *= _LR_FACTORS.get(recipe.env.name, 1)
     return float(f"{(with_lora if recipe.policy.lora else _ADAM_LR_FOR_ALL_WEIGHTS) * factor:.2g}")
 
 

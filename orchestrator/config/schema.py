@@ -163,7 +163,7 @@ class AlgorithmConfig(Section):
     optimizer: Literal["adam", "muon"] = "muon"
     """The optimizer. `muon` needs LoRA, and learns sooner than `adam` from very small batches."""
     lr: float = Field(default=2e-3, gt=0)
-    """The learning rate. Its default follows the optimizer, the model's width and `steps`."""
+    """The learning rate. Its default follows the optimizer, the model's width, `steps` and `env.name`."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate falls between the end of the warm-up and the last step."""
     warmup: Count = 3

@@ -82,6 +82,12 @@ def test_a_default_follows_from_the_values_of_other_keys(resolved, keys, follows
     assert {key: values[key] for key in follows} == follows
 
 
+def test_code_has_a_lower_rate(resolved, tmp_path):
+    (tmp_path / "tasks.jsonl").write_text(json.dumps({"prompt": "Write f.", "tests": "assert f()"}))
+    options = {"data": "tasks.jsonl", "eval_data": "tasks.jsonl"}
+    assert resolved({"env.name": "code", "env.options": options}).algorithm.lr == 7e-4
+
+
 def test_fitting_a_resolved_recipe_again_keeps_what_the_model_decided(resolved, tmp_path):
     (tmp_path / "base" / "config.json").write_text(json.dumps(DEEP_LLAMA | {"hidden_size": 1152}))
     recipe = resolved({})
