@@ -85,7 +85,7 @@ class Remote:
         names = self.__channel.namespace
         kind = names.get(self.__kind)
         is_plain = type(kind) is type and kind.__base__ is object and kind.__module__ == names["__name__"]
-        return kind if is_plain else Remote  # type: ignore[no-any-return]
+        return kind if is_plain else Remote
 
     def __getattr__(self, name: str) -> Any:
         if name in _COMPARING_METHODS or (name.startswith("__") and name not in ("__doc__", "__name__")):
