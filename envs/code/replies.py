@@ -31,15 +31,16 @@ def program_of(reply: str, tested: Collection[str], preamble: str = "") -> str:
         return f"{preamble}\n{first}"
     blocks = [textwrap.dedent(found[2]) for found in fences]
     if not any(_defines_one_of(tested, block, by_assignment=False) for block in blocks):
-        bare = [textwrap.dedent(part).strip() for part in unfenced]
+        bare = [_without_prose(textwrap.dedent(part).strip()) for part in unfenced]
         defining = [part for part in bare if _defines_one_of(tested, part, by_assignment=False)]
-        blocks = blocks if blocks and not defining else [_without_prose((defining or bare)[0])]
+        blocks = [part for part in defining if _first_error(part) is None][:1] or blocks or bare[:1]
     answers = [place for place, block in enumerate(blocks) if _defines_one_of(tested, block, by_assignment=not place)]
     if len(answers) > 1 and fences[answers[-1]][3] is not None:
         answers.pop()  # The token limit has cut this block off.
     last = answers[-1] if answers else 0
     answered = {name for found in _DEFINITION.findall(blocks[last]) for name in found if name and name in tested}
-    lacked = set(_CALLED.findall(blocks[last])) - answered
+    defined = {name for found in _DEFINITION.findall("\n".join([preamble, *blocks[: last + 1]])) for name in found}
+    lacked = set(_CALLED.findall(blocks[last])) - defined
     others = blocks[:last] + [one for one in blocks[last + 1 :] if _defines_one_of(lacked, one, by_assignment=False)]
     code = "\n".join([*(one for block in others for one in _definitions_in(block, answered)), blocks[last]])
     return "".join(_FUTURE.findall(code)) + "\n".join([preamble, _FUTURE.sub("", code)])

@@ -3,6 +3,7 @@
 import ast
 import json
 import textwrap
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from typing import Any
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _DEFINITIONS = (*_FUNCTIONS, ast.ClassDef)
 _RUNNERS = ("unittest.main", "pytest.main", "sys.exit", "exit")
-_BLANKS = ("None", "...", "[]", "{}", "set()")
+_CONSTANT_PARTS = (ast.Constant, ast.Tuple, ast.BinOp, ast.UnaryOp, ast.Name, ast.Call)
 
 
 @dataclass(frozen=True)
@@ -51,16 +52,17 @@ def helpers_in(preamble: str, entry_points: tuple[str, ...]) -> tuple[Statement,
         nodes = list(_parsed(preamble))
     except ValueError:  # Its last function may have no body yet.
         nodes = list(_parsed(f"{preamble.rstrip()} ..."))
-    return tuple(Statement(ast.unparse(node), text) for node, text in nodes if _is_given(node, entry_points))
+    stored = Counter(name for node, _ in nodes for name in _names_stored_in(node))
+    unsettled = {*entry_points, *(name for name, count in stored.items() if count > 1)}
+    return tuple(Statement(ast.unparse(node), text) for node, text in nodes if _is_given(node, unsettled))
 
 
-def _is_given(node: ast.stmt, entry_points: tuple[str, ...]) -> bool:
-    """Return whether a preamble's statement gives something finished, and not a blank for the reply to fill in."""
+def _is_given(node: ast.stmt, unsettled: set[str]) -> bool:
+    """Return whether a preamble's statement gives something finished, and not state or a blank for the reply."""
     if isinstance(node, ast.Assign | ast.AnnAssign):
-        names = {one.id for one in ast.walk(node) if isinstance(one, ast.Name)}
-        return bool(node.value and ast.unparse(node.value) not in _BLANKS and names.isdisjoint(entry_points))
+        return _is_constant(node.value) and unsettled.isdisjoint(_names_stored_in(node))
     if isinstance(node, _DEFINITIONS):
-        return node.name not in entry_points and not any(map(_is_stub, ast.walk(node)))
+        return node.name not in unsettled and not any(map(_is_stub, ast.walk(node)))
     return isinstance(node, ast.Import | ast.ImportFrom)
 
 
@@ -141,6 +143,21 @@ def _names_in(node: ast.AST) -> set[str]:
     """Return the names that the code reads without also assigning them."""
     names = [one for one in ast.walk(node) if isinstance(one, ast.Name)]
     return {one.id for one in names} - {one.id for one in names if isinstance(one.ctx, ast.Store)}
+
+
+def _names_stored_in(node: ast.AST) -> list[str]:
+    """Return the global names that a top-level statement may assign."""
+    if isinstance(node, _DEFINITIONS):
+        return [name for one in ast.walk(node) if isinstance(one, ast.Global) for name in one.names]
+    return [one.id for one in ast.walk(node) if isinstance(one, ast.Name) and isinstance(one.ctx, ast.Store)]
+
+
+def _is_constant(value: ast.expr | None) -> bool:
+    """Return whether a value is written as numbers, strings and tuples, and is no blank such as `None`, 0 or `""`."""
+    if value is None or (isinstance(value, ast.Constant) and (not value.value or value.value is ...)):
+        return False
+    is_plain = all(isinstance(one, _CONSTANT_PARTS) for one in ast.walk(value) if isinstance(one, ast.expr))
+    return is_plain and set(_calls_in(value)) <= {"int", "float"}
 
 
 def _asserts(node: ast.AST) -> bool:

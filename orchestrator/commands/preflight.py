@@ -79,9 +79,6 @@ def check_new_training(recipe: Recipe) -> None:
         refuse(recipe, ("warm_start.",), "has no effect without warm_start.episodes or warm_start.data")
     if "rounds" not in recipe.adversary.model_fields_set:
         refuse(recipe, ("adversary.",), "has no effect without adversary.rounds")
-    scale, reward = recipe.algorithm.scale, recipe.reward
-    if reward.stage_multipliers and scale in ("group", "success") and not reward.constraints:
-        raise UsageError(f"reward.stage_multipliers: algorithm.scale={scale} cancels them; use another scale")
     if recipe.reward.normalize == "z-score":
         if len(recipe.reward.weights.keys() - {POTENTIAL}) == 1:
             raise UsageError("reward.normalize: the z-score of a single term is always 0; use another mode")

@@ -115,6 +115,9 @@ def models_of(recipe: Recipe) -> list[str]:
 def _warn_of_surprises(recipe: Recipe) -> None:
     if recipe.reward.normalize != "none":
         logger.warning("reward.normalize=%s erases magnitude, and can flip a return's sign.", recipe.reward.normalize)
+    scale = recipe.algorithm.scale if recipe.algorithm.name != "ppo" else None
+    if recipe.reward.stage_multipliers and scale in ("group", "success") and not recipe.reward.constraints:
+        logger.warning("algorithm.scale=%s cancels reward.stage_multipliers; set running, batch or none.", scale)
     if public_settings(recipe)["env"]["options"] != recipe.env.options:
         logger.warning("env.options holds a secret: config.yaml names an environment variable in its place.")
     if recipe.adversary.rounds > math.ceil(recipe.steps * (1 - recipe.adversary.after)):

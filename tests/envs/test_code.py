@@ -252,6 +252,19 @@ def test_a_reply_cannot_change_a_constant_of_the_preamble_but_fills_in_its_blank
     assert scores(tests, *replies, preamble=preamble) == [1, 0]
 
 
+@pytest.mark.parametrize(
+    ("preamble", "test", "body"),
+    [
+        ("SQ = [0] * 5\nfor i in range(5): SQ[i] = i * i", "f() == SQ[3]", "return 9"),
+        ("n = 1\nfor i in range(3): n *= 2", "f() == n", "return 8"),
+        ("MISSING = object()", "f() is MISSING", "return MISSING"),
+        ("PATTERN = ''", "f() == 0 and PATTERN == 'a'", "return 0\nPATTERN = 'a'"),
+    ],
+)
+def test_the_tests_see_the_state_that_the_preamble_and_the_reply_leave(scores, preamble, test, body):
+    assert scores(f"assert {test}", f"def f():\n    {body}", "def f():\n    return 1", preamble=preamble) == [1, 0]
+
+
 def test_the_tests_and_the_reply_share_the_classes_of_the_preamble(scores):
     preamble = "from dataclasses import dataclass\n@dataclass\nclass Node:\n    value: int\n    next: object = None"
     tests = ["assert isinstance(push(1, Node(2)), Node)", "assert push(1, Node(2)) == Node(1, Node(2))"]
@@ -271,6 +284,8 @@ def test_hidden_tests_may_check_through_a_helper_of_the_tests(scores):
     "reply",
     [
         f"{RIGHT}\n\nUse it:\n```python\nprint(add(1, 2))\n```\n```\n3\n```",
+        "def add(a, b)\n```python\nadd = lambda a, b: a + b\n```",
+        "```\ndef add(a, b):\n    return g(a) + b\ndef g(a):\n    return a\n```\n```\nimport fast\ndef g(a): ...\n```",
         f"```bash\npip install x\n```\nThen:\n{RIGHT}",
         "```python\ndef add(a, b):\n    return plus(a, b)\n```\n```python\ndef plus(a, b):\n    return a + b\n```",
         f"```python\n{RIGHT}\n```\n```python\nimport missing\ndef test_add():\n    assert add(1, 2)\n```",

@@ -218,16 +218,15 @@ def test_each_stage_of_a_rollout_gives_its_own_best_episodes(recipe, cli):
 @pytest.mark.parametrize(
     ("idle", "remedy"),
     [
-        (["warm_start.lr=0.1"], "warm_start.episodes=0"),
-        (["adversary.writes=true"], "adversary.rounds=0"),
-        (["reward.stage_multipliers.hard=2", "algorithm.scale=group"], "algorithm.scale=none"),
+        ("warm_start.lr=0.1", "warm_start.episodes=0"),
+        ("adversary.writes=true", "adversary.rounds=0"),
     ],
 )
 def test_new_training_refuses_a_setting_that_would_have_no_effect(tiny, idle, remedy):
     recipe = {"env": {"name": f"{TOYS}:Echo"}, "policy": {"model": tiny()}}
-    with pytest.raises(UsageError, match=idle[0].partition("=")[0].removesuffix(".hard")):
-        check_new_training(load_recipe(recipe, idle))
-    check_new_training(load_recipe(recipe, [*idle[:1], remedy]))
+    with pytest.raises(UsageError, match=idle.partition("=")[0]):
+        check_new_training(load_recipe(recipe, [idle]))
+    check_new_training(load_recipe(recipe, [idle, remedy]))
 
 
 def test_stage_multipliers_keep_the_default_scale_and_a_method_that_our_credit_would_undo_is_named(tiny, caplog):
