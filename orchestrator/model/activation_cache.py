@@ -35,14 +35,18 @@ class CacheWriter:
     def apply(self, layer: Hashable, product: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
         """Return `product(inputs)`, which is this layer's output, and store it in the cache."""
         found = product(inputs)
+        if (rows := self.rows_for(layer, found.shape[-1], found)) is not None:
+            rows.copy_(found[0, : len(rows)])
+        return found
+
+    def rows_for(self, layer: Hashable, width: int, like: Tensor) -> Tensor | None:
+        """Return the rows that the caller must fill with this layer's first outputs, or None if none are kept."""
         if layer in self.seen:
             self.outputs[layer] = None
         elif layer not in self.outputs:
-            self.outputs[layer] = found.new_empty(self.capacity, found.shape[-1])
+            self.outputs[layer] = like.new_empty(self.capacity, width)
         self.seen.add(layer)
-        if (kept := self.outputs[layer]) is not None:
-            kept[self.rows] = found[0, : self.rows.stop - self.rows.start]
-        return found
+        return None if (kept := self.outputs[layer]) is None else kept[self.rows]
 
 
 @dataclass(frozen=True)

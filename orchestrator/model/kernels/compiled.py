@@ -23,6 +23,14 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int64]
+Norm = tuple[Floats, float]
+"""An RMSNorm's weight and epsilon."""
+Layer = tuple[NDArray[Any], ...]
+"""A packed weight, its bias, and four things for each of three LoRA adapters, as Numba's threads take no nested tuple.
+
+They are an array of the adapters' first columns, one of their scales, the three A matrices and the three B matrices.
+An empty array stands for a part that the layer does not have.
+"""
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
@@ -161,7 +169,7 @@ def _multiply_panels(inputs: Floats, panels: NDArray[Any], output: Floats, threa
 
 
 @_kernel
-def add_low_rank(output: Floats, start: int, inputs: Floats, down: Floats, up: Floats, scale: float) -> None:
+def _add_low_rank(output: Floats, start: int, inputs: Floats, down: Floats, up: Floats, scale: float) -> None:
     """Add a LoRA adapter's product to the columns of `output` from `start` on. They must fill whole tiles."""
     low, panel = np.empty((len(inputs), len(down)), np.float32), np.empty((len(down), LANES), np.float32)
     for rank, row in np.ndindex(len(down), len(inputs)):
@@ -205,9 +213,9 @@ def _exponentiate(scores: Floats, scale: np.float32) -> float:
 
 
 @_kernel
-def rms_norm(rows: Floats, weight: Floats, epsilon: float) -> Floats:
+def rms_norm(rows: Floats, norm: Norm) -> Floats:
     """Return the RMSNorm of each row."""
-    normed = np.empty(rows.shape, np.float32)
+    normed, (weight, epsilon) = np.empty(rows.shape, np.float32), norm
     for row in range(len(rows)):
         squares = np.float32(0)
         for column in range(len(weight)):
@@ -219,7 +227,7 @@ def rms_norm(rows: Floats, weight: Floats, epsilon: float) -> Floats:
 
 
 @_kernel
-def swiglu(both: Floats) -> Floats:
+def _swiglu(both: Floats) -> Floats:
     """Return `silu(gate) * up`, where the two are the left and the right half of the columns."""
     gated = np.empty((len(both), both.shape[1] // 2), np.float32)
     for row in range(len(both)):
@@ -228,6 +236,70 @@ def swiglu(both: Floats) -> Floats:
             gate, small = gates[column], _exp(-abs(gates[column]))
             gated[row, column] = (gate if gate > 0 else gate * small) / (np.float32(1) + small) * ups[column]
     return gated
+
+
+@_kernel
+def _project(
+    output: Floats, inputs: Floats, layer: Layer, kept: Floats, residual: Floats, thread: np.int64, threads: int
+) -> None:
+    """Write one thread's columns of a layer's output. `kept` and `residual` may have fewer rows than it, or none.
+
+    `kept` gets a copy of the frozen layer's output. After that, the adapters' products and `residual` are added.
+    """
+    (panels, bias, starts, scales), downs, ups = layer[:4], layer[4:7], layer[7:]
+    _multiply_panels(inputs, panels, output, thread, threads)
+    first, count = _part(len(panels), int(thread), threads)
+    left, right = first * LANES, (first + count) * LANES
+    for row in range(len(output)):
+        _add(output[row, left:right], bias[left:right])
+    for row in range(len(kept)):
+        copy = kept[row, left:right]
+        for column, value in enumerate(output[row, left:right]):
+            copy[column] = value
+    for start, scale, down, up in zip(starts, scales, downs, ups):  # noqa: B905  Numba has no `strict`.
+        low, high = max(left, start), min(right, start + len(up))
+        if low < high:
+            _add_low_rank(output, low, inputs, down, up[low - start : high - start], scale)
+    for row in range(len(residual)):
+        _add(output[row, left:right], residual[row, left:right])
+
+
+@_kernel
+def _add(totals: Floats, values: Floats) -> None:
+    for index in range(len(values)):
+        totals[index] += values[index]
+
+
+@_parallel_kernel
+def begin_block(threads: int, residual: Floats, norm: Norm, layer: Layer, kept: Floats, heads: Floats) -> None:
+    """Write a decoder block's queries, keys and values into `heads`, side by side."""
+    for thread in numba.prange(threads):
+        _project(heads, rms_norm(residual, norm), layer, kept, residual[:0], np.int64(thread), threads)
+
+
+@_parallel_kernel
+def finish_block(
+    threads: int,
+    residual: Floats,
+    mixed: Floats,
+    norm: Norm,
+    attention: Layer,
+    gate_and_up: Layer,
+    down: Layer,
+    kept: tuple[Floats, ...],
+    output: Floats,
+) -> None:
+    """Write a decoder block's output, given its attention's `mixed` values. `kept` has an array for each layer.
+
+    Every thread repeats the small steps between the products, since one that waited for them would fall asleep.
+    """
+    middle, both = np.empty_like(residual), np.empty((len(residual), len(gate_and_up[0]) * LANES), np.float32)
+    for thread in numba.prange(threads):
+        _project(middle, mixed, attention, kept[0], residual, np.int64(thread), threads)
+    for thread in numba.prange(threads):
+        _project(both, rms_norm(middle, norm), gate_and_up, kept[1], residual[:0], np.int64(thread), threads)
+    for thread in numba.prange(threads):
+        _project(output, _swiglu(both), down, kept[2], middle, np.int64(thread), threads)
 
 
 @_kernel

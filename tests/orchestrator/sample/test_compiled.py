@@ -45,7 +45,7 @@ def finish(sampler, count=5, reply=45):
 def test_replies_have_the_models_own_logprobs(tiny, monkeypatch, architecture, sizes):
     model, calls = load_model(tiny(architecture, **WIDE | sizes), lora=EVERY_LAYER), set()
     sampler = NativeSampler(model)
-    for name in (names := {"attend_to_pages", "add_low_rank", "swiglu", "draw"}):
+    for name in (names := {"attend_to_pages", "begin_block", "finish_block", "draw"}):
         kernel = getattr(compiled, name)
         monkeypatch.setattr(compiled, name, lambda *args, name=name, kernel=kernel: calls.add(name) or kernel(*args))
     turns = finish(sampler)
