@@ -3,8 +3,8 @@
     python -m experiments.benchmarks.decoding [--llama-cpp PYTHON] [--vllm PATH_TO_VLLM] [--precision bf16]
 
 Two prompts of 64 tokens get eight replies of 256 each. Ours decodes under a run's default LoRA adapter; the peers
-decode the bare model. All but llama.cpp compute at one precision. Each is warmed up first. Our first
-batch is also given apart, since it waits for the system to supply the memory of the activation cache.
+decode the bare model. All but llama.cpp compute at one precision. Each is warmed up first. Our first two
+batches are also given apart, since they wait for the system to supply the activation cache's memory, and then more.
 """
 
 import argparse
@@ -159,9 +159,10 @@ def main() -> None:
         model = PolicyModel(load_recipe({"env": {"name": "umbra"}, "policy": {"model": name}}).policy, 0, placement)
         with_default_threads()
         decode = ours(model)
-        rates = {"drillyard's first batch": tokens_a_second(decode)}
-        model.weights_changed()  # As after an update, nothing that was cached can be used again.
-        rates["drillyard"] = tokens_a_second(decode)
+        rates = {}
+        for batch in ("drillyard's first batch", "drillyard's second batch", "drillyard"):
+            rates[batch] = tokens_a_second(decode)
+            model.weights_changed()  # As after an update, nothing that was cached can be used again.
         rates |= llama_cpp(args.llama_cpp, model) if args.llama_cpp else {}
         rates["transformers"] = tokens_a_second(plain_loop(folder, placement))
         if args.vllm:

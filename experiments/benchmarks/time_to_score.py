@@ -3,8 +3,9 @@
     python -m experiments.benchmarks.time_to_score
 
 Each run is a process of its own on one thread, and is charged from its start, imports included. Both trainers get the
-same prompts, reward, batch and LoRA. Drillyard evaluates both, and neither is charged for that. TRL tries three
-learning rates on the first seed, and keeps the best for the others.
+same prompts, reward, batch and LoRA. Drillyard evaluates both, and is charged only for its evaluation of the untrained
+model, which includes its first use of the kernels. TRL tries three learning rates on the first seed, and keeps the best
+for the others.
 """
 
 import json
@@ -14,7 +15,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
@@ -74,11 +75,15 @@ def race_ours(recipe: Path, seed: int, limit_s: float) -> Race:
 
     race, evaluate = Race(f"drillyard, seed {seed}", limit_s), Trainer.evaluate
 
+    def judged(trainer: Trainer) -> Any:
+        with race.paused() if trainer.steps_done else nullcontext():
+            return evaluate(trainer)
+
     def on_step(row: dict[str, Any]) -> None:
         if "eval/score" in row and race.ends_at(row["step"], row["eval/score"]):
             raise StopRun
 
-    with tempfile.TemporaryDirectory() as out, patch.object(Trainer, "evaluate", race.paused()(evaluate)):
+    with tempfile.TemporaryDirectory() as out, patch.object(Trainer, "evaluate", judged):
         summary = train(recipe, out, [*_ONE_PROCESS, f"seed={seed}"], on_step=on_step)
     print(f"untrained: score {summary['before']['score']:.3f}", flush=True)
     return race

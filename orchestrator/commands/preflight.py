@@ -79,6 +79,8 @@ def check_new_training(recipe: Recipe) -> None:
         refuse(recipe, ("warm_start.",), "has no effect without warm_start.episodes or warm_start.data")
     if "rounds" not in recipe.adversary.model_fields_set:
         refuse(recipe, ("adversary.",), "has no effect without adversary.rounds")
+    if recipe.cluster.engine != "vllm" and "max_staleness" not in recipe.cluster.model_fields_set:
+        refuse(recipe, ("algorithm.importance_cap",), "has no effect without cluster.max_staleness or vLLM")
     if recipe.reward.normalize == "z-score":
         if len(recipe.reward.weights.keys() - {POTENTIAL}) == 1:
             raise UsageError("reward.normalize: the z-score of a single term is always 0; use another mode")

@@ -63,7 +63,8 @@ class CacheReader:
         """Return this layer's output for `inputs` from the cache, calling `product` only for the missing tokens."""
         if (kept := self.outputs.get(layer)) is None:
             return product(inputs)
-        found = kept[None].index_select(1, self.rows)
+        found = kept.new_empty(1, len(self.rows), kept.shape[1])
+        torch.index_select(kept, 0, self.rows, out=found[0])
         if len(self.missing):
             found.index_copy_(1, self.missing, product(inputs.index_select(1, self.missing)))
         return found

@@ -103,7 +103,7 @@ def _choose(logits: Tensor, draws: list[Draw]) -> tuple[Tensor, Tensor]:
     if suits_cpu_kernels(logits):
         from orchestrator.model.kernels import compiled  # Only a CPU needs Numba.
 
-        columns, logprobs = torch.empty(len(draws), 1, dtype=torch.int64), torch.empty(len(draws), 1)
+        columns, logprobs = torch.empty(len(draws), 1, dtype=torch.int64), logits.new_empty(len(draws), 1)
         compiled.draw(*(one.numpy() for one in (logits.contiguous(), temperatures == 0, uniforms, columns, logprobs)))
         return columns, logprobs
     logits -= logits.amax(dim=-1, keepdim=True)

@@ -14,7 +14,7 @@ class ChosenTokens(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
         """Compute both results, and keep the softmax for the backward pass."""
-        weights, summary = torch.empty(logits.shape), torch.empty(3, len(logits), dtype=torch.float64)
+        weights, summary = logits.new_empty(logits.shape), torch.empty(3, len(logits), dtype=torch.float64)
         compiled.softmax(logits.detach().contiguous().numpy(), weights.numpy(), summary.numpy())
         totals, logsumexps, entropies = summary
         ctx.save_for_backward(weights, totals.float(), rows, columns)

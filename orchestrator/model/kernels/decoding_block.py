@@ -1,7 +1,7 @@
 """A Llama-style decoder block for the sampler's small passes on a CPU, made of compiled kernels.
 
 Between two matrix products, such a pass works on so few numbers that each call into torch costs more than its
-arithmetic. The fused block in torch, which serves all other passes, is the reference for this one.
+arithmetic. The model's own code is the reference for this block.
 """
 
 from typing import Any
@@ -17,6 +17,7 @@ from orchestrator.model.kernels.projections import Projections
 
 _MOST_TOKENS = 128
 _NOTHING = np.empty((0, 0), np.float32)
+_NO_NORM = _NOTHING.ravel(), 0.0
 _MOST_ADAPTERS = 3
 
 
@@ -43,22 +44,18 @@ class DecodingBlock:
     def __call__(self, hidden: Tensor, angles: tuple[Tensor, Tensor], attend: AttentionFunction) -> Tensor:
         """Return the block's output for one flat row of tokens."""
         residual, attention, (norms, layers) = hidden.numpy()[0], self._attention, self._arrays()
-        kept = tuple(map(_cache_rows, self._projections))
-        widths, output = self._projections[0].widths, np.empty_like(residual)
-        compiled.begin_block(
-            residual, norms[0], layers[0], kept[0], heads := np.empty((len(residual), sum(widths)), np.float32)
-        )
-        heads = heads.reshape(len(residual), -1, size := attention.head_dim)
-        queries, keys = widths[0] // size, widths[1] // size
+        qkv, output, gate_and_up, down = zip(layers, map(_cache_rows, self._projections), strict=True)
+        heads = _project(*qkv, residual, norms[0]).reshape(len(residual), -1, size := attention.head_dim)
+        queries, keys, _ = (width // size for width in self._projections[0].widths)
         parts = heads[:, :queries], heads[:, queries : queries + keys], heads[:, queries + keys :]
         for part, norm in zip(parts, norms[2:], strict=False):
             part[:] = compiled.rms_norm(part.reshape(-1, size), norm).reshape(part.shape)
         compiled.rotate(heads, queries + keys, angles[0].numpy()[0], angles[1].numpy()[0])
         query, key, value = map(torch.from_numpy, parts)
         mixed = attend(attention, query, key, value, AttentionParams(attention.scaling, sliding_window_of(attention)))
-        rows = np.ascontiguousarray(mixed.numpy()).reshape(len(residual), -1)
-        compiled.finish_block(residual, rows, norms[1], layers[1], layers[2], layers[3], kept[1:], output)
-        return torch.from_numpy(output[None])
+        residual = _project(*output, mixed.numpy().reshape(len(residual), -1), residual=residual)
+        residual = _project(*down, _project(*gate_and_up, residual, norms[1]), residual=residual)
+        return torch.from_numpy(residual[None])
 
     def _arrays(self) -> tuple[list[Norm], list[Layer]]:
         """Return the weights as the kernels take them. They are views, so only a weight that moves outdates them."""
@@ -66,6 +63,12 @@ class DecodingBlock:
             norms = [(_view(norm.weight), float(norm.variance_epsilon)) for norm in self._norms]
             self._addresses, self._views = addresses, (norms, list(map(_as_layer, self._projections)))
         return self._views
+
+
+def _project(layer: Layer, kept: Floats, rows: Floats, norm: Norm = _NO_NORM, residual: Floats = _NOTHING) -> Floats:
+    output = np.empty((len(rows), len(layer[0]) * compiled.LANES), np.float32)
+    compiled.project(np.ascontiguousarray(rows), norm, layer, kept, residual, output)
+    return output
 
 
 def _view(weight: Tensor) -> Floats:
@@ -87,5 +90,5 @@ def _as_layer(projections: Projections) -> Layer:
 
 
 def _cache_rows(projections: Projections) -> Floats:
-    rows = projections.product and projections.product.cache_rows()
+    rows = projections.product.cache_rows() if projections.product else None
     return _NOTHING if rows is None else rows.numpy()

@@ -56,9 +56,15 @@ class _FusedLayer:
         if self._decoding and self._decoding.serves(hidden):
             return self._decoding(hidden, kwargs["position_embeddings"], attend)
         hidden = hidden + self._self_attention(self._first_norm(hidden), kwargs["position_embeddings"], attend)
-        gate, up = self._gate_and_up(self._second_norm(hidden))
-        gated = _SwiGLU.apply(gate, up) if torch.is_grad_enabled() else silu(gate).mul_(up)  # type: ignore[no-untyped-call]
-        return hidden + self._down(gated)[0]
+        return hidden + self._down(self._gated(self._second_norm(hidden)))[0]
+
+    def _gated(self, hidden: Tensor) -> Tensor:
+        if (product := self._gate_and_up.product) and not any(self._gate_and_up.adapters):
+            from orchestrator.model.kernels.swiglu import CompiledSwiGLU  # Only a CPU needs Numba.
+
+            return CompiledSwiGLU.apply(product(hidden))  # type: ignore[no-any-return, no-untyped-call]
+        gate, up = self._gate_and_up(hidden)
+        return _SwiGLU.apply(gate, up) if torch.is_grad_enabled() else silu(gate).mul_(up)  # type: ignore[no-untyped-call]
 
     def _self_attention(self, hidden: Tensor, angles: _Angles, attend: AttentionFunction) -> Tensor:
         attention, tokens = self._attention, hidden.shape[1]

@@ -220,6 +220,7 @@ def test_each_stage_of_a_rollout_gives_its_own_best_episodes(recipe, cli):
     [
         ("warm_start.lr=0.1", "warm_start.episodes=0"),
         ("adversary.writes=true", "adversary.rounds=0"),
+        ("algorithm.importance_cap=3", "cluster.max_staleness=0"),
     ],
 )
 def test_new_training_refuses_a_setting_that_would_have_no_effect(tiny, idle, remedy):

@@ -22,7 +22,8 @@ def flex(monkeypatch):
     flex, compile_ = Flex(), torch.compile
     flex.graphs, flex.wanted = [], True
     flex.suits = lambda *_: flex.wanted
-    monkeypatch.setattr("orchestrator.model.tree.attention.FLEX", flex)
+    for module in ("attention", "tiles"):
+        monkeypatch.setattr(f"orchestrator.model.tree.{module}.FLEX", flex)
     monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)  # no backward on a CPU
     monkeypatch.setattr(torch, "compile", lambda function, **options: compile_(function, backend=backend, **options))
     return flex

@@ -82,4 +82,4 @@ def test_a_forked_child_can_multiply_after_its_parent_used_threads():
 
 def test_a_kernel_runs_where_no_cache_can_be_written(monkeypatch):
     monkeypatch.setattr("numba.core.caching._CacheLocator.ensure_cache_path", lambda _: os.mkdir("/proc/none"))
-    assert compiled._kernel(lambda number: number + 1)(1) == 2
+    assert compiled.jit.kernel(lambda number: number + 1)(1) == 2

@@ -8,10 +8,14 @@ import torch
 
 from orchestrator.core.errors import Diverged
 from orchestrator.core.sampling import SampleRequest
+from orchestrator.model.attention import AttentionParams, additive_mask
 from orchestrator.model.devices import has_cpu_kernels
 from orchestrator.model.head import entropy_of
 from orchestrator.model.kernels import compiled
 from orchestrator.model.kernels.chosen_tokens import ChosenTokens
+from orchestrator.model.kernels.swiglu import CompiledSwiGLU
+from orchestrator.model.tree.prefix_tree import PrefixTree
+from orchestrator.model.tree.tiles import Tile, masked_tile_for
 from orchestrator.sample.draw import Draw, _choose
 from orchestrator.sample.pages import PAGE_SIZE
 from orchestrator.sample.sampler import NativeSampler
@@ -45,7 +49,7 @@ def finish(sampler, count=5, reply=45):
 def test_replies_have_the_models_own_logprobs(tiny, monkeypatch, architecture, sizes):
     model, calls = load_model(tiny(architecture, **WIDE | sizes), lora=EVERY_LAYER), set()
     sampler = NativeSampler(model)
-    for name in (names := {"attend_to_pages", "begin_block", "finish_block", "draw"}):
+    for name in (names := {"attend_to_pages", "project", "draw"}):
         kernel = getattr(compiled, name)
         monkeypatch.setattr(compiled, name, lambda *args, name=name, kernel=kernel: calls.add(name) or kernel(*args))
     turns = finish(sampler)
@@ -117,3 +121,71 @@ def test_chosen_tokens_have_the_values_and_the_gradient_of_a_log_softmax(width):
     torch.testing.assert_close(*(torch.autograd.grad(one, logits, weights) for one in (found, exact[rows, columns])))
     logits.data[2, -1] = math.nan
     assert ChosenTokens.apply(logits, rows, columns)[0].isnan().tolist() == [False, False, False, True, False]
+
+
+@pytest.mark.parametrize(("queries", "keys", "heads", "shared"), [(1, 1, 1, 1), (33, 101, 6, 2), (64, 64, 3, 3)])
+def test_the_learners_attention_has_the_values_and_gradients_of_torchs(queries, keys, heads, shared):
+    torch.manual_seed(0)
+    inputs = (3 * torch.randn(queries, heads, 64), *torch.randn(2, keys, shared, 64))
+    visible = (torch.rand(queries, keys) < 0.6) | torch.eye(queries, keys, dtype=torch.bool)
+    mask, params, gradient = additive_mask(visible, torch.float32), AttentionParams(0.2), torch.randn_like(inputs[0])
+    kind = masked_tile_for(*inputs, params)
+    assert kind.__name__ == "_CompiledTile"
+
+    def both_passes(tile):
+        output, sums = tile.forward(inputs, params)
+        return output, *tile.backward(gradient, inputs, output, sums, params)
+
+    before, found = torch.get_num_threads(), []
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            found.append(both_passes(kind(slice(None), slice(None), mask)))
+    finally:
+        torch.set_num_threads(before)
+    torch.testing.assert_close(found[0], both_passes(Tile(slice(None), slice(None), mask)), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(*found, atol=0, rtol=0)
+
+
+def test_swiglu_has_the_values_and_the_gradient_of_torchs():
+    torch.manual_seed(0)
+    both, gradient = (
+        (torch.randn(1, 7, 38) * torch.logspace(-2, 2.2, 38).flip(0)).requires_grad_(),
+        torch.randn(1, 7, 19),
+    )
+    found, expected = CompiledSwiGLU.apply(both), torch.nn.functional.silu(both[..., :19]) * both[..., 19:]
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(one, both, gradient) for one in (found, expected)))
+
+
+@pytest.mark.parametrize("lora", [EVERY_LAYER, {"rank": 5, "targets": ["q_proj", "v_proj", "down_proj"]}])
+def test_the_activations_that_a_compiled_block_caches_give_the_gradient_of_the_models_own_code(tiny, lora):
+    """The cache is too small for the batch, so the pass that fills it stores only its first tokens."""
+    model = load_model(tiny("qwen2", **WIDE), lora=lora, token_budget=70)
+    sampler, ended = NativeSampler(model), {}
+    new = {n: SampleRequest(prompt=(5, 6, 7, 8), max_tokens=40, seed=n, for_learner=True) for n in range(4)}
+    while len(ended) < 4:
+        ended, new = ended | sampler.step(new), {}
+    tree, before = PrefixTree(), model.body.tokens_computed
+    ends = [tree.insert(turn.prompt + turn.tokens)[-1] for turn in ended.values()]
+    gradients = []
+    for path in (model.path, model.padded):
+        for hidden in path.run(path.plan(tree, dict.fromkeys(ends, True))):
+            hidden[:, 0].sum().backward()
+        gradients.append({name: weight.grad for name, weight in model.trainable.items()})
+        model.network.zero_grad()
+        if path is model.path:
+            assert model.body.tokens_computed - before == len(tree) - 70
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_decoding_follows_weights_that_are_swapped_or_changed_in_place(tiny):
+    model = load_model(tiny("qwen2", **WIDE), lora=EVERY_LAYER)
+    first = finish(NativeSampler(model), 1, 6)
+    with model.without_adapter():
+        (plain,) = finish(NativeSampler(model), 1, 6)
+        assert plain.logprobs == pytest.approx(plain_logprobs(model.network, plain), abs=1e-4)
+    assert finish(NativeSampler(model), 1, 6) == first != [plain]
+    model.set_weights({name: 2 * weight for name, weight in model.trainable.items()})
+    (doubled,) = finish(NativeSampler(model), 1, 6)
+    assert doubled.logprobs == pytest.approx(plain_logprobs(model.network, doubled), abs=1e-4)
