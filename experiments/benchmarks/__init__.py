@@ -10,4 +10,4 @@ import orchestrator  # noqa: F401  It sets how long OpenMP's threads spin, which
 
 def with_default_threads() -> None:
     """Undo that setting for the libraries and programs that are loaded from now on, since a peer keeps its defaults."""
-    os.environ.pop("GOMP_SPINCOUNT", None)
+    os.environ["GOMP_SPINCOUNT"] = "300000"  # This is OpenMP's default. Unset, a child process would get ours again.

@@ -18,8 +18,10 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -142,6 +144,10 @@ def tokens_a_second(decode: Decode, prompts: int = 2, samples: int = 8, length: 
     return found / (time.perf_counter() - started)
 
 
+def _plain_rate(folder: Path, placement: Placement) -> float:
+    return tokens_a_second(plain_loop(folder, placement))
+
+
 def main() -> None:
     """Time each decoder, and print its speed relative to Drillyard's."""
     from experiments.benchmarks.jobs import prepare_model
@@ -164,7 +170,8 @@ def main() -> None:
             rates[batch] = tokens_a_second(decode)
             model.weights_changed()  # As after an update, nothing that was cached can be used again.
         rates |= llama_cpp(args.llama_cpp, model) if args.llama_cpp else {}
-        rates["transformers"] = tokens_a_second(plain_loop(folder, placement))
+        with ProcessPoolExecutor(1, get_context("spawn")) as apart:
+            rates["transformers"] = apart.submit(_plain_rate, folder, placement).result()
         if args.vllm:
             with vllm(args.vllm, folder, _DTYPES[args.precision]) as decode:
                 rates["vLLM"] = tokens_a_second(decode)

@@ -7,11 +7,12 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 
+from experiments.examples.own_grpo import TRAINING, held_out_score, prompts_for
+from orchestrator import Client, Datum  # Before torch, so that idle threads go to sleep.
+
+# isort: split
 import torch
 from torch import Tensor
-
-from experiments.examples.own_grpo import TRAINING, held_out_score, prompts_for
-from orchestrator import Client, Datum
 
 BETA, PAIRS_PER_STEP = 0.1, 7
 

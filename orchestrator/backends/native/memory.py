@@ -191,8 +191,10 @@ def _weights(recipe: Recipe, model: Dimensions, on_gpu: bool, parts: int, *, lea
     if not recipe.policy.lora and _bytes_per_value(recipe, on_gpu) == 2:
         # Each matrix has a 16-bit working copy, except those in blocks that FSDP gathers in 16 bits.
         weights += 2 * (model.vocabulary * model.width + model.in_blocks * (parts == 1))
-    packed = recipe.policy.lora and in_a_block == 4 and parts == 1 and not on_gpu and has_cpu_kernels()
-    if packed and has_room_to_pack(model.in_blocks):
-        below_adapter = model.in_blocks * (1 - _trained_layers(recipe, model) / model.layers)
-        weights += (model.weights + learns * (model.weights - below_adapter)) * model.stored_bits / 8
+    if recipe.policy.lora and size == 4 and parts == 1 and not on_gpu and has_cpu_kernels():
+        packed_bytes, output_layer = max(model.stored_bits, 16) / 8, model.vocabulary * model.width
+        if in_a_block == 4 and has_room_to_pack(model.in_blocks):
+            weights += model.in_blocks * (1 + learns * _trained_layers(recipe, model) / model.layers) * packed_bytes
+        if has_room_to_pack(output_layer):
+            weights += output_layer * (1 + learns) * packed_bytes
     return weights

@@ -1,12 +1,18 @@
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
 
+from orchestrator.backends.native.memory import learner_needs
+from orchestrator.core.needs import Workload
 from orchestrator.model.devices import has_cpu_kernels
 from orchestrator.model.kernels import compiled
 from orchestrator.model.kernels.frozen import has_room_to_pack
 from orchestrator.model.kernels.packed import PackedLinear, fits_in_16_bits
+from orchestrator.model.without_weights import policy_dimensions
+from tests.support import toy_recipe
 
 pytestmark = pytest.mark.skipif(not has_cpu_kernels(), reason="needs an x86 processor")
 
@@ -60,6 +66,27 @@ def test_a_large_model_is_packed_where_memory_allows(monkeypatch):
         monkeypatch.setattr("orchestrator.model.kernels.frozen.total_memory", lambda size=gigabytes: size * 2**30)
         assert has_room_to_pack(300_000_000)
         assert has_room_to_pack(1_600_000_000) == packed
+
+
+def test_the_plan_counts_the_packed_copies_of_the_blocks_and_of_the_output_layer_apart(tiny, tmp_path, monkeypatch):
+    recipe = toy_recipe(tmp_path, tiny())
+    size = policy_dimensions(recipe.policy)
+    output_layer, held = size.vocabulary * size.width, []
+    assert output_layer < size.in_blocks
+    monkeypatch.setattr("orchestrator.model.kernels.frozen.total_memory", lambda: 0)
+    for limit in (0, output_layer, size.in_blocks):
+        monkeypatch.setattr("orchestrator.model.kernels.frozen._ALWAYS_PACKED", limit)
+        held.append(learner_needs(recipe, size, Workload(9, 9, 0, 1, 4), on_gpu=False).weights)
+    assert held[1] - held[0] == 2 * output_layer * size.stored_bits / 8
+    assert held[2] - held[1] == 2 * size.in_blocks * size.stored_bits / 8
+
+
+def test_the_panels_suit_the_processor_that_numba_is_told_to_compile_for():
+    avx2 = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
+    code = f"import torch; from {PackedLinear.__module__} import PackedLinear as P; layer = P(torch.ones(40, 8))\n"
+    code += "print(layer.panels.shape, layer(torch.ones(7, 8)).unique().tolist())"
+    done = subprocess.run([sys.executable, "-c", code], env=avx2, capture_output=True, text=True, check=True)
+    assert done.stdout == "(3, 8, 16) [8.0]\n"
 
 
 @pytest.mark.parametrize("inputs", [torch.ones(2, 8).double(), torch.ones(4, 4)])

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
-from llvmlite import binding, ir
-from numba.core import cgutils
+from llvmlite import ir
+from numba.core import cgutils, codegen
 from numba.extending import intrinsic
 
-LANES = 32 if binding.get_host_cpu_features().get("avx512f") else 16
+_FEATURES = codegen.get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
+LANES = 32 if "+avx512f" in _FEATURES.split(",") else 16
 """The columns of a tile, which fill two vector registers. It may depend only on what keys Numba's cache."""
 TILE_ROWS = 6
 
