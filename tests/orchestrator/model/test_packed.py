@@ -51,7 +51,7 @@ def test_any_shape_is_multiplied_and_a_row_gets_the_same_bits_in_any_batch(colum
     finally:
         torch.set_num_threads(before)
     assert (whole - expected).abs().max() < 3e-6 * expected.abs().max()
-    for rows in (0, 1, 2, 3, 4, 5, 6, 7, 49):
+    for rows in (*range(10), 49):
         assert torch.equal(layer(inputs[:rows]), whole[:rows])
 
 

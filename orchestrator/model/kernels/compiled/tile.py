@@ -11,7 +11,8 @@ from numba.extending import intrinsic
 _FEATURES = codegen.get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
 LANES = 32 if "+avx512f" in _FEATURES.split(",") else 16
 """The columns of a tile, which fill two vector registers. It may depend only on what keys Numba's cache."""
-TILE_ROWS = 6
+TILE_ROWS = 8 if LANES == 32 else 6
+"""The rows of a tile. AVX2 has too few registers for more."""
 
 
 def _tile(typing: Any, total: Any, left: Any, right: Any, rows: Any, depth: Any, keep: Any, fetch: Any) -> Any:
