@@ -4,7 +4,7 @@
 
 Each run is a process of its own on one thread, and is charged from its start, imports included. Both trainers get the
 same prompts, reward, batch and LoRA. Drillyard evaluates both, and is charged only for its evaluation of the untrained
-model, which includes its first use of the kernels. TRL tries three learning rates on the first seed, and keeps the best
+model, which includes loading the compiled kernels. TRL tries three learning rates on the first seed, and keeps the best
 for the others.
 """
 

@@ -1,4 +1,4 @@
-# The task of the benchmark `time_to_score`: fill in a 4 x 4 Sudoku. It needs the extra `reasoning-gym`.
+# The task of the benchmark `time_to_score`: answer a 4 x 4 Sudoku with a grid. It needs the extra `reasoning-gym`.
 env:
   name: reasoning-gym
   options:
