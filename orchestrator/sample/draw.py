@@ -101,7 +101,7 @@ def _choose(logits: Tensor, draws: list[Draw]) -> tuple[Tensor, Tensor]:
     if any(one.top_p < 1 or one.top_k for one in draws):
         _truncate(logits, draws)
     if suits_cpu_kernels(logits):
-        from orchestrator.model.kernels import compiled  # Only a CPU needs Numba.
+        from orchestrator.model import compiled  # Only a CPU needs Numba.
 
         columns, logprobs = torch.empty(len(draws), 1, dtype=torch.int64), logits.new_empty(len(draws), 1)
         compiled.draw(*(one.numpy() for one in (logits.contiguous(), temperatures == 0, uniforms, columns, logprobs)))

@@ -118,7 +118,7 @@ class _CompiledKernel:
     """Does the work of `_InPlaceKernel` in one call, in fp32 on a CPU. Its order of summing is always fixed."""
 
     def __init__(self, spans: Sequence[Span], window: int | None) -> None:
-        from orchestrator.model.kernels import compiled  # Only a CPU needs Numba.
+        from orchestrator.model import compiled  # Only a CPU needs Numba.
 
         self._visible, self._attend = np.stack(_visible_pages(spans, window)), compiled.attend_to_pages
 
@@ -213,7 +213,7 @@ class PageAttention:
         keys, values = self._pool.keys(layer, key), self._pool.values(layer, value)
         # The compiled kernels take a head's values in pieces that are at most as wide as a page.
         if is_compiled := suits_cpu_kernels(query) and params.plain and not value.shape[-1] % PAGE_SIZE:
-            from orchestrator.model.kernels.compiled import write_pages
+            from orchestrator.model.compiled import write_pages
 
             write_pages(key.numpy(), value.numpy(), keys.numpy(), values.numpy(), self.slots.numpy())
         else:

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from orchestrator.model import compiled
 from orchestrator.model.attention import AttentionFunction, AttentionParams, sliding_window_of
-from orchestrator.model.kernels import compiled
-from orchestrator.model.kernels.compiled import Floats, Layer, Norm
+from orchestrator.model.compiled import Floats, Layer, Norm
 from orchestrator.model.kernels.projections import Projections
 
 _MOST_TOKENS = 128

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from orchestrator.model.kernels import compiled
+from orchestrator.model import compiled
 
 
 class PackedLinear:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator.model.kernels import compiled
+from orchestrator.model import compiled
 
 
 class CompiledSwiGLU(torch.autograd.Function):

@@ -99,13 +99,13 @@ class _CompiledTile(Tile):
     """A tile for our compiled kernels, in which the heads that share a key also share its gradient's memory."""
 
     def __init__(self, rows: slice, columns: Tensor | slice, mask: Tensor) -> None:
-        from orchestrator.model.kernels.compiled import QUERIES  # Only a CPU needs Numba.
+        from orchestrator.model.compiled import QUERIES  # Only a CPU needs Numba.
 
         padded = nn.functional.pad(mask, (0, 0, 0, -len(mask) % QUERIES))
         super().__init__(rows, columns, padded.view(-1, QUERIES, padded.shape[1]).mT.contiguous())
 
     def forward(self, inputs: _Inputs, params: AttentionParams) -> tuple[Tensor, Tensor]:
-        from orchestrator.model.kernels.compiled import QUERIES, attend_under_mask
+        from orchestrator.model.compiled import QUERIES, attend_under_mask
 
         output = inputs[0].new_empty(inputs[0].shape)
         sums = output.new_empty(output.shape[1], len(self.mask), QUERIES)
@@ -116,7 +116,7 @@ class _CompiledTile(Tile):
     def backward(
         self, gradient: Tensor, inputs: _Inputs, output: Tensor, sums: Tensor, params: AttentionParams
     ) -> Sequence[Tensor]:
-        from orchestrator.model.kernels.compiled import attention_gradients
+        from orchestrator.model.compiled import attention_gradients
 
         found = [one.new_zeros(one.shape) for one in inputs]
         given, known = _arrays(*inputs, self.mask), _arrays(gradient, output, sums)
@@ -130,7 +130,7 @@ def masked_tile_for(query: Tensor, key: Tensor, value: Tensor, params: Attention
         return Tile
     if not suits_cpu_kernels(query):
         return _FlashTile
-    from orchestrator.model.kernels.compiled import LANES
+    from orchestrator.model.compiled import LANES
 
     return _FlashTile if key.shape[2] % LANES else _CompiledTile
 

@@ -7,8 +7,8 @@ import torch
 
 from orchestrator.backends.native.memory import learner_needs
 from orchestrator.core.needs import Workload
+from orchestrator.model import compiled
 from orchestrator.model.devices import has_cpu_kernels
-from orchestrator.model.kernels import compiled
 from orchestrator.model.kernels.frozen import has_room_to_pack
 from orchestrator.model.kernels.packed import PackedLinear, fits_in_16_bits
 from orchestrator.model.without_weights import policy_dimensions

@@ -8,10 +8,10 @@ import torch
 
 from orchestrator.core.errors import Diverged
 from orchestrator.core.sampling import SampleRequest
+from orchestrator.model import compiled
 from orchestrator.model.attention import AttentionParams, additive_mask
 from orchestrator.model.devices import has_cpu_kernels
 from orchestrator.model.head import entropy_of
-from orchestrator.model.kernels import compiled
 from orchestrator.model.kernels.chosen_tokens import ChosenTokens
 from orchestrator.model.kernels.swiglu import CompiledSwiGLU
 from orchestrator.model.tree.prefix_tree import PrefixTree

@@ -6,8 +6,8 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.model.kernels.compiled.jit import Floats, kernel, parallel_kernel, part
-from orchestrator.model.kernels.compiled.tile import LANES, TILE_ROWS, multiply_tile
+from orchestrator.model.compiled.jit import Floats, kernel, parallel_kernel, part
+from orchestrator.model.compiled.tile import LANES, TILE_ROWS, multiply_tile
 
 # So many rows and columns of a product's input stay in the L2 cache while the weights pass by.
 _BLOCK_ROWS, _BLOCK_DEPTH = 48, 1536

@@ -3,9 +3,9 @@
 import numba
 import numpy as np
 
-from orchestrator.model.kernels.compiled.jit import Floats, Integers, kernel, parallel_kernel
-from orchestrator.model.kernels.compiled.logits import exponentiate
-from orchestrator.model.kernels.compiled.tile import LANES, TILE_ROWS, multiply_tile
+from orchestrator.model.compiled.jit import Floats, Integers, kernel, parallel_kernel
+from orchestrator.model.compiled.logits import exponentiate
+from orchestrator.model.compiled.tile import LANES, TILE_ROWS, multiply_tile
 
 
 @kernel

@@ -4,13 +4,13 @@ Each replaces torch code that still serves other devices, and that is its refere
 and a token's result does not depend on the other tokens. Import them only where `has_cpu_kernels` holds.
 """
 
-from orchestrator.model.kernels.compiled.attention import QUERIES, attend_under_mask, attention_gradients
-from orchestrator.model.kernels.compiled.blocks import Layer, Norm, project, rms_norm, rotate, swiglu, swiglu_gradient
-from orchestrator.model.kernels.compiled.jit import Floats
-from orchestrator.model.kernels.compiled.logits import draw, softmax
-from orchestrator.model.kernels.compiled.pages import attend_to_pages, write_pages
-from orchestrator.model.kernels.compiled.products import multiply
-from orchestrator.model.kernels.compiled.tile import LANES
+from orchestrator.model.compiled.attention import QUERIES, attend_under_mask, attention_gradients
+from orchestrator.model.compiled.blocks import Layer, Norm, project, rms_norm, rotate, swiglu, swiglu_gradient
+from orchestrator.model.compiled.jit import Floats
+from orchestrator.model.compiled.logits import draw, softmax
+from orchestrator.model.compiled.pages import attend_to_pages, write_pages
+from orchestrator.model.compiled.products import multiply
+from orchestrator.model.compiled.tile import LANES
 
 __all__ = [
     "LANES",

@@ -7,10 +7,10 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.model.kernels.compiled.jit import Floats, kernel, parallel_kernel, part
-from orchestrator.model.kernels.compiled.logits import exp
-from orchestrator.model.kernels.compiled.products import add_low_rank, multiply_panels
-from orchestrator.model.kernels.compiled.tile import LANES
+from orchestrator.model.compiled.jit import Floats, kernel, parallel_kernel, part
+from orchestrator.model.compiled.logits import exp
+from orchestrator.model.compiled.products import add_low_rank, multiply_panels
+from orchestrator.model.compiled.tile import LANES
 
 Norm = tuple[Floats, float]
 """An RMSNorm's weight and epsilon."""

@@ -5,9 +5,9 @@ import math
 import numba
 import numpy as np
 
-from orchestrator.model.kernels.compiled.jit import Floats, kernel, parallel_kernel, part
-from orchestrator.model.kernels.compiled.logits import exp
-from orchestrator.model.kernels.compiled.products import product
+from orchestrator.model.compiled.jit import Floats, kernel, parallel_kernel, part
+from orchestrator.model.compiled.logits import exp
+from orchestrator.model.compiled.products import product
 
 QUERIES = 32
 """The learner's attention takes queries in blocks of this many, which fill whole tiles."""

@@ -6,7 +6,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.model.kernels.compiled.jit import Floats, Integers, kernel, parallel_kernel
+from orchestrator.model.compiled.jit import Floats, Integers, kernel, parallel_kernel
 
 # These are the Taylor coefficients of 2 ** x, highest first. Between -1/2 and 1/2 their error is below fp32's rounding.
 _POWER_SERIES = tuple(np.float32(math.log(2) ** power / math.factorial(power)) for power in reversed(range(8)))
