@@ -4,6 +4,7 @@ import asyncio
 import ctypes
 import inspect
 import threading
+import traceback
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -86,6 +87,8 @@ class AgentThread:
                 self._result = asyncio.run(self._awaited(result)) if inspect.isawaitable(result) else result
             except BaseException as error:
                 self._error = error
+                if self._stopping:  # An interrupted agent's frames may hold files or sockets that nothing else closes.
+                    traceback.clear_frames(error.__traceback__)
             self.ended = True
             self._notify()
         with suppress(RuntimeError):  # Frameworks that run async code for a sync caller leave their loop open.

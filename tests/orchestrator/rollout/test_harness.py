@@ -2,6 +2,7 @@ import asyncio
 import io
 import itertools
 import json
+import socket
 import sys
 import threading
 import time
@@ -185,6 +186,7 @@ def faulty(task, llm):
         case 4:
             return asyncio.sleep(1000)
         case 5:
+            _unclosed = socket.create_server(("127.0.0.1", 0))  # An interrupt can leave one in any client's frames.
             while True:
                 time.sleep(0.01)
         case 6:
