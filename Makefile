@@ -59,7 +59,7 @@ verify: install models
 
 # The viewer's front end. Its linter needs npm, and its tests need Chromium, on the PATH or named by CHROMIUM.
 test-browser: browser-tools
-	$(BIOME) ci --error-on-warnings
+	$(BIOME) ci --error-on-warnings orchestrator biome.json
 	$(PYTEST) -m browser tests/orchestrator/viewer
 
 browser-tools: install $(BIOME)
