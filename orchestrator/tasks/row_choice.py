@@ -1,9 +1,11 @@
 """Play the rows of a data set less often where their groups keep tying, since a tie teaches nothing."""
 
 import heapq
+import math
 import random
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
+from dataclasses import asdict, dataclass, field, replace
+from itertools import accumulate
 from statistics import fmean
 from typing import Any
 
@@ -11,6 +13,38 @@ from envs import Task
 from orchestrator.core.episodes import Summary, is_tied
 
 _MOST_TIES = 3
+_LARGEST_POOL = 4
+_GROUPS_REMEMBERED = 16
+
+
+@dataclass
+class _Records:
+    """The records of one stage's rows, and how well they have foretold the next group."""
+
+    ties: dict[str, int] = field(default_factory=dict)
+    """For each row that has been played, how many of its latest groups were tied."""
+    chances: list[float] = field(default_factory=lambda: [0.5] * (_MOST_TIES + 1))
+    """For each number of ties, a moving average of how often such a row's next group was not tied."""
+
+    def add(self, row: str, tied: bool) -> None:
+        """Note whether the row's latest group was tied."""
+        if (before := self.ties.get(row)) is not None:
+            self.chances[before] += ((not tied) - self.chances[before]) / _GROUPS_REMEMBERED
+        self.ties[row] = min((before or 0) + 1, _MOST_TIES) if tied else 0
+
+    def promises(self) -> list[float]:
+        """Return, for each number of ties, the share of such rows that is worth playing.
+
+        A weighted row makes the gradient noisier when it does not tie after all. The noise is least if rows are played
+        in proportion to the square root of that chance. If all rows tie, none is better than another.
+        """
+        if all(self.ties.values()):
+            return [1.0] * len(self.chances)
+        best = self.chances[0]
+        return [
+            1 / (round(math.sqrt(best / chance)) if chance * _LARGEST_POOL**2 > best else _LARGEST_POOL)
+            for chance in accumulate(self.chances, min)
+        ]
 
 
 class RowChoice:
@@ -23,18 +57,23 @@ class RowChoice:
     def __init__(self, key_of: Callable[[Task], str | None], costs: Collection[str] = ()) -> None:
         """`key_of` names a task's row, or gives None for a generated task. `costs` can break a tie too."""
         self._key_of, self._costs = key_of, costs
-        self._ties: dict[str, dict[str, int]] = {}
-        """For each stage, the record of each row that has been played."""
+        self._stages: dict[str, _Records] = {}
 
     def choose(self, count: int, next_tasks: Callable[[int], list[Task]]) -> list[Task]:
         """Return `count` tasks with their weights, which stand for all those that were taken from `next_tasks`."""
         tasks = next_tasks(count)
-        rates = {stage: _rate(records.values()) for stage, records in self._ties.items()}
-        if not tasks or all(rate == 1 for rate in rates.values()):
+        promises = {stage: records.promises() for stage, records in self._stages.items()}
+        if not tasks or all(min(shares) == 1 for shares in promises.values()):
             return tasks
+        rates = {
+            stage: fmean(shares[n] for n in self._stages[stage].ties.values()) for stage, shares in promises.items()
+        }
         rate = fmean(1 if self._record(task) is None else rates[task.stage] for task in tasks)
         tasks += next_tasks(round(count / rate) - count)
-        pools = [(1 / (1 + (self._record(task) or 0)), [number]) for number, task in enumerate(tasks)]
+        pools = [
+            (promises[task.stage][ties] if (ties := self._record(task)) else 1.0, [number])
+            for number, task in enumerate(tasks)
+        ]
         heapq.heapify(pools)
         while len(pools) > count:  # The two that promise least are merged.
             (promise, members), (more, others) = heapq.heappop(pools), heapq.heappop(pools)
@@ -47,21 +86,16 @@ class RowChoice:
         """Add the groups to their rows' records. One in which no episode got its rewards says nothing of its row."""
         for group in groups:
             if any(episode.has_return for episode in group) and (key := self._key_of(task := group[0].task)):
-                records = self._ties.setdefault(task.stage, {})
-                records[key] = min(records.get(key, 0) + 1, _MOST_TIES) if is_tied(group, self._costs) else 0
+                self._stages.setdefault(task.stage, _Records()).add(key, is_tied(group, self._costs))
 
     def state(self) -> dict[str, Any]:
         """Return the records, as JSON values for a checkpoint."""
-        return {stage: dict(records) for stage, records in self._ties.items()}
+        return {stage: asdict(records) for stage, records in self._stages.items()}
 
     def restore(self, state: dict[str, Any]) -> None:
         """Continue from the values that `state` returned."""
-        self._ties = {stage: dict(records) for stage, records in state.items()}
+        self._stages = {stage: _Records(dict(one["ties"]), list(one["chances"])) for stage, one in state.items()}
 
     def _record(self, task: Task) -> int | None:
-        return self._ties.get(task.stage, {}).get(self._key_of(task) or "")
-
-
-def _rate(records: Collection[int]) -> float:
-    """Return the share of these rows that is worth playing. If all of them tie, none is better than another."""
-    return 1.0 if all(records) else fmean(1 / (1 + ties) for ties in records)
+        records = self._stages.get(task.stage)
+        return records.ties.get(self._key_of(task) or "") if records else None

@@ -33,13 +33,15 @@ def group(task, returns, has_return=True):
     return [SimpleNamespace(plain_return=one, has_return=has_return, costs={}, **known) for one in returns]
 
 
-def play(tied_rows, steps, groups=8, count=20):
-    """Returns the tasks of each step."""
+def play(tied_rows, steps, groups=8, count=20, luck=0.0):
+    """Returns the tasks of each step. With the chance `luck`, a coin decides whether a group ties, and not its row."""
+    rng = random.Random(0)
     choice, numbers, played = RowChoice(lambda task: f"row {task.index % count}"), itertools.count(), []
     order = [row for epoch in range(steps * 2) for row in random.Random(epoch).sample(range(count), count)]
     for _ in range(steps):
         tasks = choice.choose(groups, lambda more: [Task(n, index=order[n]) for n in itertools.islice(numbers, more)])
-        choice.observe([group(one, [0, one.index not in tied_rows]) for one in tasks])
+        ties = [rng.random() < 0.5 if rng.random() < luck else one.index in tied_rows for one in tasks]
+        choice.observe([group(one, [0, not tied]) for one, tied in zip(tasks, ties, strict=True)])
         played.append(tasks)
     return played
 
@@ -58,6 +60,24 @@ def test_tied_rows_come_up_less_often_but_still_come_up():
     assert 0 < 2.5 * min(times[row] for row in range(15)) <= 2.5 * max(times[row] for row in range(15)) < times[19]
 
 
+def test_ties_that_foretell_nothing_hardly_change_which_rows_are_played():
+    assert fmean(task.weight > 1 for step in play((), 400, luck=1) for task in step) < 0.03
+
+
+@pytest.mark.parametrize("luck", [0, 0.2, 0.5, 1])
+@pytest.mark.parametrize("tied", [5, 10, 15])
+def test_the_weights_do_not_make_the_gradient_noisier(tied, luck):
+    def chance(row):
+        return luck / 2 + (1 - luck) * (row >= tied)
+
+    # An untied group adds a gradient of its own direction, so the variances of the groups add up.
+    noise = fmean(
+        sum(task.weight**2 * chance(task.index) for task in step) / sum(task.weight for task in step) ** 2
+        for step in play(range(tied), 400, luck=luck)
+    )
+    assert noise < (0.95 if luck == 0 else 1.03) * fmean(map(chance, range(20))) / 8
+
+
 @pytest.mark.parametrize(("tied", "groups"), [(2, 8), (6, 8), (6, 4), (15, 8), (15, 1)])
 def test_a_steps_weighted_mean_is_on_average_that_of_all_rows(tied, groups):
     steps = play(range(tied), 4000 // groups, groups)
@@ -68,9 +88,9 @@ def test_a_steps_weighted_mean_is_on_average_that_of_all_rows(tied, groups):
 def test_one_untied_group_clears_a_record_and_an_outage_is_no_tie():
     choice = RowChoice(lambda task: f"row {task.index}")
     choice.observe([group(Task(0), [0, 0]), group(Task(0), [1, 1]), group(Task(0, index=1), [0, 0], has_return=False)])
-    assert choice.state() == {"default": {"row 0": 2}}
+    assert choice.state()["default"]["ties"] == {"row 0": 2}
     choice.observe([group(Task(0), [0, 1])])
-    assert choice.state() == {"default": {"row 0": 0}}
+    assert choice.state()["default"]["ties"] == {"row 0": 0}
 
 
 def test_a_weight_gives_a_group_its_share_of_the_loss():
@@ -105,9 +125,9 @@ def test_a_run_plays_mixed_rows_more_reports_the_mean_over_all_rows_and_resumes_
         "eval": {"episodes": 0},
         "wandb": {"mode": "disabled"},
     }
-    train(load_recipe(settings, ["steps=8"]), tmp_path / "whole")
-    train(load_recipe(settings, ["steps=3"]), tmp_path / "run")
-    train(load_recipe(settings, ["steps=8"]), tmp_path / "run", resume=True)
+    train(load_recipe(settings, ["steps=12"]), tmp_path / "whole")
+    train(load_recipe(settings, ["steps=5"]), tmp_path / "run")
+    train(load_recipe(settings, ["steps=12"]), tmp_path / "run", resume=True)
     assert_same_run(tmp_path / "run", tmp_path / "whole")
     later = [row for row in pq.read_table(tmp_path / "whole" / "episodes").to_pylist() if row["step"] > 1]
     assert fmean(row["score"] for row in later) < 0.65
