@@ -5,6 +5,6 @@ policy:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   max_new_tokens: 32
 warm_start: {episodes: 64, batch: 2, lr: 6e-3}
-algorithm: {groups: 4, group_size: 8, credit: episode, lr: 2e-3, schedule: linear}
+algorithm: {groups: 4, group_size: 8, credit: episode, scale: success, lr: 2e-3, schedule: linear}
 curriculum: {stages: [one_table]}
 eval: {every: 0, episodes: 200, stages: [one_table]}

@@ -26,7 +26,7 @@ _RLLIB = _BRIDGES | {"name": "ppo", "lr": 1e-3, "epochs": 4, "entropy": 0.01}
 _ADAM_LR_WITH_LORA, _ADAM_LR_FOR_ALL_WEIGHTS = 5e-4, 3e-5
 _TUNED_WIDTH, _TUNED_STEPS = 576, 100
 _LR_FACTORS = {"code": 0.35}
-"""On code most groups tie, so a step often rests on one or two of them. At the full rate, such steps cost skill."""
+"""On code most groups tie from the start, and the steps before `Pace` has slowed down would already cost skill."""
 _TARGETS = ("q_proj", "v_proj", "o_proj", "down_proj")
 # These dense models have the layers in `_TARGETS`. For any other model, peft chooses the layers.
 _LIKE_LLAMA = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "olmo2", "granite", "smollm3")

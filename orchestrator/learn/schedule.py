@@ -1,10 +1,12 @@
-"""The learning rate and exploration as functions of the step."""
+"""The learning rate and exploration as functions of the step, and of how much the latest steps taught."""
 
 import math
+from typing import Any
 
 from orchestrator.config.schema import AlgorithmConfig
 
 _EXPLORING_STEPS, _SHORT_RUN = 55, 100
+_ENOUGH_GROUPS, _SLOWEST_PACE, _STEPS_REMEMBERED = 4, 1 / 3, 10
 
 
 def learning_rate(algorithm: AlgorithmConfig, step: int, steps: int) -> float:
@@ -27,3 +29,33 @@ def exploration_left(algorithm: AlgorithmConfig, step: int, steps: int) -> float
         return 1.0
     end = min(steps, _EXPLORING_STEPS * math.sqrt(max(steps / _SHORT_RUN, 1)))
     return min(max(2 * (1 - (step - 1) / end), 0.0), 1.0)
+
+
+class Pace:
+    """Lowers GRPO's learning rate while nearly all groups tie.
+
+    Muon and Adam take steps of the usual length even if these rest on one or two groups. Such steps are mostly noise,
+    and undo what was learned. Only earlier steps set the pace, so it favours no outcome of the present one.
+    """
+
+    def __init__(self, algorithm: AlgorithmConfig) -> None:
+        self._applies = algorithm.name == "grpo" and algorithm.scale == "running" and not algorithm.distill
+        self._enough = min(0.5, _ENOUGH_GROUPS / algorithm.groups)
+        self._untied = 1.0
+
+    @property
+    def factor(self) -> float:
+        """The share of the scheduled learning rate that the next step gets."""
+        return min(max((self._untied / self._enough) ** 2, _SLOWEST_PACE), 1.0) if self._applies else 1.0
+
+    def observe(self, tied_share: float) -> None:
+        """Note the share of a step's groups that were tied."""
+        self._untied += (1 - tied_share - self._untied) / _STEPS_REMEMBERED
+
+    def state(self) -> dict[str, Any]:
+        """Return the moving average of the share of untied groups, for a checkpoint."""
+        return {"untied": self._untied}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Continue from the value that `state` returned."""
+        self._untied = state["untied"]

@@ -17,7 +17,7 @@ from orchestrator.core.sampling import ChatRequest
 from orchestrator.core.seeds import derive_seed
 from orchestrator.credit.objective import Objective
 from orchestrator.learn.contract import LanguageLearner, Learner, Metrics, Prepared
-from orchestrator.learn.schedule import exploration_left, learning_rate
+from orchestrator.learn.schedule import Pace, exploration_left, learning_rate
 from orchestrator.loop.evaluation import Evaluation, evaluate_agent, evaluation_agent, training_agent
 from orchestrator.loop.policies import opponent_in
 from orchestrator.loop.swaps import Swapper
@@ -40,7 +40,7 @@ _FAULTS = ("replaced_workers", "replaced_samplers", "replayed_groups")
 _COUNTS = ("skipped_updates", "tokens/computed")
 # After the first update, the weights differ from the sampler's on purpose.
 _OF_FIRST_UPDATE = {"logprob_gap", "logprob_gap/mean"}
-_Stateful = TaskSource | Objective | Monitor | ArmsRace | DataOrder | RowChoice
+_Stateful = TaskSource | Objective | Monitor | ArmsRace | DataOrder | RowChoice | Pace
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ class Trainer:
             self._cell, self._rows = env.cell_text, RowChoice(env.row_key, recipe.reward.constraints)
             self._costs, self.scored = tuple(env.costs), env.scored
             self._race = ArmsRace(env.adversary(), recipe.adversary, recipe.steps) if recipe.adversary.rounds else None
-        self._fit, self._openings = FitWatch(), OpeningWatch()
+        self._fit, self._openings, self._pace = FitWatch(), OpeningWatch(), Pace(recipe.algorithm)
         self._buffer = RolloutBuffer(
             recipe,
             client.workers,
@@ -122,7 +122,7 @@ class Trainer:
         taken, swaps, swapping_s = self._play(step)
         groups, played = taken.played, time.perf_counter()
 
-        lr = learning_rate(algorithm, step, recipe.steps)
+        lr = learning_rate(algorithm, step, recipe.steps) * self._pace.factor
         # Extending a run stretches the schedule, which must not bring back exploration that has faded.
         self._objective.pull = min(self._objective.pull, exploration_left(algorithm, step, recipe.steps))
         sealed = [group.sealed for group in taken.trained]
@@ -136,6 +136,7 @@ class Trainer:
         self._curriculum.observe(groups)
         if algorithm.name == "grpo" and not distill:  # A critic or a teacher teaches in a tied group too.
             self._rows.observe(groups)
+            self._pace.observe(learned["tied_groups"])
         applied = self._objective.observe(groups)
         raced = self._race.observe(groups, step, self._write) if self._race else {}
         self.steps_done = step
@@ -240,6 +241,7 @@ class Trainer:
             "monitor": self._monitor,
             "data_order": self._order,
             "rows": self._rows,
+            "pace": self._pace,
         }
         return parts | {"arms_race": self._race} if self._race else parts
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from experiments.benchmarks import hacks
+from experiments.benchmarks import hacks, row_choice
 from experiments.benchmarks.defaults import closed_share
 from orchestrator import train
 from tests.support import ROOT, rows
@@ -41,6 +41,12 @@ def test_quickstart_learns_both_stages(tmp_path, seed):
 @pytest.mark.parametrize("task", ["Addresses", "Sorting", "Recall"])
 def test_the_defaults_close_half_of_the_way_on_the_held_out_tasks(task, seed):
     assert closed_share(task, seed) >= 0.5
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2])
+@pytest.mark.parametrize("data_set", ["sums", "mostly_too_hard"])
+def test_the_defaults_keep_what_they_learn_where_many_groups_tie(data_set, seed):
+    assert row_choice.held_out_score(data_set, seed) >= 0.35
 
 
 def test_a_run_that_a_high_rate_ruins_recovers_from_its_best_step(tmp_path):
@@ -103,7 +109,8 @@ def test_the_planted_hack_is_named(tmp_path, seed):
 @pytest.mark.parametrize("seed", [0, 1, 2])
 def test_trained_hacks_ring_and_a_sound_reward_does_not(seed):
     assert "REWARD_HACKING" in hacks.run("flawed", seed)
-    assert not hacks.run("sound", seed)
+    # Some seeds settle on one of the two words, after which the groups really do tie.
+    assert hacks.run("sound", seed).keys() <= {"NO_SIGNAL"}
     assert hacks.run("favoured", seed)["REWARD_HACKING"] <= 10
 
 
