@@ -41,16 +41,17 @@ class Pace:
     def __init__(self, algorithm: AlgorithmConfig) -> None:
         self._applies = algorithm.name == "grpo" and algorithm.scale == "running" and not algorithm.distill
         self._enough = min(0.5, _ENOUGH_GROUPS / algorithm.groups)
-        self._untied = 1.0
+        # The average is capped, so that a large batch slows down as soon as a small one.
+        self._untied = self._most = 2 * self._enough
 
     @property
     def factor(self) -> float:
         """The share of the scheduled learning rate that the next step gets."""
         return min(max((self._untied / self._enough) ** 2, _SLOWEST_PACE), 1.0) if self._applies else 1.0
 
-    def observe(self, tied_share: float) -> None:
-        """Note the share of a step's groups that were tied."""
-        self._untied += (1 - tied_share - self._untied) / _STEPS_REMEMBERED
+    def observe(self, untied_share: float) -> None:
+        """Note the share of a step's groups that had something to teach."""
+        self._untied += (min(untied_share, self._most) - self._untied) / _STEPS_REMEMBERED
 
     def state(self) -> dict[str, Any]:
         """Return the moving average of the share of untied groups, for a checkpoint."""

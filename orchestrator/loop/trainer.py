@@ -136,7 +136,9 @@ class Trainer:
         self._curriculum.observe(groups)
         if algorithm.name == "grpo" and not distill:  # A critic or a teacher teaches in a tied group too.
             self._rows.observe(groups)
-            self._pace.observe(learned["tied_groups"])
+            # The learner's share of ties leaves out the groups in which no episode got its rewards.
+            compared = sum(any(episode.has_return for episode in group) for group in taken.trained)
+            self._pace.observe((1 - learned["tied_groups"]) * compared / algorithm.groups)
         applied = self._objective.observe(groups)
         raced = self._race.observe(groups, step, self._write) if self._race else {}
         self.steps_done = step
