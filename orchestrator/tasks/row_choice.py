@@ -13,7 +13,7 @@ from envs import Task
 from orchestrator.core.episodes import Summary, is_tied
 
 _MOST_TIES = 3
-_LARGEST_POOL = 4
+_RAREST = 4  # A row that never teaches is worth playing once in this many epochs.
 _GROUPS_REMEMBERED = 16
 
 
@@ -42,7 +42,7 @@ class _Records:
             return [1.0] * len(self.chances)
         best = self.chances[0]
         return [
-            1 / (round(math.sqrt(best / chance)) if chance * _LARGEST_POOL**2 > best else _LARGEST_POOL)
+            1 / (round(math.sqrt(best / chance)) if chance * _RAREST**2 > best else _RAREST)
             for chance in accumulate(self.chances, min)
         ]
 
