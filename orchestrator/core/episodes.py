@@ -20,6 +20,9 @@ from envs.messages import Message, written
 from envs.tools import Schema
 from orchestrator.core.sampling import Completion
 
+MOST_ADVANTAGE_WEIGHT = 2
+"""The most that a task's weight multiplies its advantages. A heavier group would steer the optimizer for many steps."""
+
 
 class Ending(StrEnum):
     """The reason why an episode ended."""

@@ -8,7 +8,7 @@ from statistics import fmean, stdev
 
 from orchestrator.config.schema import AlgorithmConfig
 from orchestrator.core.datum import TurnDatum
-from orchestrator.core.episodes import Group, are_tied
+from orchestrator.core.episodes import MOST_ADVANTAGE_WEIGHT, Group, are_tied
 from orchestrator.core.sampling import Completion
 from orchestrator.credit.advantages import Advantage, advantage_named, from_the_mean, from_the_others
 from orchestrator.credit.batch import EPSILON, Batch, length_correction
@@ -74,9 +74,10 @@ def grpo_credit(groups: Sequence[Group], algorithm: AlgorithmConfig, objective: 
         return objective.joined(credit.centred) / divisor
 
     mean_weight = fmean([group[0].task.weight for group in groups if group] or [1])
-    shares = [weight / mean_weight for weight in task_weights]
+    shares = [min(weight, MOST_ADVANTAGE_WEIGHT) / mean_weight for weight in task_weights]
+    regularizer_weights = [objective.regularizer_weight * weight / mean_weight for weight in task_weights]
     data = [
-        TurnDatum(turn, shares[n] * advantage(credit), n, shares[n] * objective.regularizer_weight, pull=objective.pull)
+        TurnDatum(turn, shares[n] * advantage(credit), n, regularizer_weights[n], pull=objective.pull)
         for n, turn, credit in credited_turns
     ]
     return Batch(data, fmean(tied) if tied else 0.0, rewarded.running.updated)

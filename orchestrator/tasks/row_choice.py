@@ -5,46 +5,55 @@ import math
 import random
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from itertools import accumulate
 from statistics import fmean
 from typing import Any
 
 from envs import Task
-from orchestrator.core.episodes import Summary, is_tied
+from orchestrator.core.episodes import MOST_ADVANTAGE_WEIGHT, Summary, is_tied
 
 _MOST_TIES = 3
-_RAREST = 4  # A row that never teaches is worth playing once in this many epochs.
+_RAREST = 4  # A row that has never taught is worth playing once in this many epochs.
 _GROUPS_REMEMBERED = 16
 
 
 @dataclass
 class _Records:
-    """The records of one stage's rows, and how well they have foretold the next group."""
+    """The records of one stage's rows, and how well they have foretold the next group.
+
+    A record is the number of a row's latest groups that were tied. It is negative if the row has never done anything
+    but tie. Rows that have taught before are far likelier to teach again, so the two kinds are measured apart.
+    """
 
     ties: dict[str, int] = field(default_factory=dict)
-    """For each row that has been played, how many of its latest groups were tied."""
-    chances: list[float] = field(default_factory=lambda: [0.5] * (_MOST_TIES + 1))
-    """For each number of ties, a moving average of how often such a row's next group was not tied."""
+    """The record of each row that has been played."""
+    chances: list[float] = field(default_factory=lambda: [0.5] * (2 * _MOST_TIES + 1))
+    """By record, a moving average of how often a row's next group was not tied. Negative ones count from the end."""
 
     def add(self, row: str, tied: bool) -> None:
         """Note whether the row's latest group was tied."""
         if (before := self.ties.get(row)) is not None:
             self.chances[before] += ((not tied) - self.chances[before]) / _GROUPS_REMEMBERED
-        self.ties[row] = min((before or 0) + 1, _MOST_TIES) if tied else 0
+        if not tied:
+            self.ties[row] = 0
+        elif before is None or before < 0:
+            self.ties[row] = max((before or 0) - 1, -_MOST_TIES)
+        else:
+            self.ties[row] = min(before + 1, _MOST_TIES)
 
-    def promises(self) -> list[float]:
-        """Return, for each number of ties, the share of such rows that is worth playing.
+    def promises(self) -> dict[int, float]:
+        """Return, for each record, the share of such rows that is worth playing.
 
         A weighted row makes the gradient noisier when it does not tie after all. The noise is least if rows are played
         in proportion to the square root of that chance. If all rows tie, none is better than another.
         """
-        if all(self.ties.values()):
-            return [1.0] * len(self.chances)
-        best = self.chances[0]
-        return [
-            1 / (round(math.sqrt(best / chance)) if chance * _RAREST**2 > best else _RAREST)
-            for chance in accumulate(self.chances, min)
-        ]
+        best, shares = self.chances[0], {0: 1.0}
+        # A row that has taught should keep its share of the loss, so it aims at no more weight than an advantage gets.
+        for sign, rarest in ((1, MOST_ADVANTAGE_WEIGHT), (-1, _RAREST)):
+            chance = best
+            for record in range(sign, sign * (_MOST_TIES + 1), sign):
+                chance = min(chance, self.chances[record])
+                shares[record] = 1 / (round(math.sqrt(best / chance)) if chance * rarest**2 > best else rarest)
+        return dict.fromkeys(shares, 1.0) if all(self.ties.values()) else shares
 
 
 class RowChoice:
@@ -63,7 +72,7 @@ class RowChoice:
         """Return `count` tasks with their weights, which stand for all those that were taken from `next_tasks`."""
         tasks = next_tasks(count)
         promises = {stage: records.promises() for stage, records in self._stages.items()}
-        if not tasks or all(min(shares) == 1 for shares in promises.values()):
+        if not tasks or all(min(shares.values()) == 1 for shares in promises.values()):
             return tasks
         rates = {
             stage: fmean(shares[n] for n in self._stages[stage].ties.values()) for stage, shares in promises.items()
@@ -71,15 +80,15 @@ class RowChoice:
         rate = fmean(1 if self._record(task) is None else rates[task.stage] for task in tasks)
         tasks += next_tasks(round(count / rate) - count)
         pools = [
-            (promises[task.stage][ties] if (ties := self._record(task)) else 1.0, [number])
+            (promises[task.stage][ties] if (ties := self._record(task)) else 1.0, -1, [number])
             for number, task in enumerate(tasks)
         ]
         heapq.heapify(pools)
-        while len(pools) > count:  # The two that promise least are merged.
-            (promise, members), (more, others) = heapq.heappop(pools), heapq.heappop(pools)
-            heapq.heappush(pools, (promise + more, members + others))
+        while len(pools) > count:  # The two that promise least are merged. Large ones go first, to keep kinds apart.
+            (promise, _, members), (more, _, others) = heapq.heappop(pools), heapq.heappop(pools)
+            heapq.heappush(pools, (promise + more, -len(members + others), members + others))
         rng = random.Random(f"rows {tasks[0].seed}")
-        picks = sorted((rng.choice(members), len(members)) for _, members in pools)
+        picks = sorted((rng.choice(members), len(members)) for *_, members in pools)
         return [replace(tasks[number], weight=weight) for number, weight in picks]
 
     def observe(self, groups: Sequence[Sequence[Summary]]) -> None:

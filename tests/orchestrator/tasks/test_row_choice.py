@@ -33,12 +33,13 @@ def group(task, returns, has_return=True):
     return [SimpleNamespace(plain_return=one, has_return=has_return, costs={}, **known) for one in returns]
 
 
-def play(tied_rows, steps, groups=8, count=20, luck=0.0):
+def play(tied_rows, steps, groups=8, count=20, luck=0.0, solved_rows=()):
     """Returns the tasks of each step. With the chance `luck`, a coin decides whether a group ties, and not its row."""
     rng = random.Random(0)
     choice, numbers, played = RowChoice(lambda task: f"row {task.index % count}"), itertools.count(), []
     order = [row for epoch in range(steps * 2) for row in random.Random(epoch).sample(range(count), count)]
-    for _ in range(steps):
+    for step in range(steps):
+        tied_rows = {*tied_rows, *solved_rows} if step == 10 else tied_rows
         tasks = choice.choose(groups, lambda more: [Task(n, index=order[n]) for n in itertools.islice(numbers, more)])
         ties = [rng.random() < 0.5 if rng.random() < luck else one.index in tied_rows for one in tasks]
         choice.observe([group(one, [0, not tied]) for one, tied in zip(tasks, ties, strict=True)])
@@ -88,12 +89,24 @@ def test_a_steps_weighted_mean_is_on_average_that_of_all_rows(tied, groups):
 def test_one_untied_group_clears_a_record_and_an_outage_is_no_tie():
     choice = RowChoice(lambda task: f"row {task.index}")
     choice.observe([group(Task(0), [0, 0]), group(Task(0), [1, 1]), group(Task(0, index=1), [0, 0], has_return=False)])
-    assert choice.state()["default"]["ties"] == {"row 0": 2}
+    assert choice.state()["default"]["ties"] == {"row 0": -2}
     choice.observe([group(Task(0), [0, 1])])
     assert choice.state()["default"]["ties"] == {"row 0": 0}
+    choice.observe([group(Task(0), [1, 1])])
+    assert choice.state()["default"]["ties"] == {"row 0": 1}
 
 
-def test_a_weight_gives_a_group_its_share_of_the_loss():
+def test_rows_that_have_become_solved_come_up_half_as_often_and_keep_most_of_their_share_of_the_loss():
+    later = [task for step in play(range(10), 400, solved_rows=range(10, 15))[100:] for task in step]
+    solved, mixed = ([task for task in later if task.index in rows] for rows in (range(10, 15), range(15, 20)))
+    assert len(solved) < 0.65 * len(mixed)
+    assert sum(task.weight for task in solved) == pytest.approx(len(mixed), rel=0.05)
+    # A step with few rows that never teach must pool more than two of these.
+    assert sum(min(task.weight, 2) for task in solved) > 0.85 * len(mixed)
+
+
+@pytest.mark.parametrize(("weight", "in_advantages"), [(2, 2), (5, 2)])
+def test_a_weight_gives_a_group_its_share_of_the_loss_but_at_most_doubles_its_advantages(weight, in_advantages):
     def data(*weights):
         rest = {"observation": "", "action": "", "cut_off": False, "costs": {}, "metrics": {}, "potential": 0}
         turns = [Turn(completion=Completion((1,), (2 + n,), (-1.0,)), terms={"r": n}, **rest) for n in range(2)]
@@ -104,9 +117,13 @@ def test_a_weight_gives_a_group_its_share_of_the_loss():
         ]
         return grpo_credit(groups, AlgorithmConfig(), Objective(RewardConfig(weights={"r": 1}))).data
 
-    for share, plain, weighted in zip((0.5, 0.5, 1.5, 1.5), data(1, 1), data(1, 3), strict=True):
+    mean = (1 + weight) / 2
+    for factors, plain, weighted in zip(
+        [(1, 1)] * 2 + [(in_advantages, weight)] * 2, data(1, 1), data(1, weight), strict=True
+    ):
         assert plain.advantages
-        assert (weighted.advantages, weighted.regularizer_weight) == pytest.approx((share * plain.advantages, share))
+        assert weighted.advantages == pytest.approx(factors[0] / mean * plain.advantages)
+        assert weighted.regularizer_weight == pytest.approx(factors[1] / mean)
 
 
 def test_a_run_plays_mixed_rows_more_reports_the_mean_over_all_rows_and_resumes_exactly(tmp_path, tiny, cli):
