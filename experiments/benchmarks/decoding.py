@@ -69,7 +69,8 @@ def plain_loop(folder: Path, placement: Placement) -> Decode:
     """Return a decoder that uses transformers' `generate`."""
     from transformers import AutoModelForCausalLM
 
-    network = AutoModelForCausalLM.from_pretrained(folder, dtype=placement.dtype).to(placement.device)
+    network = AutoModelForCausalLM.from_pretrained(folder, dtype=placement.dtype, use_kernels=False)
+    network.to(placement.device)
 
     def decode(prompts: Sequence[Tokens], length: int) -> int:
         ids = torch.tensor(prompts, device=placement.device)

@@ -192,6 +192,7 @@ def _load_base(
         settings |= {"quantization_config": nf4, "device_map": placement.device}
     # Weights are quantized as stored. Rounding them first would make their 4-bit values depend on the precision.
     rounds_later = config.quantize and not stored and dtype not in (torch.float32, architecture.dtype)
+    settings["use_kernels"] = False  # On a GPU, transformers would download code from the hub and run it.
     network = model_class.from_pretrained(base.name, dtype="auto" if rounds_later else dtype, **settings)
     if is_in_4_bits(network) and dtype != "auto":  # transformers ignores `dtype` for a model that is saved in 4 bits.
         for name, weight in network.named_parameters():

@@ -32,6 +32,7 @@ class Classifier:
                     model.source,
                     dtype=torch.float32 if device == "cpu" else "auto",
                     trust_remote_code=trusted,
+                    use_kernels=False,  # They are code from the hub.
                     output_loading_info=True,
                     **labels,
                 )

@@ -154,6 +154,7 @@ class TrlLearner(NativeLearner):
         settings, placement = trl_settings(recipe), model.placement
         super().__init__(model, recipe.algorithm.model_copy(update={"kl": settings["beta"]}))
         os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")  # about `rollout_func`
+        os.environ.setdefault("USE_HUB_KERNELS", "NO")  # TRL's reference model would run code from the hub.
         loaded = load_network(recipe.policy, recipe.seed, placement)
         network = loaded.network
         _point_at(network, dict(model.network.named_parameters()))
