@@ -51,6 +51,16 @@ ARCHITECTURES = {
 }
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="let the tests see the machine's GPUs")
+
+
+def pytest_configure(config):
+    # Most tests expect the CPU's fp32, and would otherwise train in bf16 on a machine that has a GPU.
+    if not config.getoption("--gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def build_tokenizer(template=CHATML):
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
     from transformers import PreTrainedTokenizerFast

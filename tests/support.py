@@ -112,7 +112,7 @@ def load_model(folder, *, shake=True, values=0, placement=None, **settings):
     generator = torch.Generator().manual_seed(1)
     for name, weight in model.trainable.items():
         if shake and "lora_B" in name:
-            weight.data.normal_(std=0.05, generator=generator)
+            weight.data.copy_(torch.empty(weight.shape).normal_(std=0.05, generator=generator))
     return model
 
 
@@ -132,7 +132,7 @@ def plain_logprobs(network, completion, temperature=1.0):
     for index, token in enumerate(completion.tokens):
         # A pass for each, since LongRoPE lets later tokens change earlier ones.
         with torch.no_grad():
-            ids = torch.tensor([completion.prompt + completion.tokens[:index]])
+            ids = torch.tensor([completion.prompt + completion.tokens[:index]], device=network.device)
             row = network(input_ids=ids, use_cache=False).logits[0, -1] / temperature
         allowed = list(completion.allowed[index]) if completion.allowed else slice(None)
         found.append(float(row[token] - row[allowed].logsumexp(0)))

@@ -6,8 +6,10 @@ It needs neither Ray nor a download: the models have random weights. `--device c
 import argparse
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from tokenizers import Tokenizer, models
@@ -61,11 +63,11 @@ def check(folder: Path, placement: Placement, length: int, *, on_the_tree: bool,
     """
     config = PolicyConfig(model=str(folder), lora=None if whole else Lora())
     model, plain = PolicyModel(config, 0, placement), PolicyModel(config.model_copy(update={"prefix_tree": False}))
-    # A new adapter has no effect, so it gets random weights.
-    noise = {name: 0.02 * torch.randn(weight.shape) for name, weight in plain.weights.items()}
-    for one in () if whole else (model, plain):
-        one.set_weights(noise)
     sampler, prompts = NativeSampler(model), random_prompts(2, 8, 64, seed=0)
+    sample(sampler, prompts, 2)  # The graphs that this records must follow the change of weights below.
+    changed = {name: weight + 0.02 * torch.randn(weight.shape) for name, weight in plain.weights.items()}
+    for one in (model, plain):
+        one.set_weights(changed)
     first = sample(sampler, prompts, length)
     second = sample(sampler, [turn.prompt + turn.tokens + prompts[0] for turn in first], length // 4)
     turns = [*first, *(later.following(earlier) for later, earlier in zip(second, first, strict=True))]
@@ -80,6 +82,8 @@ def check(folder: Path, placement: Placement, length: int, *, on_the_tree: bool,
         return f"FlexAttention was given up: {FLEX.fault}", False
     if not model.path.shares_prefixes == sampler.shares_prefixes == on_the_tree:
         return "the sampler or the learner fell back to another path", False
+    if placement.device == "cuda" and on_the_tree and not sampler.replays_graphs:
+        return "the sampler has no CUDA graphs", False
     good = max(gap, plain_gap) < _MOST_GAP and cosine > _LEAST_COSINE
     description = f"logprob_gap {gap:.3f}, and {plain_gap:.3f} to fp32; the gradients' cosine is {cosine:.4f}"
     return description, good and update["kl"] > 0
@@ -89,6 +93,19 @@ def _gradient(model: PolicyModel, examples: list[TurnDatum]) -> tuple[torch.Tens
     metrics = NativeLearner(model, AlgorithmConfig()).forward_backward(with_loss_weights(examples, "token"), "clip")
     gradients = [weight.grad.flatten().cpu() for weight in model.trainable.values() if weight.grad is not None]
     return torch.cat(gradients), metrics["logprob_gap"]
+
+
+def time_decoding(folder: Path, placement: Placement, prompts: Sequence[int], length: int) -> None:
+    """Print the speed of decoding eight replies to each of so many prompts. Ours has a LoRA adapter."""
+    model = PolicyModel(PolicyConfig(model=str(folder)), 0, placement)
+    with mock.patch("orchestrator.sample.probes.graphs_for", return_value=None):
+        without_graphs = ours(model)
+    decoders = ours(model), without_graphs, plain_loop(folder, placement)
+    for count in prompts:
+        model.weights_changed()  # Nothing that was cached may be used again.
+        rate, eager_rate, plain_rate = (tokens_a_second(decode, count, 8, length) for decode in decoders)
+        ratios = f"{rate / eager_rate:.2f} times as many as without graphs, {rate / plain_rate:.2f} times transformers'"
+        print(f"decoding {8 * count} x {length}: {rate:.0f} tokens a second, {ratios}", flush=True)
 
 
 def main() -> None:
@@ -106,11 +123,11 @@ def main() -> None:
             description, good = check(Path(name), placement, length, on_the_tree=on_the_tree, whole=whole)
         print(f"{'ok' if good else 'FAILED'}: {kind}: {description}", flush=True)
         failed += [] if good else [kind]
+    if cuda and not FLEX.checked:
+        failed.append("FlexAttention, which never ran")
     with tempfile.TemporaryDirectory() as name:
         save_random_model(Path(name), "qwen2", _LIKE_QWEN_HALF_A_BILLION if cuda else _SMALL)
-        decoders = ours(PolicyModel(PolicyConfig(model=name), 0, placement)), plain_loop(Path(name), placement)
-        rate, plain_rate = (tokens_a_second(decode, 8 if cuda else 1, 8, length) for decode in decoders)
-    print(f"decoding: {rate:.0f} tokens a second, {rate / plain_rate:.2f} times transformers' loop")
+        time_decoding(Path(name), placement, (2, 8, 32) if cuda else (1,), length)
     print(f"{time.perf_counter() - started:.0f} s in all")
     if failed:
         raise SystemExit(f"wrong results for {', '.join(failed)}")

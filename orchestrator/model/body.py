@@ -45,9 +45,15 @@ class Body:
         factors. With `activations`, the outputs of the frozen layers are written to the activation cache or read from
         it.
         """
-        ids, position_ids = to_device(np.array([[tokens], [positions]], np.int64), self.device)
         self.tokens_computed += len(activations.missing) if isinstance(activations, CacheReader) else len(tokens)
-        inputs = {"input_ids": ids, "position_ids": position_ids, "attention_mask": self._no_mask}
+        row = to_device(np.array([[tokens], [positions]], np.int64), self.device)
+        return self.flat_on_device(row, attend, long=long, activations=activations)
+
+    def flat_on_device(
+        self, row: Tensor, attend: AttentionFunction, *, long: bool = False, activations: CacheAccess = None
+    ) -> Tensor:
+        """Do the work of `flat` on tokens and positions in the shape (2, 1, tokens), without counting them."""
+        inputs = {"input_ids": row[0], "position_ids": row[1], "attention_mask": self._no_mask}
         hidden: Tensor = self._run(long, activations, **inputs, use_cache=False, attend=attend)[0][0]
         return hidden
 

@@ -94,6 +94,10 @@ class PolicyModel:
         self.activations.clear()
         self._patches.copies.expire()
 
+    def refresh_copies(self) -> None:
+        """Bring the 16-bit copies of the trained weights up to date, for a pass that runs none of the model's code."""
+        self._patches.copies.refresh()
+
     def passes(self, probe: Comparison) -> bool:
         """Return whether the two results that a probe computes agree, allowing for rounding in this precision."""
         return agrees(probe, self.placement.dtype, self._architecture.vocab_size)

@@ -1,7 +1,7 @@
 """Attention over the paged KV cache, for the sampler.
 
 Tokens that see mostly the same keys form a tile, whose keys are gathered into one matrix. All other tokens read
-their pages in place, by a compiled kernel on a CPU. All read only the tokens' own branches.
+their pages in place, by a compiled kernel where there is one. All read only the tokens' own branches.
 """
 
 from collections.abc import Hashable, Sequence
@@ -14,9 +14,11 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding_bag
 
 from orchestrator.model.attention import AttentionParams, additive_mask, masked_attention
-from orchestrator.model.devices import suits_cpu_kernels, to_device
+from orchestrator.model.devices import has_triton, suits_cpu_kernels, to_device
 from orchestrator.model.tree.prefix_tree import Indices
 from orchestrator.sample.pages import PAGE_SIZE, PagePool
+
+_WIDEST_HEAD_BYTES = 512  # Triton's kernel would need more shared memory for a wider head than some GPUs have.
 
 
 @dataclass(frozen=True)
@@ -128,6 +130,19 @@ class _CompiledKernel:
         return torch.from_numpy(output)
 
 
+class _TritonKernel:
+    """Does the work of `_InPlaceKernel` in one call on a GPU. Its order of summing is always fixed."""
+
+    def __init__(self, spans: Sequence[Span], window: int | None, device: torch.device) -> None:
+        from orchestrator.sample.triton_pages import attend_to_pages  # Only a GPU needs Triton.
+
+        self._visible = to_device(np.stack(_visible_pages(spans, window), axis=-1), device, np.int32)
+        self._attend = attend_to_pages
+
+    def __call__(self, query: Tensor, keys: Tensor, values: Tensor, params: AttentionParams) -> Tensor:
+        return self._attend(query, keys, values, self._visible, params)
+
+
 def _softmax_in_order(scores: Tensor, sinks: Tensor | None) -> Tensor:
     peak = scores.amax(dim=-1, keepdim=True)
     weights = scores.sub_(peak).exp_()
@@ -137,11 +152,12 @@ def _softmax_in_order(scores: Tensor, sinks: Tensor | None) -> Tensor:
 
 def _visible_pages(spans: Sequence[Span], window: int | None) -> tuple[Indices, Indices, Indices]:
     """Return three tables with a row for each token: its pages, and where the slots that it sees start and stop."""
-    tables = np.zeros((3, len(spans), max(len(span.pages) for span in spans)), dtype=np.int64)
+    tables = np.zeros((2, len(spans), max(len(span.pages) for span in spans)), dtype=np.int64)
     for row, span in enumerate(spans):
-        tables[:, row, : len(span.pages)] = span.pages, span.counts, span.starts
-    pages, counts, starts = np.repeat(tables, [len(span.slots) for span in spans], axis=1)
-    reach = np.concatenate([np.arange(span.start, span.stop) for span in spans])[:, None] + 1 - starts
+        tables[:, row, : len(span.pages)] = span.pages, span.counts
+    pages, counts = np.repeat(tables, [len(span.slots) for span in spans], axis=1)
+    positions = np.array([position for span in spans for position in range(span.start, span.stop)])
+    reach = positions[:, None] + 1 - (counts.cumsum(axis=1) - counts)
     return pages, np.maximum(reach - window, 0) if window else np.zeros_like(reach), np.minimum(counts, reach)
 
 
@@ -167,7 +183,7 @@ class _Costs:
 
 _CPU_COSTS = _Costs(tile=700, key=4.5, pair=0.45, max_rows=128)
 # These are estimated, not measured. On a GPU, launching a kernel is expensive and a matrix product is cheap.
-_GPU_COSTS = _Costs(tile=20_000, key=1.0, pair=0.02, max_rows=512)
+_GPU_COSTS = _Costs(tile=500_000, key=60, pair=0.1, max_rows=512)
 
 
 @dataclass
@@ -206,7 +222,7 @@ class PageAttention:
         slots = np.array([slot for span in self.spans for slot in span.slots])
         self.slots, self._pages, self._offsets = to_device([slots, *np.divmod(slots, PAGE_SIZE)], device)
         self._pool, self._invariant = pool, invariant
-        self._kernels: dict[Hashable, list[_GatheredKernel | _InPlaceKernel | _CompiledKernel]] = {}
+        self._kernels: dict[Hashable, list[_GatheredKernel | _InPlaceKernel | _CompiledKernel | _TritonKernel]] = {}
 
     def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         """Write one layer's new keys and values to the cache, and return its attention output for the pass."""
@@ -224,6 +240,8 @@ class PageAttention:
             self._kernels[kind] = [_GatheredKernel(tile, window, query) for tile in self._gathered]
             if self._in_place and is_compiled:
                 self._kernels[kind].append(_CompiledKernel(self._in_place, window))
+            elif self._in_place and query.is_cuda and query[0, 0].nbytes <= _WIDEST_HEAD_BYTES and has_triton():
+                self._kernels[kind].append(_TritonKernel(self._in_place, window, query.device))
             elif self._in_place:
                 self._kernels[kind].append(_InPlaceKernel(self._in_place, window, query, values, self._invariant))
         if len(kernels := self._kernels[kind]) == 1:
@@ -234,6 +252,8 @@ class PageAttention:
 
 def _split_into_tiles(spans: Sequence[Span], costs: _Costs) -> tuple[list[list[Span]], list[Span]]:
     """Return the groups of spans whose keys are worth gathering, and the remaining spans, which read in place."""
+    if sum(len(span.slots) * span.stop for span in spans) <= costs.tile:
+        return [], list(spans)
     most, tiles = costs.max_rows, [_Tile()]
     for whole in sorted(spans, key=lambda span: span.pages):  # This puts spans with a common prefix side by side.
         for span in [whole.part(first, most) for first in range(0, len(whole.slots), most)]:

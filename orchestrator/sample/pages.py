@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor, nn
 
 PAGE_SIZE = 32
@@ -153,7 +154,7 @@ class PagePool:
         In that shape, a query's scores for a page are a weighted sum of rows. That sum is rounded to the rows' dtype,
         and scores in bf16 would be too coarse. `like` is a tensor of the layer's keys, which gives the sizes.
         """
-        return self._tensor((layer, "keys"), like.float(), *like.shape[1:], PAGE_SIZE)
+        return self._tensor((layer, "keys"), like, *like.shape[1:], PAGE_SIZE, dtype=torch.float32)
 
     def values(self, layer: nn.Module, like: Tensor) -> Tensor:
         """Return a layer's cached values in the shape (pages, heads, slots, width), with the dtype of `like`."""
@@ -167,12 +168,12 @@ class PagePool:
         held = self._tensors["hidden"] if like is None else self._tensor("hidden", like, PAGE_SIZE, like.shape[1])
         return held.flatten(0, 1)
 
-    def _tensor(self, name: Hashable, like: Tensor, *shape: int) -> Tensor:
+    def _tensor(self, name: Hashable, like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         held = self._tensors.get(name)
         if held is None or len(held) < self._size:
             # It must be zeros, because an empty slot is still multiplied by a weight of 0, and could otherwise hold
             # NaN.
-            grown = self._tensors[name] = like.new_zeros(self._size, *shape)
+            grown = self._tensors[name] = like.new_zeros(self._size, *shape, dtype=dtype)
             if held is not None:
                 grown[: len(held)] = held
         return self._tensors[name]

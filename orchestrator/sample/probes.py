@@ -11,6 +11,7 @@ from orchestrator.core.sampling import Tokens
 from orchestrator.model.policy_model import PolicyModel
 from orchestrator.model.rounding import shifted
 from orchestrator.sample.decoder import BatchDecoder, Decoder, LiveSequence, StatelessDecoder, cache_budget
+from orchestrator.sample.graphs import Graphs, graphs_for
 from orchestrator.sample.row_decoder import RowDecoder, recurrent_states
 from orchestrator.sample.tree_decoder import TreeDecoder
 
@@ -29,7 +30,8 @@ def decoder_for(model: PolicyModel, *, invariant: bool, sharers: int = 1, reserv
     budget = cache_budget(model, sharers, reserved)
     if model.path.shares_prefixes:
         if not (fault := _probe_failure(model, partial(TreeDecoder, model, _UNLIMITED_BYTES))):
-            return TreeDecoder(model, budget, invariant=invariant and _is_invariant(model))
+            graphs = _graphs_if_exact(model)
+            return TreeDecoder(model, budget, graphs, invariant=invariant and _is_invariant(model, graphs))
         message = "Sampling from %s is slower and shares no prefixes, since the paged cache %s in a test."
         logger.warning(message, model.config.model, fault)
     if not _probe_failure(model, partial(RowDecoder, model, _UNLIMITED_BYTES)) and _new_turns_read_the_state(model):
@@ -39,6 +41,14 @@ def decoder_for(model: PolicyModel, *, invariant: bool, sharers: int = 1, reserv
     message = "The KV cache of %s cannot be used, so each token computes its whole sequence again, slowly."
     logger.warning(message, model.config.model)
     return StatelessDecoder(model)
+
+
+def _graphs_if_exact(model: PolicyModel) -> Graphs | None:
+    graphs = graphs_for(model)
+    if graphs and (fault := _probe_failure(model, partial(TreeDecoder, model, _UNLIMITED_BYTES, graphs))):
+        logger.warning("Sampling from %s is slower, since its CUDA graphs %s in a test.", model.config.model, fault)
+        return None
+    return graphs
 
 
 def _probe_failure(model: PolicyModel, make: Callable[[], Decoder]) -> str | None:
@@ -79,12 +89,12 @@ def _new_turns_read_the_state(model: PolicyModel) -> bool:
     return not states or not torch.equal(*results)
 
 
-def _is_invariant(model: PolicyModel) -> bool:
+def _is_invariant(model: PolicyModel, graphs: Graphs | None) -> bool:
     """Return whether prompts give the same bits in one batch as each does alone on an empty cache."""
     prompts: list[Tokens] = [(5, 6, 7, *range(start, 2 * start)) for start in (8, 9, 13)]
 
     def decode(some: Sequence[Tokens]) -> Tensor:
-        decoder = TreeDecoder(model, _UNLIMITED_BYTES, invariant=True)
+        decoder = TreeDecoder(model, _UNLIMITED_BYTES, graphs, invariant=True)
         return _finish(decoder, [LiveSequence(list(prompt), 32) for prompt in some])
 
     return torch.equal(decode(prompts), torch.cat([decode([prompt]) for prompt in prompts]))

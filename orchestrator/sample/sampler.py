@@ -92,6 +92,7 @@ class NativeSampler:
         self._for_learner = True
         self.invariant = self._decoder.invariant
         self.shares_prefixes = isinstance(self._decoder, TreeDecoder)
+        self.replays_graphs = isinstance(self._decoder, TreeDecoder) and self._decoder.graphs is not None
 
     def step(
         self, new: Mapping[Hashable, SampleRequest], cancelled: Collection[Hashable] = ()

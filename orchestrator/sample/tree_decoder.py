@@ -7,6 +7,7 @@ import torch
 from orchestrator.model.devices import to_device
 from orchestrator.model.policy_model import PolicyModel
 from orchestrator.sample.decoder import FIXED_ROWS, Decoder, LiveSequence, Ready, cache_too_small
+from orchestrator.sample.graphs import SIZES, Graphs
 from orchestrator.sample.page_attention import PageAttention, Span
 from orchestrator.sample.pages import PAGE_SIZE, Cursor, PagePool, PageTrie
 
@@ -14,11 +15,14 @@ from orchestrator.sample.pages import PAGE_SIZE, Cursor, PagePool, PageTrie
 class TreeDecoder(Decoder):
     """A decoder that computes and caches each shared prefix once, within `budget` bytes of KV cache.
 
-    In each pass, every reply that is under way gains a token, and prompts fill the rest of the pass.
+    In each pass, every reply that is under way gains a token, and prompts fill the rest of the pass. Small passes
+    go through `graphs`, if there are any.
     """
 
-    def __init__(self, model: PolicyModel, budget: int, *, invariant: bool = False) -> None:
-        self._model, self._body, self.invariant = model, model.body, invariant
+    def __init__(
+        self, model: PolicyModel, budget: int, graphs: Graphs | None = None, *, invariant: bool = False
+    ) -> None:
+        self._model, self._body, self.graphs, self.invariant = model, model.body, graphs, invariant
         self._budget, self._capacity = budget, 1
         self.clear_cache()
         self.advance([LiveSequence([0], 1)])  # Only a real pass shows how many bytes a page takes.
@@ -137,6 +141,9 @@ class TreeDecoder(Decoder):
         spans = [(span.sequence, span.start, span.stop) for span in attention.spans]
         tokens = [token for sequence, start, stop in spans for token in sequence[start:stop]]
         positions = [position for _, start, stop in spans for position in range(start, stop)]
-        activations = self._model.activations.writer(spans) if recorded else None
-        hidden = self._body.flat(tokens, positions, attention, long=long, activations=activations)
+        if self.graphs and len(tokens) <= SIZES[-1] and not long:
+            hidden = self.graphs(tokens, positions, attention)
+        else:
+            activations = self._model.activations.writer(spans) if recorded else None
+            hidden = self._body.flat(tokens, positions, attention, long=long, activations=activations)
         self._pool.hidden(hidden).index_copy_(0, attention.slots, hidden)

@@ -57,6 +57,11 @@ class WorkingCopies:
         """Mark all copies as stale after the weights have changed. Each is refilled in place when it is next used."""
         self._current.clear()
 
+    def refresh(self) -> None:
+        """Refill the stale copies now."""
+        for weight in self._copies if len(self._current) < len(self._copies) else ():
+            self._copy_of(weight)
+
     def _forward(
         self, module: nn.Module, original: Callable[..., Any], matrices: dict[str, Tensor], *args: Any, **kwargs: Any
     ) -> Any:

@@ -38,8 +38,10 @@ EXACT = (
 
 @pytest.fixture(scope="module", autouse=True)
 def nodes():
-    with several_nodes(NODE, NODE) as cluster:
-        yield cluster
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)  # Ray would refuse more GPUs than it lists.
+        with several_nodes(NODE, NODE) as cluster:
+            yield cluster
 
 
 @pytest.fixture(autouse=True)

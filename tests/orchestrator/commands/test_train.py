@@ -1,5 +1,6 @@
 import json
 import shutil
+from importlib.metadata import version
 
 import pyarrow.parquet as pq
 import pytest
@@ -70,7 +71,7 @@ def test_the_run_folder(recipe, out):
     summary = train(resolved, out)
     assert load_recipe(out / "config.yaml") == resolved
     assert json.loads((out / "summary.json").read_text()) == summary
-    assert (summary["format"], summary["steps"], summary["versions"]["torch"]) == (1, 5, torch.__version__)
+    assert (summary["format"], summary["steps"], summary["versions"]["torch"]) == (1, 5, version("torch"))
     assert set(summary["after"]["stages"]) == {"easy", "hard"}
     _, best = max((row["score"], row["step"]) for row in rows(out / "evals.jsonl"))
     assert {path.name for path in (out / "checkpoints").iterdir()} == {f"step-{best}", "step-4", "step-5"}

@@ -1,0 +1,124 @@
+"""Decoding through graphs: CUDA's own under `pytest --gpu`, or else a stand-in that replays torch's operations."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from orchestrator.core.sampling import SampleRequest
+from orchestrator.model.loading import Placement
+from orchestrator.sample import graphs, probes
+from orchestrator.sample.sampler import NativeSampler
+from tests.support import load_model, plain_logprobs
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+class Tape(TorchDispatchMode):
+    """Like a CUDA graph, it runs no Python of the model's again, and reads and writes the memory that it saw."""
+
+    session = nullcontext
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        results = operation(*args, **(kwargs or {}))
+        self.steps.append((operation, *tree_map_only(torch.Tensor, torch.detach, (args, kwargs or {}, results))))
+        return results
+
+    def reset(self):
+        pass
+
+    def begin(self):
+        self.steps = []
+        self.__enter__()
+
+    def end(self):
+        self.__exit__(None, None, None)
+        steps = self.steps
+
+        def replay():
+            for operation, args, kwargs, results in steps:
+                for old, new in zip(tree_leaves(results), tree_leaves(operation(*args, **kwargs)), strict=True):
+                    if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                        old.copy_(new)
+
+        return replay
+
+
+@pytest.fixture
+def load(tiny, monkeypatch):
+    if DEVICE == "cpu":
+        monkeypatch.setattr("orchestrator.model.devices.has_cpu_kernels", lambda: False)
+        monkeypatch.setattr(probes, "graphs_for", lambda model: graphs.Graphs(model, Tape()))
+    return lambda kind="llama", dtype=torch.float32, **more: load_model(
+        tiny(kind), placement=Placement(DEVICE, dtype), **more
+    )
+
+
+def replies(sampler, count=3, prompt=12):
+    asked = {
+        n: SampleRequest(prompt=(*range(3, 3 + prompt), 3 + n), max_tokens=2 + n % 5, seed=n) for n in range(count)
+    }
+    ended = sampler.step(asked)
+    while len(ended) < count:
+        ended |= sampler.step({})
+    return [ended[n] for n in range(count)]
+
+
+def assert_exact(model, turns):
+    for turn in turns:
+        assert turn.logprobs == pytest.approx(plain_logprobs(model.network, turn), abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma2", "gpt_oss", "gpt2"])
+def test_passes_of_every_size_are_exact_and_count_no_padding(load, kind, monkeypatch):
+    model = load(kind)
+    sampler = NativeSampler(model)
+    assert sampler.replays_graphs
+    monkeypatch.setattr(model.body, "flat", None)
+    before = model.body.tokens_computed
+    turns = replies(sampler, count=20, prompt=40)
+    assert model.body.tokens_computed - before == 40 + sum(len(turn.tokens) for turn in turns)
+    assert_exact(model, turns[::3])
+
+
+def test_graphs_follow_weights_that_change_or_are_replaced(load):
+    model = load()
+    sampler = NativeSampler(model)
+    first = replies(sampler)
+    model.set_weights({name: 2 * weight for name, weight in model.trainable.items()})
+    assert_exact(model, second := replies(sampler))
+    with model.without_adapter():
+        assert_exact(model, base := replies(sampler))
+    assert first != second != base
+    assert replies(sampler) == second
+
+
+def test_graphs_never_read_the_16_bit_copies_of_other_weights(load):
+    model = load(dtype=torch.bfloat16, lora=None)
+    sampler = NativeSampler(model)
+    first = replies(sampler)
+    with model.swapped({name: -weight.detach() for name, weight in model.trainable.items()}):
+        model.padded.read([(5, 6)])  # The KL reference fills the copies so.
+    sampler.clear_cache()
+    assert replies(sampler) == first
+
+
+def test_a_pass_that_is_too_large_or_has_long_rope_is_exact(load):
+    for model, prompt in ((load(token_budget=600), 200), (load("phi3"), 34)):
+        sampler = NativeSampler(model)
+        asked = {n: SampleRequest(prompt=tuple(range(3 + n, 3 + n + prompt)), max_tokens=5, seed=n) for n in range(3)}
+        ended = sampler.step(asked)
+        while len(ended) < 3:
+            ended |= sampler.step({})
+        assert_exact(model, ended.values())
+
+
+def test_graphs_that_give_other_results_are_given_up(load, monkeypatch, caplog):
+    replay = graphs.Graphs.__call__
+    monkeypatch.setattr(graphs.Graphs, "__call__", lambda *args: -replay(*args))
+    sampler = NativeSampler(model := load())
+    assert not sampler.replays_graphs
+    assert "its CUDA graphs gave other results" in caplog.text
+    assert_exact(model, replies(sampler))
