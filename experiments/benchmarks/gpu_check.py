@@ -24,6 +24,7 @@ from orchestrator.model.export import export
 from orchestrator.model.loading import Placement
 from orchestrator.model.policy_model import PolicyModel
 from orchestrator.model.tree.flex import FLEX
+from orchestrator.sample.page_attention import triton_works
 from orchestrator.sample.sampler import NativeSampler
 
 _SMALL = {
@@ -123,6 +124,8 @@ def main() -> None:
             description, good = check(Path(name), placement, length, on_the_tree=on_the_tree, whole=whole)
         print(f"{'ok' if good else 'FAILED'}: {kind}: {description}", flush=True)
         failed += [] if good else [kind]
+    if cuda and not triton_works():
+        failed.append("Triton")
     if cuda and not FLEX.checked:
         failed.append("FlexAttention, which never ran")
     with tempfile.TemporaryDirectory() as name:

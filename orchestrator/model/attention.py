@@ -20,6 +20,7 @@ from transformers.masking_utils import eager_mask, sdpa_mask
 
 IMPLEMENTATIONS = {"sdpa": "prefix_tree", "eager": "prefix_tree_or_eager"}
 """The name of our attention implementation, by the name of the model's own, to which it falls back."""
+_CUDA_QUERY_BLOCK = 32
 
 
 class CustomMaskError(Exception):
@@ -64,6 +65,9 @@ def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, pa
     """
     queries, keys, values = by_key_head(query, key, value)
     if params.plain:
+        # If heads share their keys' memory, CUDA's kernel gives a lone query in its last block the first query's mask.
+        if query.is_cuda and len(query) % _CUDA_QUERY_BLOCK == 1:
+            keys = keys.contiguous()
         return by_token(scaled_dot_product_attention(queries, keys, values, attn_mask=mask, scale=params.scale))
     scores = params.capped((queries * params.scale @ keys.mT).float()) + mask
     if params.sinks is not None:

@@ -1,8 +1,6 @@
 """Find out what the machine's GPU and CPU can run, and copy numbers to the model's device."""
 
-import logging
 from functools import cache
-from subprocess import CalledProcessError
 
 import numpy as np
 import torch
@@ -37,19 +35,6 @@ def has_cpu_kernels() -> bool:
 def suits_cpu_kernels(tensor: Tensor) -> bool:
     """Return whether the compiled kernels can compute with this tensor."""
     return tensor.is_cpu and tensor.dtype == torch.float32 and has_cpu_kernels()
-
-
-@cache
-def has_triton() -> bool:
-    """Return whether Triton can compile kernels for this machine's GPU, and warn if it cannot."""
-    try:
-        from triton.runtime import driver
-
-        driver.active.get_current_target()  # This builds Triton's own C module.
-    except (ImportError, RuntimeError, CalledProcessError) as error:
-        logging.getLogger(__name__).warning("Sampling is slower, since Triton cannot run here: %s", error)
-        return False
-    return True
 
 
 def to_device(values: ArrayLike, device: torch.device, dtype: DTypeLike = np.int64) -> Tensor:

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -22,14 +23,17 @@ from orchestrator.model.policy_model import PolicyModel
 SIZES = (16, 32, 64, 128, 256, 512)
 """A pass is padded to the first of these numbers of tokens that holds it."""
 
+_POOLED_STREAMS = 32
+
 logger = logging.getLogger(__name__)
 
 
 class Recorder:
     """Records the GPU's work as CUDA graphs. They share their memory, so only one pass may replay at a time."""
 
-    def __init__(self) -> None:
-        self._stream = torch.cuda.Stream()
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self._stream = stream
+        self._open: list[torch.cuda.CUDAGraph] = []
         self.reset()
 
     def reset(self) -> None:
@@ -40,23 +44,30 @@ class Recorder:
     def session(self) -> Iterator[None]:
         """Allow recording inside the block. CUDA needs another stream for that, and no old graph may be collected."""
         self._stream.wait_stream(torch.cuda.current_stream())
+        collecting = gc.isenabled()
         gc.disable()
         try:
             with torch.cuda.stream(self._stream):
                 yield
         finally:
-            gc.enable()
+            if collecting:
+                gc.enable()
             torch.cuda.current_stream().wait_stream(self._stream)
 
     def begin(self) -> None:
         """Start recording. Until `end`, the GPU runs nothing that this thread asks of it."""
-        self._graph = torch.cuda.CUDAGraph()
-        self._graph.capture_begin(self._pool, capture_error_mode="thread_local")
+        self._open.append(torch.cuda.CUDAGraph())
+        self._open[-1].capture_begin(self._pool, capture_error_mode="thread_local")
 
     def end(self) -> Callable[[], None]:
         """Stop recording, and return a function that runs what was recorded."""
-        self._graph.capture_end()
-        return self._graph.replay
+        graph = self._open.pop()
+        graph.capture_end()
+        return graph.replay
+
+
+# Deleting a graph frees its stream's workspace for cuBLAS, so recorders must not share a stream.
+_RECORDERS: WeakValueDictionary[torch.cuda.Stream, Recorder] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -128,9 +139,17 @@ def graphs_for(model: PolicyModel) -> Graphs | None:
 
     That is so on a CPU, under FSDP, and if the model's code reads a number back from the GPU, as dynamic RoPE does.
     """
-    if model.body.device.type != "cuda" or model.layout.sharded:
+    if model.body.device.type != "cuda" or model.layout.sharded or _waits_for_the_gpu(model):
         return None
-    inputs = torch.zeros(2, 1, SIZES[0], dtype=torch.int64, device=model.body.device)
+    for stream in (torch.cuda.Stream() for _ in range(_POOLED_STREAMS)):  # torch hands out the same few in turn.
+        if stream not in _RECORDERS:
+            _RECORDERS[stream] = recorder = Recorder(stream)
+            return Graphs(model, recorder)
+    return None
+
+
+def _waits_for_the_gpu(model: PolicyModel) -> bool:
+    inputs, mode = torch.zeros(2, 1, SIZES[0], dtype=torch.int64, device="cuda"), torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):  # torch warns that this mode is a prototype.
         torch.cuda.set_sync_debug_mode("error")
     try:
@@ -139,10 +158,10 @@ def graphs_for(model: PolicyModel) -> Graphs | None:
         if "synchronizing" not in str(error):
             raise
         logger.info("%s waits for the GPU within a pass, so it decodes without CUDA graphs.", model.config.model)
-        return None
+        return True
     finally:
-        torch.cuda.set_sync_debug_mode("default")
-    return Graphs(model, Recorder())
+        torch.cuda.set_sync_debug_mode(mode)
+    return False
 
 
 def _zeros(_layer: nn.Module, query: Tensor, _key: Tensor, value: Tensor, _params: AttentionParams) -> Tensor:

@@ -4,9 +4,10 @@ Tokens that see mostly the same keys form a tile, whose keys are gathered into o
 their pages in place, by a compiled kernel where there is one. All read only the tokens' own branches.
 """
 
+import logging
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding_bag
 
 from orchestrator.model.attention import AttentionParams, additive_mask, masked_attention
-from orchestrator.model.devices import has_triton, suits_cpu_kernels, to_device
+from orchestrator.model.devices import suits_cpu_kernels, to_device
 from orchestrator.model.tree.prefix_tree import Indices
 from orchestrator.sample.pages import PAGE_SIZE, PagePool
 
@@ -143,6 +144,18 @@ class _TritonKernel:
         return self._attend(query, keys, values, self._visible, params)
 
 
+@cache
+def triton_works() -> bool:
+    """Return whether Triton can compile and run our kernel on this machine's GPU, and warn if it cannot."""
+    page = torch.ones(1, 1, PAGE_SIZE, PAGE_SIZE, device="cuda")
+    try:
+        _TritonKernel([Span((), 0, [0], [0], [1])], None, page.device)(page[0, :, :1], page, page, AttentionParams(1.0))
+    except Exception as error:  # It may come from Triton, the driver or the C compiler.
+        logging.getLogger(__name__).warning("Sampling is slower, since Triton failed: %r", error)
+        return False
+    return True
+
+
 def _softmax_in_order(scores: Tensor, sinks: Tensor | None) -> Tensor:
     peak = scores.amax(dim=-1, keepdim=True)
     weights = scores.sub_(peak).exp_()
@@ -182,8 +195,9 @@ class _Costs:
 
 
 _CPU_COSTS = _Costs(tile=700, key=4.5, pair=0.45, max_rows=128)
-# These are estimated, not measured. On a GPU, launching a kernel is expensive and a matrix product is cheap.
-_GPU_COSTS = _Costs(tile=500_000, key=60, pair=0.1, max_rows=512)
+# On a GPU, launching a kernel is expensive and a matrix product is cheap. So is reading in place, with Triton.
+_GPU_COSTS = _Costs(tile=20_000, key=1.0, pair=0.02, max_rows=512)
+_TRITON_COSTS = _Costs(tile=500_000, key=60, pair=0.1, max_rows=512)
 
 
 @dataclass
@@ -215,6 +229,7 @@ class PageAttention:
 
     def __init__(self, pool: PagePool, spans: Sequence[Span], device: torch.device, *, invariant: bool = False) -> None:
         costs = _CPU_COSTS if device.type == "cpu" else _GPU_COSTS
+        costs = _TRITON_COSTS if device.type == "cuda" and triton_works() else costs
         self._gathered, self._in_place = ([], list(spans)) if invariant else _split_into_tiles(spans, costs)
         tiles = [*self._gathered, self._in_place] if self._in_place else self._gathered
         self.spans = [span for tile in tiles for span in tile]
@@ -240,7 +255,7 @@ class PageAttention:
             self._kernels[kind] = [_GatheredKernel(tile, window, query) for tile in self._gathered]
             if self._in_place and is_compiled:
                 self._kernels[kind].append(_CompiledKernel(self._in_place, window))
-            elif self._in_place and query.is_cuda and query[0, 0].nbytes <= _WIDEST_HEAD_BYTES and has_triton():
+            elif self._in_place and query.is_cuda and query[0, 0].nbytes <= _WIDEST_HEAD_BYTES and triton_works():
                 self._kernels[kind].append(_TritonKernel(self._in_place, window, query.device))
             elif self._in_place:
                 self._kernels[kind].append(_InPlaceKernel(self._in_place, window, query, values, self._invariant))

@@ -26,13 +26,13 @@ class _Records:
 
     ties: dict[str, int] = field(default_factory=dict)
     """The record of each row that has been played."""
-    chances: list[float] = field(default_factory=lambda: [0.5] * (2 * _MOST_TIES + 1))
-    """By record, a moving average of how often a row's next group was not tied. Negative ones count from the end."""
+    chances: dict[str, float] = field(default_factory=dict)
+    """For each record, a moving average of how often such a row's next group was not tied."""
 
     def add(self, row: str, tied: bool) -> None:
         """Note whether the row's latest group was tied."""
         if (before := self.ties.get(row)) is not None:
-            self.chances[before] += ((not tied) - self.chances[before]) / _GROUPS_REMEMBERED
+            self.chances[str(before)] = self._chance(before) + ((not tied) - self._chance(before)) / _GROUPS_REMEMBERED
         if not tied:
             self.ties[row] = 0
         elif before is None or before < 0:
@@ -46,14 +46,17 @@ class _Records:
         A weighted row makes the gradient noisier when it does not tie after all. The noise is least if rows are played
         in proportion to the square root of that chance. If all rows tie, none is better than another.
         """
-        best, shares = self.chances[0], {0: 1.0}
+        best, shares = self._chance(0), {0: 1.0}
         # A row that has taught should keep its share of the loss, so it aims at no more weight than an advantage gets.
         for sign, rarest in ((1, MOST_ADVANTAGE_WEIGHT), (-1, _RAREST)):
             chance = best
             for record in range(sign, sign * (_MOST_TIES + 1), sign):
-                chance = min(chance, self.chances[record])
+                chance = min(chance, self._chance(record))
                 shares[record] = 1 / (round(math.sqrt(best / chance)) if chance * rarest**2 > best else rarest)
         return dict.fromkeys(shares, 1.0) if all(self.ties.values()) else shares
+
+    def _chance(self, record: int) -> float:
+        return self.chances.get(str(record), 0.5)
 
 
 class RowChoice:
@@ -61,6 +64,7 @@ class RowChoice:
 
     A step takes more tasks than it plays, and pools those whose rows tie. One task of each pool is played, with the
     pool's size as its weight. The number of tasks is fixed before they are seen, so weighted means have no bias.
+    Only the advantages are weighted less, as `MOST_ADVANTAGE_WEIGHT` explains.
     """
 
     def __init__(self, key_of: Callable[[Task], str | None], costs: Collection[str] = ()) -> None:
@@ -103,7 +107,7 @@ class RowChoice:
 
     def restore(self, state: dict[str, Any]) -> None:
         """Continue from the values that `state` returned."""
-        self._stages = {stage: _Records(dict(one["ties"]), list(one["chances"])) for stage, one in state.items()}
+        self._stages = {stage: _Records(dict(one["ties"]), dict(one["chances"])) for stage, one in state.items()}
 
     def _record(self, task: Task) -> int | None:
         records = self._stages.get(task.stage)

@@ -17,6 +17,7 @@ from orchestrator.model.without_weights import Dimensions, classifier_dimensions
 from orchestrator.rollout.env_factory import reward_models_of
 from orchestrator.rollout.opponents import POOL_SIZE
 from orchestrator.runs.stored_models import opponent_models
+from orchestrator.sample.graphs import SIZES
 from orchestrator.scoring.teacher_source import find_teacher
 
 _TORCH_PROCESS = 0.62e9
@@ -115,8 +116,11 @@ def learner_needs(recipe: Recipe, model: Dimensions, work: Workload, *, on_gpu: 
         return replace(needs, **served, taking_turns=on_gpu, process=sampler.process)
     if policy.lora and policy.reuse_activations and not (policy.gradient_checkpointing or cluster.deterministic):
         cached = min(tokens, policy.token_budget) * model.layers * model.layer_outputs * size
-        needs = replace(needs, activations=activations + cached)
-    return replace(needs, cache=sampler.cache, wanted_cache=sampler.wanted_cache, taking_turns=True)
+        activations += cached
+    activations += _graph_bytes(model, size) * on_gpu
+    return replace(
+        needs, activations=activations, cache=sampler.cache, wanted_cache=sampler.wanted_cache, taking_turns=True
+    )
 
 
 def sampler_needs(recipe: Recipe, model: Dimensions, work: Workload, *, on_gpu: bool) -> Needs:
@@ -133,7 +137,7 @@ def sampler_needs(recipe: Recipe, model: Dimensions, work: Workload, *, on_gpu: 
     if not by_vllm:
         return Needs(
             weights=_weights(recipe, model, on_gpu, 1, learns=False),
-            activations=activations,
+            activations=activations + _graph_bytes(model, size) * on_gpu,
             cache=least,
             wanted_cache=max(least, min(tokens * per_token * _SPARE_PAGES, most or math.inf)),
             process=_TORCH_PROCESS,
@@ -158,6 +162,11 @@ def reward_needs(models: list[Dimensions], work: Workload, *, on_gpu: bool) -> N
         activations=max(4 * tokens * model.layer_outputs * (2 if on_gpu else 4) for model in models),
         process=_TORCH_PROCESS,
     )
+
+
+def _graph_bytes(model: Dimensions, bytes_per_value: int) -> float:
+    """Return the memory in which CUDA graphs keep each attention layer's inputs and output."""
+    return sum(SIZES) * (model.keys_and_values + 2 * model.layers * model.width) * bytes_per_value
 
 
 def _copies_per_weight(recipe: Recipe) -> int:

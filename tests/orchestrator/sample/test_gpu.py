@@ -1,4 +1,4 @@
-"""Decoding through graphs: CUDA's own under `pytest --gpu`, or else a stand-in that replays torch's operations."""
+"""The code for a GPU. It runs on one under `pytest --gpu`. On a CPU, a stand-in takes the place of CUDA graphs."""
 
 from contextlib import nullcontext
 
@@ -8,8 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from orchestrator.core.sampling import SampleRequest
+from orchestrator.model.attention import AttentionParams, additive_mask, masked_attention
 from orchestrator.model.loading import Placement
-from orchestrator.sample import graphs, probes
+from orchestrator.sample import graphs, page_attention, probes
 from orchestrator.sample.sampler import NativeSampler
 from tests.support import load_model, plain_logprobs
 
@@ -122,3 +123,31 @@ def test_graphs_that_give_other_results_are_given_up(load, monkeypatch, caplog):
     assert not sampler.replays_graphs
     assert "its CUDA graphs gave other results" in caplog.text
     assert_exact(model, replies(sampler))
+
+
+@pytest.mark.parametrize("queries", [1, 33, 64, 65, 129])
+@pytest.mark.parametrize("width", [8, 128])
+def test_every_query_gets_its_own_row_of_the_mask(queries, width):
+    generator = torch.Generator().manual_seed(0)
+    query, key, value = (torch.randn(queries, heads, width, generator=generator) for heads in (4, 2, 2))
+    mask = additive_mask(torch.ones(queries, queries, dtype=torch.bool).tril(), torch.float32)
+    found = masked_attention(*(one.to(DEVICE) for one in (query, key, value, mask)), AttentionParams(0.3))
+    scores = 0.3 * torch.einsum("qhw,khw->hqk", query, key.repeat_interleave(2, 1)) + mask
+    expected = torch.einsum("hqk,khw->qhw", scores.softmax(-1), value.repeat_interleave(2, 1))
+    torch.testing.assert_close(found.cpu(), expected, atol=1e-4, rtol=0)
+
+
+def test_sampling_is_exact_without_triton(load, monkeypatch):
+    monkeypatch.setattr(page_attention, "triton_works", lambda: False)
+    model = load("gemma2")
+    assert_exact(model, replies(NativeSampler(model), prompt=40))
+
+
+def test_graphs_outlive_those_of_many_other_samplers(load):
+    model = load()
+    first = replies(sampler := NativeSampler(model))
+    for _ in range(40 if DEVICE == "cuda" else 1):
+        assert NativeSampler(model).replays_graphs
+    torch.cuda.empty_cache()
+    sampler.clear_cache()
+    assert replies(sampler) == first
