@@ -124,6 +124,16 @@ def chat_with(model, **settings):
     return ChatEngine(model.renderer, NativeSampler(model, **settings))
 
 
+def finish(sampler, requests, arrivals=None):
+    """`arrivals` is how many join in each pass."""
+    waiting, ended = list(enumerate(requests)), {}
+    while len(ended) < len(requests):
+        count = arrivals or len(waiting)
+        ended |= sampler.step(dict(waiting[:count]))
+        del waiting[:count]
+    return [ended[number] for number in range(len(requests))]
+
+
 def plain_logprobs(network, completion, temperature=1.0):
     """An action's log-probabilities from ordinary forward passes, with none of our code."""
     import torch

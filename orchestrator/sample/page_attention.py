@@ -195,7 +195,8 @@ class _Costs:
 
 
 _CPU_COSTS = _Costs(tile=700, key=4.5, pair=0.45, max_rows=128)
-# On a GPU, launching a kernel is expensive and a matrix product is cheap. So is reading in place, with Triton.
+# These are estimates. On a GPU, launching a kernel is expensive and a matrix product is cheap. So is reading in place,
+# with Triton.
 _GPU_COSTS = _Costs(tile=20_000, key=1.0, pair=0.02, max_rows=512)
 _TRITON_COSTS = _Costs(tile=500_000, key=60, pair=0.1, max_rows=512)
 
@@ -265,9 +266,13 @@ class PageAttention:
         return torch.cat([kernel(rows, keys, values, params) for kernel, rows in pairs])
 
 
+def _cost_in_place(spans: Sequence[Span]) -> int:
+    return sum(len(span.slots) * span.stop for span in spans)
+
+
 def _split_into_tiles(spans: Sequence[Span], costs: _Costs) -> tuple[list[list[Span]], list[Span]]:
     """Return the groups of spans whose keys are worth gathering, and the remaining spans, which read in place."""
-    if sum(len(span.slots) * span.stop for span in spans) <= costs.tile:
+    if _cost_in_place(spans) <= costs.tile:
         return [], list(spans)
     most, tiles = costs.max_rows, [_Tile()]
     for whole in sorted(spans, key=lambda span: span.pages):  # This puts spans with a common prefix side by side.
@@ -281,7 +286,7 @@ def _split_into_tiles(spans: Sequence[Span], costs: _Costs) -> tuple[list[list[S
             tiles[-1].add(span)
     gathered, left = [], []
     for tile in tiles:
-        if costs.of(tile.rows, tile.keys) < sum(len(span.slots) * span.stop for span in tile.spans):
+        if costs.of(tile.rows, tile.keys) < _cost_in_place(tile.spans):
             gathered.append(tile.spans)
         else:
             left += tile.spans

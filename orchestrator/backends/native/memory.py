@@ -115,8 +115,7 @@ def learner_needs(recipe: Recipe, model: Dimensions, work: Workload, *, on_gpu: 
         served = {"cache": sampler.on_device(sampler.cache), "wanted_cache": sampler.on_device(sampler.wanted_cache)}
         return replace(needs, **served, taking_turns=on_gpu, process=sampler.process)
     if policy.lora and policy.reuse_activations and not (policy.gradient_checkpointing or cluster.deterministic):
-        cached = min(tokens, policy.token_budget) * model.layers * model.layer_outputs * size
-        activations += cached
+        activations += min(tokens, policy.token_budget) * model.layers * model.layer_outputs * size
     activations += _graph_bytes(model, size) * on_gpu
     return replace(
         needs, activations=activations, cache=sampler.cache, wanted_cache=sampler.wanted_cache, taking_turns=True

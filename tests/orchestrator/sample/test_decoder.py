@@ -14,7 +14,7 @@ from orchestrator.model.attention import AttentionParams, masked_attention
 from orchestrator.sample.page_attention import PageAttention, Span
 from orchestrator.sample.pages import PAGE_SIZE, Cursor, PagePool, PageTrie
 from orchestrator.sample.sampler import NativeSampler
-from tests.support import load_model, plain_logprobs, played, rows, toy_recipe, weights_of
+from tests.support import finish, load_model, plain_logprobs, played, rows, toy_recipe, weights_of
 
 PAGE_BYTES = PAGE_SIZE * 4 * (2 * 2 * 16 + 32)  # of the tiny llama: keys and values of two layers, and the hidden state
 
@@ -23,16 +23,6 @@ def request(seed, prompt=20, reply=8, **settings):
     """Requests of even and of odd seeds share most of a prompt."""
     shared = random.Random(seed % 2).choices(range(3, 250), k=prompt)
     return SampleRequest(prompt=(*shared, 3 + seed // 4), max_tokens=reply, seed=seed, **settings)
-
-
-def finish(sampler, requests, arrivals=None):
-    """`arrivals` is how many join in each pass."""
-    waiting, ended = list(enumerate(requests)), {}
-    while len(ended) < len(requests):
-        count = arrivals or len(waiting)
-        ended |= sampler.step(dict(waiting[:count]))
-        del waiting[:count]
-    return [ended[number] for number in range(len(requests))]
 
 
 def test_every_reply_advances_in_each_pass_while_a_long_prompt_joins_in_chunks(tiny):

@@ -12,7 +12,7 @@ from orchestrator.model.attention import AttentionParams, additive_mask, masked_
 from orchestrator.model.loading import Placement
 from orchestrator.sample import graphs, page_attention, probes
 from orchestrator.sample.sampler import NativeSampler
-from tests.support import load_model, plain_logprobs
+from tests.support import finish, load_model, plain_logprobs
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -58,13 +58,8 @@ def load(tiny, monkeypatch):
 
 
 def replies(sampler, count=3, prompt=12):
-    asked = {
-        n: SampleRequest(prompt=(*range(3, 3 + prompt), 3 + n), max_tokens=2 + n % 5, seed=n) for n in range(count)
-    }
-    ended = sampler.step(asked)
-    while len(ended) < count:
-        ended |= sampler.step({})
-    return [ended[n] for n in range(count)]
+    shared = range(3, 3 + prompt)
+    return finish(sampler, [SampleRequest(prompt=(*shared, 3 + n), max_tokens=2 + n % 5, seed=n) for n in range(count)])
 
 
 def assert_exact(model, turns):
@@ -108,12 +103,8 @@ def test_graphs_never_read_the_16_bit_copies_of_other_weights(load):
 
 def test_a_pass_that_is_too_large_or_has_long_rope_is_exact(load):
     for model, prompt in ((load(token_budget=600), 200), (load("phi3"), 34)):
-        sampler = NativeSampler(model)
-        asked = {n: SampleRequest(prompt=tuple(range(3 + n, 3 + n + prompt)), max_tokens=5, seed=n) for n in range(3)}
-        ended = sampler.step(asked)
-        while len(ended) < 3:
-            ended |= sampler.step({})
-        assert_exact(model, ended.values())
+        asked = [SampleRequest(prompt=tuple(range(3 + n, 3 + n + prompt)), max_tokens=5, seed=n) for n in range(3)]
+        assert_exact(model, finish(NativeSampler(model), asked))
 
 
 def test_graphs_that_give_other_results_are_given_up(load, monkeypatch, caplog):
