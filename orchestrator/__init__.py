@@ -4,15 +4,9 @@ The names in `__all__` are public; the packages below are private. Importing it 
 """
 
 import importlib
-import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
-
-# OpenMP reads this when torch is imported. By default its idle threads spin for milliseconds, which starves another
-# run on the same cores. This many spins still bridge the gap between two operations of one forward pass.
-if "OMP_WAIT_POLICY" not in os.environ:
-    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
 # A user's own `rewards.py` or `envs/` often comes first on the path, in Ray's workers too. Ours are imported now.
 sys.path.insert(0, str(Path(__file__).parents[1]))

@@ -28,11 +28,11 @@ from typing import Any
 import aiohttp
 import torch
 
-from experiments.benchmarks import with_default_threads
 from orchestrator.core.machine import keep_freed_memory
 from orchestrator.core.sampling import Completion, SampleRequest, Tokens
 from orchestrator.model.loading import Placement
 from orchestrator.model.policy_model import PolicyModel
+from orchestrator.model.threads import use_threads
 from orchestrator.sample.sampler import NativeSampler
 
 Decode = Callable[[Sequence[Tokens], int], int]
@@ -160,11 +160,11 @@ def main() -> None:
     parser.add_argument("--precision", choices=_DTYPES, default="fp32")
     args = parser.parse_args()
     placement = Placement("cpu", getattr(torch, _DTYPES[args.precision]))
-    keep_freed_memory()  # A run does this too.
+    keep_freed_memory()  # A run does these two things too.
+    use_threads(torch.get_num_threads())
     with tempfile.TemporaryDirectory() as name:
         prepare_model(folder := Path(name))
         model = PolicyModel(load_recipe({"env": {"name": "umbra"}, "policy": {"model": name}}).policy, 0, placement)
-        with_default_threads()
         decode = ours(model)
         rates = {}
         for batch in ("drillyard's first batch", "drillyard's second batch", "drillyard"):

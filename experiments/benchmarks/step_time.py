@@ -18,7 +18,6 @@ from statistics import fmean
 from typing import Any
 
 from envs.runtime.quotas import usable_cores
-from experiments.benchmarks import with_default_threads
 from experiments.benchmarks.jobs import JOBS, LORA_ALPHA, LORA_RANK, MODEL, Job, grade, job_recipe, prepare_model
 from orchestrator.client import TrainingClient
 from orchestrator.loop.trainer import Trainer
@@ -151,7 +150,7 @@ def main() -> None:
                 # A `rollout_func` does its own generation, so continuous batching would not apply.
                 if setting != "continuous" or JOBS[name].turns == 1:
                     given = JOBS[name], model, args.trl_steps, TRL_SETTINGS[setting], args.precision
-                    with ProcessPoolExecutor(1, get_context("spawn"), with_default_threads) as apart:
+                    with ProcessPoolExecutor(1, get_context("spawn")) as apart:
                         seconds = apart.submit(time_trl, *given).result()
                     _report(name, f"TRL {setting}", seconds)
                     print(f"{name}: {min(seconds) / fmean(ours[1:]):.2f} times as fast as TRL {setting}", flush=True)

@@ -24,7 +24,6 @@ from unittest.mock import patch
 
 from envs.adapters.reasoning_gym import ReasoningGym
 from envs.runtime.quotas import usable_cores
-from experiments.benchmarks import with_default_threads
 from experiments.benchmarks.step_time import TRL_SETTINGS
 from orchestrator import StopRun, train
 from orchestrator.commands.preflight import load_recipe
@@ -91,7 +90,6 @@ def race_ours(recipe: Path, seed: int, limit_s: float) -> Race:
 
 def race_trl(path: Path, seed: int, limit_s: float, lr: float) -> Race:
     """Train with TRL's `GRPOTrainer` until the race ends."""
-    with_default_threads()
     from datasets import Dataset
     from peft import LoraConfig
     from transformers import AutoConfig, TrainerCallback

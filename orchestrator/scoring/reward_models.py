@@ -50,6 +50,7 @@ class RewardModels:
         """Load every model onto the device, in the process that will run them."""
         import torch
 
+        from orchestrator.model.threads import use_threads
         from orchestrator.scoring.classifier import Classifier
 
         if self.device == "cuda" and not torch.cuda.is_available():
@@ -58,7 +59,7 @@ class RewardModels:
                 "set cluster.device=cpu"
             )
         if self.threads:
-            torch.set_num_threads(self.threads)
+            use_threads(self.threads)
         self._loaded = {
             name: Classifier(model, self.device, trusted=self.trusted, one_by_one=self.one_by_one)
             for name, model in self.models.items()

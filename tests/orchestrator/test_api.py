@@ -1,7 +1,6 @@
 import asyncio
 import gc
 import json
-import os
 import subprocess
 import sys
 
@@ -104,17 +103,6 @@ def test_help_and_a_config_error_import_nothing_heavy(args, status, words):
     loaded = json.loads(done.stdout.splitlines()[-1])
     assert "typer" in loaded
     assert not {"torch", "ray", "numpy", "pandas", "sklearn", "matplotlib", "transformers"} & set(loaded)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="torch uses GNU OpenMP only on Linux")
-@pytest.mark.parametrize(
-    ("chosen", "spins"), [({}, 1000), ({"GOMP_SPINCOUNT": "7"}, 7), ({"OMP_WAIT_POLICY": "PASSIVE"}, 0)]
-)
-def test_torchs_idle_threads_soon_sleep_unless_the_user_chose_otherwise(chosen, spins):
-    plain = {name: value for name, value in os.environ.items() if not name.startswith(("OMP_", "GOMP_"))}
-    command, shown = [sys.executable, "-c", "import orchestrator, torch"], {"OMP_DISPLAY_ENV": "VERBOSE"}
-    done = subprocess.run(command, env=plain | chosen | shown, capture_output=True, text=True, check=True)
-    assert f"GOMP_SPINCOUNT = '{spins}'" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ from orchestrator.learn.learner import NativeLearner
 from orchestrator.learn.peers import LearnerGroup, peers_may_vanish
 from orchestrator.model.export import export
 from orchestrator.model.policy_model import PolicyModel
+from orchestrator.model.threads import use_threads
 from orchestrator.model.weight_pieces import CheckpointPieces, OwnPieces
 from orchestrator.render.chat_engine import ChatEngine
 from orchestrator.render.chat_template import Unrenderable
@@ -54,7 +55,7 @@ class ModelEngine:
         If this engine samples, it also loads the `opponents`, and answers the requests that name them.
         """
         cluster, policy = recipe.cluster, recipe.policy
-        torch.set_num_threads(cluster.threads or (1 if cluster.deterministic else rank.cores))
+        use_threads(cluster.threads or (1 if cluster.deterministic else rank.cores))
         self._peers = cast(LearnerGroup, rank.peers or LearnerGroup())
         placement, by_vllm = placement_for(cluster, rank), cluster.engine == "vllm"
         if cluster.shard == "fsdp" and self._peers.size > 1:
