@@ -1,10 +1,14 @@
 """Compare distillation with GRPO and with imitating the teacher, given the same CPU time on one thread.
 
-python -m experiments.benchmarks.distillation orders|sums|capitals [--methods distill grpo] [--seeds 0 1 2]
+python -m experiments.benchmarks.distillation orders|sums|capitals [--others grpo] [--seeds 0 1 2]
+
+Distillation runs first, for a set number of steps. The other methods then get the time that it took on that seed,
+which includes loading and all of the teacher's work.
 """
 
 import argparse
 import json
+import math
 import random
 import tempfile
 import time
@@ -28,10 +32,8 @@ class Task:
     """A module with `rows` and `right`, and the settings that its runs get."""
 
     module: ModuleType
-    minutes: float
-    """The CPU time of a run, including loading and all of the teacher's work."""
     steps: int
-    """The number of steps of distillation that fit into the time. Its learning rate falls to 0 over these."""
+    """The number of steps of distillation. Its learning rate falls to 0 over these."""
     algorithm: dict[str, Any]
     temperature: float = 0.5
     """The methods that learn from a teacher sample at this temperature."""
@@ -42,9 +44,9 @@ class Task:
 
 
 TASKS = {
-    "orders": Task(orders, 5, 50, {"groups": 4, "group_size": 8}, 1.0, (20, 32), teacher_examples=128),
-    "sums": Task(sums, 8.5, 46, {"groups": 16, "group_size": 1}),
-    "capitals": Task(capitals, 6.5, 60, {"groups": 12, "group_size": 4, "lr": 3e-3}, tokens=(8, 16)),
+    "orders": Task(orders, 50, {"groups": 4, "group_size": 8}, 1.0, (20, 32), teacher_examples=128),
+    "sums": Task(sums, 46, {"groups": 16, "group_size": 1}),
+    "capitals": Task(capitals, 60, {"groups": 12, "group_size": 4, "lr": 3e-3}, tokens=(8, 16)),
 }
 
 
@@ -120,9 +122,9 @@ def held_out(task: Task, data: Path, model: str) -> str:
 def main() -> None:
     """Print the untrained and the teacher's scores, and then that of each method and seed."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    methods = ["untrained", "teacher", "distill", "grpo", "imitate", "self"]
+    others = ["grpo", "imitate", "self"]
     parser.add_argument("task", choices=TASKS)
-    parser.add_argument("--methods", nargs="+", choices=methods, default=methods)
+    parser.add_argument("--others", nargs="*", choices=others, default=others)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
@@ -131,22 +133,24 @@ def main() -> None:
             (data / f"{split}.jsonl").write_text(
                 "".join(json.dumps(row) + "\n" for row in task.module.rows(split, count))
             )
+        print(f"untrained: {held_out(task, data, STUDENT)}", flush=True)  # No method is charged for the imports.
         began = time.process_time()
         teacher = make_teacher(task, data)
         teachers_seconds = time.process_time() - began
+        print(f"teacher: {held_out(task, data, teacher)}", flush=True)
         teachers = {"distill": {"teacher": teacher}, "self": {"teacher": "self", "hint": "answer"}}
-        for method in args.methods:
-            if model := {"untrained": STUDENT, "teacher": teacher}.get(method):
-                print(f"{method}: {held_out(task, data, model)}", flush=True)
-                continue
-            spent = teachers_seconds if method in ("distill", "imitate") else 0.0
-            for seed in args.seeds:
-                out, began, seconds = data / f"{method}-{seed}", time.process_time(), 60 * task.minutes - spent
+        for seed in args.seeds:
+            allowed = math.inf
+            for method in ("distill", *args.others):
+                spent = teachers_seconds if method in ("distill", "imitate") else 0.0
+                out, began = data / f"{method}-{seed}", time.process_time()
                 if method == "imitate":
-                    steps = imitate(task, teacher, seed, data, out, seconds)
+                    steps = imitate(task, teacher, seed, data, out, allowed - spent)
                 else:
-                    steps = reinforce(task, teachers.get(method), seed, data, out, seconds)
-                used = f"{steps} steps in {(spent + time.process_time() - began) / 60:.1f} CPU-minutes"
+                    steps = reinforce(task, teachers.get(method), seed, data, out, allowed - spent)
+                spent += time.process_time() - began
+                allowed = spent if method == "distill" else allowed
+                used = f"{steps} steps in {spent / 60:.1f} CPU-minutes"
                 print(f"{method}, seed {seed}: {held_out(task, data, str(out / 'model'))} after {used}", flush=True)
 
 
