@@ -110,8 +110,7 @@ async def _finished(coroutine):
 def held():
     process = psutil.Process()
     sockets = {one.laddr for one in process.net_connections()}
-    lasting = ("deadlines", "neighbours")  # A process starts these once, for good.
-    threads = {one for one in threading.enumerate() if one.name not in lasting}
+    threads = {one for one in threading.enumerate() if one.name != "deadlines"}  # A process starts it once, for good.
     return sockets, threads, set(process.children(recursive=True))
 
 

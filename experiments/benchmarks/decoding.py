@@ -161,7 +161,7 @@ def main() -> None:
     args = parser.parse_args()
     placement = Placement("cpu", getattr(torch, _DTYPES[args.precision]))
     keep_freed_memory()  # A run does these two things too.
-    use_threads(torch.get_num_threads())
+    use_threads()
     with tempfile.TemporaryDirectory() as name:
         prepare_model(folder := Path(name))
         model = PolicyModel(load_recipe({"env": {"name": "umbra"}, "policy": {"model": name}}).policy, 0, placement)

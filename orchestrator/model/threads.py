@@ -15,16 +15,22 @@ from functools import cache
 import psutil
 import torch
 
-_LOOK_EVERY_S, _CALM_AFTER_S = 0.2, 1.0
+_LOOK_S, _CALM_LOOKS = 0.2, 4
 _TOLERATED_CORES = 0.5  # Ray's own processes, and the error of the system's clock ticks, stay below this.
+_PARALLEL_CORES = 1.2
 _SOFT_PAUSE = 1
 
 
-def use_threads(count: int) -> None:
-    """Give torch this many threads. A user who has told OpenMP how to wait gets no watcher."""
-    torch.set_num_threads(count)
-    if count > 1 and sys.platform == "linux" and not {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & set(os.environ):
-        _watcher().threads = count
+def use_threads(count: int | None = None) -> None:
+    """Watch over torch's threads, after setting their number if one is given.
+
+    A user who has told OpenMP how to wait gets no watcher.
+    """
+    if count:
+        torch.set_num_threads(count)
+    chosen = {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & set(os.environ)
+    if torch.get_num_threads() > 1 and sys.platform == "linux" and torch.backends.openmp.is_available() and not chosen:
+        _watcher().threads = torch.get_num_threads()
 
 
 @cache
@@ -43,24 +49,29 @@ class _Watcher(threading.Thread):
         self._openmp = ctypes.CDLL(torch._C.__file__)  # Names are also looked up in the libraries that it links to.
 
     def run(self) -> None:
-        looked, used, sleepers = time.monotonic(), self._others_seconds(), 0
         # If a second run like this one would not fit, the cores count as crowded until they have been watched.
-        calm_from = looked + _CALM_AFTER_S * (2 * self.threads > len(self._cores))
+        looks_to_calm, sleepers = _CALM_LOOKS * (2 * self.threads > len(self._cores)), 0
         while True:
             spare = max(0, len(self._cores) - self.threads)
-            if (wanted := spare + 1 if looked < calm_from else 0) != sleepers:
+            if (wanted := spare + 1 if looks_to_calm else 0) != sleepers:
                 self._keep_sleepers(sleepers := wanted)
-            time.sleep(_LOOK_EVERY_S)
-            looked_before, used_before, looked, used = looked, used, time.monotonic(), self._others_seconds()
-            others = (used - used_before) / (looked - looked_before)
+            own, others = self._look()
             # A negative use means that the system does not report the time of these cores, as in some sandboxes.
             if not -_TOLERATED_CORES < others < spare + _TOLERATED_CORES:
-                calm_from = looked + _CALM_AFTER_S
+                looks_to_calm = _CALM_LOOKS
+            elif own > _PARALLEL_CORES and looks_to_calm:  # Only parallel work gains from a spin.
+                looks_to_calm -= 1
 
-    def _others_seconds(self) -> float:
-        """Return the CPU time that other processes have used on this one's cores, plus a constant."""
+    def _look(self) -> tuple[float, float]:
+        """Wait a moment, and return how many of its cores this process used meanwhile, and how many others did."""
+        before = self._clocks()
+        time.sleep(_LOOK_S)
+        wall, own, everyone = (now - then for now, then in zip(self._clocks(), before, strict=True))
+        return own / wall, (everyone - own) / wall
+
+    def _clocks(self) -> tuple[float, float, float]:
         times = [one for core, one in enumerate(psutil.cpu_times(percpu=True)) if core in self._cores]
-        return float(sum(one.user + one.nice + one.system for one in times)) - time.process_time()
+        return time.monotonic(), time.process_time(), sum(one.user + one.nice + one.system for one in times)
 
     def _keep_sleepers(self, count: int) -> None:
         if count:  # A team's threads outlive its work, which here is `free(NULL)`.

@@ -58,8 +58,7 @@ class RewardModels:
                 "cluster.device: torch finds no CUDA device for the reward models; install a CUDA build of torch, or "
                 "set cluster.device=cpu"
             )
-        if self.threads:
-            use_threads(self.threads)
+        use_threads(self.threads)
         self._loaded = {
             name: Classifier(model, self.device, trusted=self.trusted, one_by_one=self.one_by_one)
             for name, model in self.models.items()

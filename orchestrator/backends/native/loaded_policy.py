@@ -10,6 +10,7 @@ from orchestrator.core.loaded_policy import Policy
 from orchestrator.core.sampling import ChatRequest, History
 from orchestrator.model.loading import Placement
 from orchestrator.model.policy_model import PolicyModel
+from orchestrator.model.threads import use_threads
 from orchestrator.render.chat_engine import ChatEngine
 from orchestrator.sample.sampler import NativeSampler
 
@@ -25,6 +26,7 @@ class LanguageModelPolicy(Policy):
         super().__init__()
         if device != "cpu" and not (device == "cuda" and torch.cuda.is_available()):
             raise UsageError(f"device: should be 'cpu', or 'cuda' where torch finds a GPU, but is {device!r}")
+        use_threads()
         with torch.random.fork_rng(), sdpa_kernel(_KERNELS):  # Loading seeds torch's global generator.
             self._model = PolicyModel(config, 0, Placement(device))
             self._sampler = NativeSampler(self._model)

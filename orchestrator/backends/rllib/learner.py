@@ -29,6 +29,7 @@ from orchestrator.credit.batch import all_tied
 from orchestrator.credit.objective import Objective
 from orchestrator.learn.contract import Metrics, Prepared
 from orchestrator.learn.moments import moments_of, restore_moments
+from orchestrator.model.threads import use_threads
 
 _MASKED = -1e9  # It is finite so that the entropy and the KL divergence are too.
 
@@ -90,7 +91,7 @@ class MlpLearner:
     """Trains a small network on an environment's features. It stays in the driver."""
 
     def __init__(self, recipe: Recipe) -> None:
-        torch.set_num_threads(recipe.cluster.threads or 1)  # the usual networks are too small to gain from more
+        use_threads(recipe.cluster.threads or 1)  # The usual networks are too small to gain from more.
         self._algorithm = recipe.algorithm
         with closing(GymView(recipe)) as view:
             self._shape = {"features": view.width, "hidden": list(recipe.policy.hidden), "actions": list(view.actions)}

@@ -27,28 +27,35 @@ def idle_seconds():
         used.append(time.process_time() - before)
     return sorted(used)[4]
 
-def settled():
-    time.sleep(threads._CALM_AFTER_S + 1)
+def settled(use=None):
+    if use:  # Other tests may be using the cores, so a calm machine has to be imitated.
+        threads._Watcher._look = lambda self: time.sleep(0.01) or use
+    time.sleep(1)
     return idle_seconds()
 
 torch.set_num_threads(2)
 found = {"unwatched": idle_seconds()}
+look = threads._Watcher._look
 threads.use_threads(2)
+found["loading"] = settled((1, 0))
+found["alone"] = settled((2, 0))
+found["unreported"] = settled((2, -2))
+found["alone again"] = settled((2, 0))
+threads._Watcher._look = look
 busy = f"import os\\nwhile os.getppid() == {os.getpid()}: pass"
 with subprocess.Popen([sys.executable, "-c", busy]) as neighbour:
     found["crowded"] = settled()
     neighbour.kill()
-threads._Watcher._others_seconds = lambda self: 0.0  # Other tests may be using the cores.
-found["alone"] = settled()
-threads._Watcher._others_seconds = lambda self: -time.monotonic()
-found["unreported"] = settled()
 print(json.dumps(found))
 """
 
 
 @pytest.mark.parametrize(
     ("chosen", "spinning"),
-    [({}, {"alone"}), ({"GOMP_SPINCOUNT": "300000"}, {"alone", "crowded", "unreported"})],
+    [
+        ({}, {"alone", "alone again"}),
+        ({"GOMP_SPINCOUNT": "300000"}, {"loading", "alone", "unreported", "alone again", "crowded"}),
+    ],
     ids=["default", "chosen"],
 )
 def test_idle_threads_spin_only_when_alone_unless_the_user_chose_otherwise(chosen, spinning):
