@@ -5,7 +5,6 @@ two runs on the same cores many times slower. The length of the spin cannot be s
 short while it has more threads than there are cores, so a watcher adds sleeping threads whenever the cores are crowded.
 """
 
-import ctypes
 import os
 import sys
 import threading
@@ -14,6 +13,8 @@ from functools import cache
 
 import psutil
 import torch
+
+from orchestrator.model.torch_internals import linked_libraries
 
 _LOOK_S, _CALM_LOOKS = 0.2, 4
 _TOLERATED_CORES = 0.5  # Ray's own processes, and the error of the system's clock ticks, stay below this.
@@ -46,7 +47,7 @@ class _Watcher(threading.Thread):
         super().__init__(name="neighbours", daemon=True)
         self.threads = torch.get_num_threads()
         self._cores = os.sched_getaffinity(0)
-        self._openmp = ctypes.CDLL(torch._C.__file__)  # Names are also looked up in the libraries that it links to.
+        self._openmp = linked_libraries()
 
     def run(self) -> None:
         # If a second run like this one would not fit, the cores count as crowded until they have been watched.

@@ -1,5 +1,6 @@
-"""Every call into torch's private API, in one place: CPU kernels and a compiler setting with no public form."""
+"""Every call into torch's private API, in one place: CPU kernels, a compiler setting, and torch's C libraries."""
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -37,3 +38,8 @@ def compiled_for_all_sizes(function: Callable[..., Any]) -> Callable[..., Any]:
             return compiled(*args, **kwargs)
 
     return run
+
+
+def linked_libraries() -> ctypes.CDLL:
+    """Return a handle that finds the functions of every C library that torch links to, such as its own OpenMP."""
+    return ctypes.CDLL(torch._C.__file__)
